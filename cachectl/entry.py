@@ -1,0 +1,173 @@
+"""The one model that every cache format is turned into."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+KINDS = (
+    "tilelang-kernel",
+    "tilelang-autotune",
+    "tilelang-binary",
+    "triton-kernel",
+    "triton-autotune",
+    "triton-module",
+    "flaggems-config",
+    "flaggems-timings",
+    "recorded-config",
+    "benchmark",
+)
+FAMILY_OF = {kind: kind.partition("-")[0] for kind in KINDS}
+FAMILIES = tuple(dict.fromkeys(FAMILY_OF.values()))
+
+TUNING_KINDS = frozenset(
+    {"tilelang-autotune", "triton-autotune", "flaggems-config", "flaggems-timings", "recorded-config"}
+)
+# People keep these by hand, so they are removed only when asked for by kind.
+CURATED_KINDS = frozenset({"recorded-config", "benchmark"})
+# Evidence for another entry's winner: in a merge it comes from the same side as that winner.
+EVIDENCE_KINDS = frozenset({"flaggems-timings"})
+
+
+class Entry(NamedTuple):
+    """One thing that a framework compiled, tuned or measured. `None` means unknown.
+
+    A tuple, because a listing builds 100,000 of them and the index stores them as they are.
+    """
+
+    id: str
+    kind: str
+    key: str
+    path: str
+    name: str | None = None
+    signature: str | None = None
+    producer: str | None = None
+    arch: str | None = None
+    gpu: str | None = None
+    config: dict[str, Any] | None = None
+    latency_ms: float | None = None
+    size: int = 0
+    files: int = 0  # 0 for a row or record that shares its file with others
+    created: float | None = None  # seconds since the epoch
+    state: str = "ok"
+    problem: str | None = None  # why `state` is not "ok"
+    links: tuple[str, ...] = ()  # layers of one kernel share a link; the first is the most exact
+    mark: str = ""  # cheap fingerprint of the content, which observed facts are tied to
+
+    # Observed facts, which the native files lack.
+    function: str | None = None
+    arguments: str | None = None
+    last_used: float | None = None
+    facts: dict[str, Any] | None = None  # all the others, such as `contended` and `validated`
+
+    # Known once the contents have been read.
+    digest: str | None = None
+    code: str | None = None
+    stamp: str | None = None  # the files' sizes and times when they were read
+    points_to: str | None = None  # where its absolute paths lead, if not to itself
+
+    @property
+    def family(self) -> str:
+        return FAMILY_OF[self.kind]
+
+    @property
+    def label(self) -> str:
+        """What to call it in front of a person."""
+        if self.function and self.arguments is not None:
+            return f"{self.function}({self.arguments})"
+        return self.function or self.name or "?"
+
+    def fact(self, name: str) -> Any:
+        return self.facts.get(name) if self.facts else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "kind": self.kind,
+            "key": self.key,
+            "name": self.name,
+            "function": self.function,
+            "arguments": self.arguments,
+            "signature": self.signature,
+            "producer": self.producer,
+            "arch": self.arch,
+            "gpu": self.gpu,
+            "config": self.config and strict_json(self.config),
+            "latency_ms": self.latency_ms,
+            "size": self.size,
+            "files": self.files,
+            "path": self.path,
+            "created": iso_time(self.created),
+            "last_used": iso_time(self.last_used),
+            "state": self.state,
+            "problem": self.problem,
+            "contended": self.fact("contended"),
+            "validated": self.fact("validated"),
+        }
+
+
+class File(NamedTuple):
+    data: bytes
+    sha256: str
+    mode: int = 0o644
+
+    @classmethod
+    def of(cls, data: bytes, mode: int = 0o644) -> File:
+        return cls(data, hashlib.sha256(data).hexdigest(), mode)
+
+
+# An entry's contents in portable form, by file name. Rows and records are one JSON file.
+Files = Mapping[str, File]
+
+
+class Candidate(NamedTuple):
+    config: dict[str, Any]
+    latency_ms: float | None  # None: it failed
+
+
+def entry_id(kind: str, key: str) -> str:
+    return text_digest(f"{kind}\0{key}")
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def fingerprint(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def exact_digest(files: Files) -> str:
+    """Modes are left out: archives lose them, and no framework depends on them."""
+    return text_digest("".join(f"{name}\0{files[name].sha256}\n" for name in sorted(files)))
+
+
+def measured(value: object) -> float | None:
+    """A usable timing, or None for the infinity or NaN of a failed candidate."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return float(value) if abs(value) < 1e300 else None
+
+
+def strict_json(value: Any) -> Any:
+    """Spell infinity and NaN as text, since JSON has no such numbers."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value
+
+
+def iso_time(seconds: float | None) -> str | None:
+    return None if seconds is None else _iso_second(int(seconds))
+
+
+@lru_cache(maxsize=4096)
+def _iso_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
