@@ -1,0 +1,117 @@
+"""The artifacts of a named job in the newest successful GitLab pipeline of the project itself."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from contextlib import closing
+from itertools import islice
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from cachectl.errors import UsageError
+from cachectl.sources.artifacts import Wanted, describe, none_usable
+from cachectl.sources.http import Client, Download, NotFound, Refused, Say, token_from
+
+_MAX_PIPELINES = 200  # each costs a request
+
+
+def fetch(project: str, wanted: Wanted, path: str, say: Say) -> Download:
+    project = project or os.environ.get("CI_PROJECT_PATH") or os.environ.get("CI_PROJECT_ID", "")
+    if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
+        raise UsageError("name the project as gitlab:GROUP/PROJECT, or set CI_PROJECT_PATH")
+    api = (os.environ.get("CI_API_V4_URL") or "https://gitlab.com/api/v4").rstrip("/")
+    hint = "check the name, and set GITLAB_TOKEN to a token with the read_api scope"
+    with closing(Client(api, say, secret=_secret(), access_hint=hint)) as client:
+        search = _Search(client, f"{api}/projects/{quote(project, safe='')}", project, wanted, path)
+        origin = search.in_pipeline(wanted.run) if wanted.run else search.newest()
+    if origin is None:
+        raise none_usable(project, wanted, search.passed_over)
+    return Download(path, origin)
+
+
+def _secret() -> dict[str, str]:
+    if token := token_from("GITLAB_TOKEN"):
+        return {"PRIVATE-TOKEN": token}
+    token = token_from("CI_JOB_TOKEN")
+    return {"JOB-TOKEN": token} if token else {}
+
+
+class _Search:
+    """Each way of looking downloads what it finds and says where that came from, or returns None."""
+
+    def __init__(self, client: Client, url: str, project: str, wanted: Wanted, path: str) -> None:
+        self.client, self.url, self.project, self.wanted, self.path = client, url, project, wanted, path
+        self.passed_over: Counter[str] = Counter()
+
+    def in_pipeline(self, number: int) -> str | None:
+        pipeline = self.client.json(f"{self.url}/pipelines/{number}")
+        return self._from(pipeline) if isinstance(pipeline, dict) else None
+
+    def newest(self) -> str | None:
+        query = {"status": "success", "order_by": "id", "sort": "desc", "per_page": "100"}
+        if self.wanted.branch:
+            query["ref"] = self.wanted.branch
+        listing = self.client.items(f"{self.url}/pipelines?{urlencode(query)}")
+        try:
+            pipelines = list(islice(listing, _MAX_PIPELINES))
+        except (NotFound, Refused):
+            # A job's own token may download artifacts, but not list a private project's pipelines.
+            return self._by_branch("set GITLAB_TOKEN to see its number and commit")
+        for pipeline in pipelines:
+            if origin := self._from(pipeline):
+                return origin
+        # Child pipelines are not listed, but GitLab looks into them when it is asked by branch.
+        return self._by_branch("GitLab does not say which one")
+
+    def _from(self, pipeline: dict[str, Any]) -> str | None:
+        number, ref = pipeline.get("id"), str(pipeline.get("ref"))
+        if pipeline.get("status") != "success":
+            return self._pass_over("of a failed or unfinished pipeline")
+        if self.wanted.branch not in (None, ref):
+            return self._pass_over("of another branch")
+        jobs = self.client.items(f"{self.url}/pipelines/{number}/jobs?per_page=100")
+        job = next(
+            (j for j in jobs if (j.get("name"), j.get("status")) == (self.wanted.name, "success")), None
+        )
+        if job is None:
+            return None
+        if self._may_be_a_fork(ref):
+            return self._pass_over("from a fork")
+        # The expiry date is no guide: GitLab keeps each branch's latest artifacts beyond it.
+        if not self._download(f"jobs/{job.get('id')}/artifacts"):
+            return self._pass_over("expired")
+        return describe(self.project, self.wanted, f"pipeline {number}", pipeline.get("sha"), ref)
+
+    def _by_branch(self, why_unnamed: str) -> str | None:
+        branch = self.wanted.branch or os.environ.get("CI_DEFAULT_BRANCH") or "main"
+        if self._may_be_a_fork(branch):
+            return self._pass_over("from a fork") if not self.passed_over else None
+        query = urlencode({"job": self.wanted.name}, quote_via=quote)
+        if not self._download(f"jobs/artifacts/{quote(branch, safe='')}/download?{query}"):
+            return None
+        return f"{self.wanted.name} of {self.project}: newest successful pipeline of {branch} ({why_unnamed})"
+
+    def _may_be_a_fork(self, ref: str) -> bool:
+        """A maintainer can run the pipeline of a fork's merge request inside the project."""
+        match = re.match(r"(?:refs/)?merge-requests/(\d+)/", ref)
+        if not match:
+            return False
+        try:
+            request = self.client.json(f"{self.url}/merge_requests/{match[1]}")
+        except (NotFound, Refused):
+            return True
+        source = request.get("source_project_id") if isinstance(request, dict) else None
+        return source is None or source != request.get("target_project_id")
+
+    def _download(self, below: str) -> bool:
+        try:
+            self.client.download(f"{self.url}/{below}", self.path, self.wanted.sha256)
+        except NotFound:
+            return False
+        return True
+
+    def _pass_over(self, reason: str) -> str | None:
+        self.passed_over[reason] += 1
+        return None
