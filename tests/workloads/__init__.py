@@ -1,0 +1,114 @@
+"""Small kernels that make the real tilelang, Triton and FlagGems compile, cache and tune in a child process.
+
+    cold = workloads.run(tmp_path / "root", "triton")
+    assert cold.compiled == {"scale": 3, "fill": 1} and cold.timed == {"scale": 3}
+    assert workloads.run(tmp_path / "root", "triton").idle
+
+A step is a framework's name (its kernels marked *), or `KERNEL`, or `KERNEL:SIZE` (4096 by default):
+
+    tilelang  *double       tuned; called `main` on disk
+              *increment    sm_90 even without a GPU, so it also fills `cuda-binaries` (needs nvcc)
+               offset       tuned with `supply_prog`, which tilelang 0.1.13+ never stores
+               unchecked    tuned with `skip_check=True`
+    triton    *scale        tuned
+              *fill         not tuned
+               clear        tuned; its configs have a `pre_hook`, so Triton never stores the result
+               single       one config
+    flaggems  *gems_copy    @libtuner
+              *gems_square  @libtuner over heuristics
+
+Every tuned kernel has the candidates 64, 128 and 256 (`block` in tilelang, `BLOCK` elsewhere). `program.py`
+lists the options, such as `fastest=256`, `loop=20` and `gpu=True`. Without `gpu=True` only loading, launching
+and timing are fake. The counts come from the frameworks, not from cachectl's hooks. Triton's steps need no
+torch there, which makes them by far the quickest.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+DIRECTORY = Path(__file__).parent
+FRAMEWORKS = ("tilelang", "triton", "flaggems")
+_OURS = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_")
+
+
+class Result(NamedTuple):
+    compiled: dict  # kernel: real compiles; a kernel with none is absent, here and below
+    timed: dict  # kernel: candidates measured
+    winners: dict  # step, as it was spelt: the block size it ran with
+    errors: dict  # step: the exception that `swallow=True` caught
+    modules: int  # Triton launchers built
+    rounds: int
+    returncode: int
+    stdout: str
+    stderr: str
+
+    @property
+    def idle(self):
+        """Nothing was compiled and nothing was tuned."""
+        return not (self.compiled or self.timed or self.modules)
+
+
+def command(*steps, directory=DIRECTORY, **options):
+    """The command line. `directory` may be an edited copy of this one."""
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+        if value is not None and value is not False
+    ]
+    return [sys.executable, str(Path(directory) / "program.py"), *(steps or FRAMEWORKS), *flags]
+
+
+def environment(root, mode=None, env=None):
+    """Point the frameworks at `root`, with hooks if `mode` is given. In `env`, None unsets a variable."""
+    root = Path(root).absolute()
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+    variables |= {
+        "TILELANG_CACHE_DIR": root / "tilelang",
+        "TRITON_CACHE_DIR": root / "triton",
+        "FLAGGEMS_CACHE_DIR": root / "flaggems",
+        "TRITON_CACHE_AUTOTUNING": "1",
+        "CACHECTL_ROOT": root,
+        "CACHECTL_MODE": mode,
+        "XDG_CACHE_HOME": root.parent / "xdg-cache",
+        "TMPDIR": scratch(root),
+        **(env or {}),
+    }
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def scratch(root):
+    """The working directory, beside the root: tilelang's tuner writes a log there."""
+    directory = Path(root).absolute().parent / "workload-scratch"
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory
+
+
+def start(root, *steps, mode=None, env=None, prefix=(), **options):
+    """Start the steps (all three frameworks if none). `prefix` is a command to run them under."""
+    return subprocess.Popen(
+        [*map(str, prefix), *command(*steps, **options)],
+        env=environment(root, mode, env),
+        cwd=scratch(root),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, check=True, timeout=600):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    lines = [line.removeprefix("WORKLOAD ") for line in stdout.splitlines() if line.startswith("WORKLOAD ")]
+    assert lines and not (check and process.returncode), f"exit {process.returncode}\n{stdout}\n{stderr}"
+    return Result(**json.loads(lines[-1]), returncode=process.returncode, stdout=stdout, stderr=stderr)
+
+
+def run(root, *steps, check=True, **options):
+    """`start`, then `finish`."""
+    return finish(start(root, *steps, **options), check)

@@ -1,0 +1,49 @@
+"""What this process compiled and timed, and the timings that the stub GPU invents."""
+
+import os
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+BLOCKS = (64, 128, 256)
+
+options = None  # the parsed command line
+kernel = None  # the one being run: steps run one after another
+compiled, timed, modules = Counter(), Counter(), []
+_lock = threading.Lock()  # tilelang compiles on several threads
+
+
+def before_compile(block):
+    if options.stall:
+        pause(options.stall, "stalled")
+    if block is not None and block == options.broken:
+        raise broken_error()
+
+
+def broken_error():
+    """The one error that every tuner takes for a failed candidate."""
+    from triton.runtime.errors import OutOfResources
+
+    return OutOfResources(1 << 20, 1 << 10, "shared memory")
+
+
+def count_compile():
+    with _lock:
+        compiled[kernel] += 1
+
+
+def slowdown(block):
+    """Count one measurement, and return the factor on this candidate's time."""
+    with _lock:
+        timed[kernel] += 1
+    if options.gpu:
+        return 1 if options.fastest in (None, block) else 1000
+    return options.latency * (1 if block == (options.fastest or 128) else 1 + options.gap)
+
+
+def pause(directory, label):
+    Path(directory, f"{label}-{os.getpid()}").touch()
+    deadline = time.monotonic() + 300
+    while not Path(directory, "go").exists() and time.monotonic() < deadline:
+        time.sleep(0.02)

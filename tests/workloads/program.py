@@ -1,0 +1,76 @@
+"""The child process. It knows nothing of cachectl, like a user's program."""
+
+import argparse
+import importlib
+import json
+import os
+import time
+
+import meter
+
+DEFAULTS = {
+    "tilelang": ["double", "increment"],
+    "triton": ["scale", "fill"],
+    "flaggems": ["gems_copy", "gems_square"],
+}
+EXTRAS = {"tilelang": ["offset", "unchecked"], "triton": ["clear", "single"], "flaggems": []}
+FRAMEWORK_OF = {kernel: name for name in DEFAULTS for kernel in DEFAULTS[name] + EXTRAS[name]}
+
+
+def parse(argv=None):
+    parser = argparse.ArgumentParser()
+    add = parser.add_argument
+    add("steps", nargs="*")
+    add("--gpu", action="store_true", help="use the real GPU, and check every kernel's output")
+    add("--gpu-name", default="Stub GPU")
+    add("--arch", type=int, default=90, help="of the stub GPU, for Triton")
+    add("--fastest", type=int, help="the block size that wins (128); on a real GPU, slows the others down")
+    add("--gap", type=float, default=0.5, help="how much slower the other candidates are on the stub GPU")
+    add("--latency", type=float, default=1.0, help="the fastest candidate's milliseconds on the stub GPU")
+    add("--broken", type=int, help="the block size that does not compile")
+    add("--loop", type=float, default=0, help="repeat for so many seconds, reading the disk each time")
+    add("--until", help="repeat like --loop until this file exists")
+    add("--barrier", metavar="DIR", help="after the imports create DIR/ready-PID, and wait for DIR/go")
+    add("--stall", metavar="DIR", help="inside each compile create DIR/stalled-PID, and wait for DIR/go")
+    add("--swallow", action="store_true", help="catch a step's exception and go on")
+    return parser.parse_args(argv)
+
+
+def load(step):
+    return importlib.import_module(f"kernels_{FRAMEWORK_OF[step.partition(':')[0]]}")
+
+
+def perform(step):
+    kernel, _, size = step.partition(":")
+    meter.kernel = kernel
+    return load(step).launch(kernel, int(size or 4096))
+
+
+def main():
+    options = meter.options = parse()
+    steps = [step for name in options.steps for step in DEFAULTS.get(name, [name])]
+    modules = {load(step) for step in steps}
+    if options.barrier:
+        meter.pause(options.barrier, "ready")
+    winners, errors, rounds = {}, {}, 0
+    deadline = time.monotonic() + options.loop
+    while True:
+        for step in steps:
+            try:
+                winners[step] = perform(step)
+            except Exception as error:
+                if not options.swallow:
+                    raise
+                errors[step] = f"{type(error).__name__}: {error}"
+        rounds += 1
+        if time.monotonic() >= deadline and (not options.until or os.path.exists(options.until)):
+            break
+        for module in modules:
+            module.forget()
+    winners = {step: block for step, block in winners.items() if block}
+    counts = {"compiled": meter.compiled, "timed": meter.timed, "modules": len(meter.modules)}
+    print("\nWORKLOAD", json.dumps({**counts, "winners": winners, "errors": errors, "rounds": rounds}))
+
+
+if __name__ == "__main__":
+    main()
