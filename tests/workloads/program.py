@@ -4,7 +4,9 @@ import argparse
 import importlib
 import json
 import os
+import sys
 import time
+import types
 
 import meter
 
@@ -49,6 +51,9 @@ def perform(step):
 def main():
     options = meter.options = parse()
     steps = [step for name in options.steps for step in DEFAULTS.get(name, [name])]
+    if not options.gpu and all(FRAMEWORK_OF[step.partition(":")[0]] == "triton" for step in steps):
+        # Triton imports torch only to know its tensor class, which takes longer than all the rest.
+        sys.modules.setdefault("torch", types.SimpleNamespace(Tensor=type("Tensor", (), {})))
     modules = {load(step) for step in steps}
     if options.barrier:
         meter.pause(options.barrier, "ready")
