@@ -100,13 +100,19 @@ def start(root, *steps, mode=None, env=None, prefix=(), **options):
 
 
 def finish(process, check=True, timeout=600):
+    return finish_all(process, check, timeout)[-1]
+
+
+def finish_all(process, check=True, timeout=600):
+    """A result for each process that the command started, as with `fork=8`."""
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
         process.kill()
     lines = [line.removeprefix("WORKLOAD ") for line in stdout.splitlines() if line.startswith("WORKLOAD ")]
     assert lines and not (check and process.returncode), f"exit {process.returncode}\n{stdout}\n{stderr}"
-    return Result(**json.loads(lines[-1]), returncode=process.returncode, stdout=stdout, stderr=stderr)
+    output = {"returncode": process.returncode, "stdout": stdout, "stderr": stderr}
+    return [Result(**json.loads(line), **output) for line in lines]
 
 
 def run(root, *steps, check=True, **options):

@@ -1,10 +1,11 @@
 import meter
 import stub_gpu
+import stub_torch
 import triton
 import triton.language as tl
 
 if not meter.options.gpu:
-    stub_gpu.stub_torch()
+    stub_torch.install()
 
 from flag_gems.utils import libentry, libtuner
 

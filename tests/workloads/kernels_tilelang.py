@@ -1,6 +1,7 @@
 """Without a GPU the tuned kernels are built for the CPU, where they really run. Only their timing is fake."""
 
 import meter
+import stub_torch
 import tilelang
 import tilelang.language as T
 import torch
@@ -112,6 +113,7 @@ def _install():
 
     JITKernel._compile_and_create_adapter, Profiler.do_bench = compile_and_count, do_bench
     if not GPU:
+        stub_torch.install()
         Profiler._get_inputs = lambda self, *args, **keywords: []
 
 

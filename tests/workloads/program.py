@@ -34,6 +34,7 @@ def parse(argv=None):
     add("--until", help="repeat like --loop until this file exists")
     add("--barrier", metavar="DIR", help="after the imports create DIR/ready-PID, and wait for DIR/go")
     add("--stall", metavar="DIR", help="inside each compile create DIR/stalled-PID, and wait for DIR/go")
+    add("--fork", type=int, help="import the frameworks once, then do the steps in so many processes")
     add("--swallow", action="store_true", help="catch a step's exception and go on")
     return parser.parse_args(argv)
 
@@ -48,12 +49,31 @@ def perform(step):
     return load(step).launch(kernel, int(size or 4096))
 
 
+def fork(count):
+    """Returns in each child. They share nothing but the imports: FlagGems' kernels would share a lock."""
+    import stub_gpu  # noqa: F401
+    import stub_torch
+
+    if not meter.options.gpu:
+        stub_torch.install()
+    import flag_gems  # noqa: F401
+    import tilelang  # noqa: F401
+
+    for number in range(count):
+        if not os.fork():
+            meter.options.fastest = meter.BLOCKS[number % len(meter.BLOCKS)]  # each has its own favourite
+            return
+    sys.exit(any([os.wait()[1] for _ in range(count)]))  # noqa: C419
+
+
 def main():
     options = meter.options = parse()
     steps = [step for name in options.steps for step in DEFAULTS.get(name, [name])]
     if not options.gpu and all(FRAMEWORK_OF[step.partition(":")[0]] == "triton" for step in steps):
         # Triton imports torch only to know its tensor class, which takes longer than all the rest.
         sys.modules.setdefault("torch", types.SimpleNamespace(Tensor=type("Tensor", (), {})))
+    if options.fork:
+        fork(options.fork)
     modules = {load(step) for step in steps}
     if options.barrier:
         meter.pause(options.barrier, "ready")
@@ -74,7 +94,9 @@ def main():
             module.forget()
     winners = {step: block for step, block in winners.items() if block}
     counts = {"compiled": meter.compiled, "timed": meter.timed, "modules": len(meter.modules)}
-    print("\nWORKLOAD", json.dumps({**counts, "winners": winners, "errors": errors, "rounds": rounds}))
+    line = json.dumps({**counts, "winners": winners, "errors": errors, "rounds": rounds})
+    sys.stdout.flush()
+    os.write(1, f"\nWORKLOAD {line}\n".encode())
 
 
 if __name__ == "__main__":

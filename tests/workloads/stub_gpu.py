@@ -1,13 +1,12 @@
 """A GPU for Triton and FlagGems that launches nothing, and the counters for it and for a real one."""
 
-import contextlib
-import os
 from types import SimpleNamespace
 
 import meter
 import triton
 import triton.runtime.build
 import triton.testing
+from stub_torch import SM_COUNT, properties
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -16,7 +15,6 @@ _LAUNCHER = """
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "__triton_launcher", NULL, -1, NULL};
 PyMODINIT_FUNC PyInit___triton_launcher(void) { return PyModule_Create(&module); }
 """
-_SM_COUNT = 132
 _last = SimpleNamespace(block=None)
 
 
@@ -39,7 +37,7 @@ class Driver:
         self.utils = self
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": 227 * 1024, "multiprocessor_count": _SM_COUNT, "warpSize": 32}
+        return {"max_shared_mem": 227 * 1024, "multiprocessor_count": SM_COUNT, "warpSize": 32}
 
     def load_binary(self, *args):
         return object(), object(), 32, 0, 1024
@@ -66,26 +64,6 @@ class Driver:
         # As the real driver does, so that the cache gets a module too.
         triton.runtime.build.compile_module_from_src(_LAUNCHER, "__triton_launcher")
         return lambda *args: None
-
-
-def properties(device=None):
-    name = meter.options.gpu_name
-    return SimpleNamespace(name=name, uuid=name, major=9, minor=0, multi_processor_count=_SM_COUNT)
-
-
-def stub_torch():
-    """Enough of a GPU for importing FlagGems."""
-    import torch
-
-    os.environ["GEMS_VENDOR"] = "nvidia"
-    vars(torch.cuda).update(
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        device=lambda device: contextlib.nullcontext(),
-        get_device_name=lambda device=None: properties().name,
-        get_device_capability=lambda device=None: (9, 0),
-        get_device_properties=properties,
-    )
 
 
 def launch(kernel, size, expected, **keywords):
