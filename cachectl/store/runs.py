@@ -69,7 +69,7 @@ def resolve(store: str, run: str) -> str:
 
 def read_events(paths: Iterable[str]) -> list[Event]:
     """The events of these logs in order of time, each with its `process`."""
-    events = []
+    events: list[Event] = []
     for path in paths:
         with suppress(FileNotFoundError):
             events += _parse(path, read_file(path))
@@ -132,9 +132,12 @@ def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
         },
         "misses": misses,
         "validations": [
-            _pick(event, "name", "kind", "arguments", "id", "old", "new", "corrected") for event in validations
+            _pick(event, "name", "kind", "arguments", "id", "old", "new", "corrected")
+            for event in validations
         ],
-        "tunings_hit": sorted({hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}),
+        "tunings_hit": sorted(
+            {hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}
+        ),
         "warnings": list(dict.fromkeys(event.get("message") for event in all_of("warning"))),
         # What the hooks could not watch. A strict check proves nothing about it.
         "unwatched": sorted({str(event.get("what")) for event in all_of("unwatched")}),

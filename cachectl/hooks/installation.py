@@ -1,0 +1,123 @@
+"""Turning the hooks on and off. A framework is patched when it is imported, not before."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+
+from cachectl.hooks.patching import ImportWatcher, Patches
+from cachectl.hooks.session import session
+from cachectl.hooks.settings import Settings
+from cachectl.store.run_ids import LOG_STORES, new_run_id
+
+# Once this module has run: this adapter, and its function that patches.
+_POINTS = {
+    "tilelang.cache.kernel_cache": ("tilelang", "allow_read_only"),
+    "tilelang": ("tilelang", "patch"),
+    "triton": ("triton", "patch"),
+    "flag_gems.utils.code_cache": ("flaggems", "allow_read_only"),
+    "flag_gems.utils.libentry": ("flaggems", "patch"),
+}
+_THREAD_CAP = "TILELANG_AUTO_TUNING_MAX_CPU_COUNT"
+# These must see a tuning even if the process has it in memory already.
+_NEED_EVERY_TUNING = frozenset({"validate", "record", "replay"})
+
+_patches = Patches()
+_patched: set[str] = set()
+_layers: list[Patches] = []
+
+
+def install(mode: str | None) -> Callable[[], None]:
+    settings = Settings.read(mode)
+    layer = Patches()
+    _export(layer, _environment(mode, settings))
+    layer.on_undo(partial(_switch, session.settings, session.run))
+    _layers.append(layer)
+    _switch(settings, os.environ["CACHECTL_RUN"])
+    for problem in settings.problems:
+        session.warn(problem, problem)
+    if LOG_STORES in os.environ:
+        session.log()
+
+    def undo() -> None:
+        while layer in _layers:  # with the later ones, which rest on it
+            _layers.pop().undo()
+
+    return undo
+
+
+def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
+    variables: dict[str, str | None] = {"CACHECTL_MODE": mode or os.environ.get("CACHECTL_MODE") or "track"}
+    if not os.environ.get("CACHECTL_RUN"):
+        variables["CACHECTL_RUN"] = session.made_up_run = new_run_id()
+    if os.environ.get("CACHECTL_ROOT"):
+        from cachectl.locations import Locations
+
+        variables |= Locations.resolve().environment()
+        del variables["TRITON_CACHE_AUTOTUNING"]  # the adapter stores tunings, unless this forbids it
+    if settings.modes & {"warmup", "validate"}:
+        own = os.environ.get(_THREAD_CAP, "")
+        own_cap = int(own) if own.isdecimal() and int(own) else settings.max_workers
+        variables[_THREAD_CAP] = str(min(own_cap, settings.max_workers))
+    return variables
+
+
+def _export(layer: Patches, variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        layer.on_undo(partial(_set_variable, name, os.environ.get(name)))
+        _set_variable(name, value)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _switch(settings: Settings, run: str) -> None:
+    before = session.settings.modes
+    if (run, settings.modes) != (session.run, before):
+        session.begin_log()
+    if settings.modes:
+        session.settings, session.run = settings, run
+    if not before:
+        _watch_imports()
+    if (settings.modes - before) & _NEED_EVERY_TUNING or "replay" in before - settings.modes:
+        for adapter in _patched:
+            with session.bookkeeping():
+                import_module(f"cachectl.hooks.adapters.{adapter}").forget_tunings()
+    if not settings.modes:
+        _patches.undo()
+        _patched.clear()
+        session.settings = settings
+
+
+def _watch_imports() -> None:
+    watcher = ImportWatcher({module: partial(_patch, module, late=False) for module in _POINTS})
+    sys.meta_path.insert(0, watcher)
+    _patches.on_undo(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
+    for module in _POINTS:
+        if sys.modules.get(module):
+            _patch(module, late=True)
+
+
+def _patch(module: str, late: bool) -> None:
+    if not session.settings.modes:
+        return
+    name, function = _POINTS[module]
+    patches = Patches()
+    try:
+        adapter = import_module(f"cachectl.hooks.adapters.{name}")
+        getattr(adapter, function)(patches)
+        if function == "patch":
+            if late:
+                adapter.adopt_existing(patches)
+            _patched.add(name)
+    except Exception as error:
+        patches.undo()
+        session.unwatched(module.partition(".")[0], error)
+    _patches.on_undo(patches.undo)

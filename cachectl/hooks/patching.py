@@ -1,0 +1,143 @@
+"""Replacing attributes so that it can be taken back, and doing so when a module is imported."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from cachectl.hooks.session import StrictMiss, session
+
+Hook = Callable[..., Any]
+_ABSENT = object()
+_FRAMEWORKS_OWN = "_raised_by_the_framework"
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undos: list[Callable[[], object]] = []
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undos.append(action)
+
+    def undo(self) -> None:
+        while self._undos:
+            self._undos.pop()()
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+
+        def restore() -> None:
+            # Whoever patched it after us still calls our wrapper, which does nothing once the hooks are off.
+            if vars(owner).get(name) is value:
+                delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+        setattr(owner, name, value)
+        self.on_undo(restore)
+
+    def set_weakly(self, owner: Any, name: str, value: Any) -> None:
+        """For an attribute of an object that the program may drop."""
+        alive, before = weakref.ref(owner), getattr(owner, name)
+        setattr(owner, name, value)
+        self.on_undo(lambda: (still := alive()) is not None and vars(still).update({name: before}))
+
+    def wrap(self, owner: Any, name: str, hook: Hook) -> None:
+        """Route calls of a function or method through `hook(original, *args, **kwargs)`."""
+        getattr(owner, name)  # an AttributeError that names what has moved
+        found = next(vars(each)[name] for each in getattr(owner, "__mro__", [owner]) if name in vars(each))
+        if isinstance(found, staticmethod | classmethod):
+            self.set(owner, name, type(found)(protected(found.__func__, hook)))
+        else:
+            self.set(owner, name, protected(found, hook))
+
+    def wrap_everywhere(self, package: str, original: Hook, hook: Hook) -> None:
+        """The same for a function that the package's modules import from each other by name."""
+        wrapper = protected(original, hook)
+        _rebind(package, original, wrapper)
+        self.on_undo(partial(_rebind, package, wrapper, original))
+
+
+def _rebind(package: str, old: Hook, new: Hook) -> None:
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(old.__name__) is old:
+            setattr(module, old.__name__, new)
+
+
+def theirs(function: Hook) -> Hook:
+    """Mark what `function` raises as the framework's own error, which the program must get."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            vars(error)[_FRAMEWORKS_OWN] = True
+            raise
+
+    return call
+
+
+def is_theirs(error: BaseException) -> bool:
+    return _FRAMEWORKS_OWN in vars(error)
+
+
+def protected(original: Hook, hook: Hook) -> Hook:
+    """If the hook itself fails, warn once and let the framework do its work unwatched."""
+    native = theirs(original)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if session.settings.modes:
+            try:
+                return hook(native, *args, **kwargs)
+            except Exception as error:
+                if is_theirs(error) or isinstance(error, StrictMiss):
+                    raise
+                session.unwatched(original.__module__.partition(".")[0], error)
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def instances(cls: type) -> list[Any]:
+    """Objects that the program made before the hooks came. Slow, so not for the usual start."""
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+
+
+class ImportWatcher:
+    """A finder that calls `actions[name]` as soon as the module of that name has run."""
+
+    def __init__(self, actions: Mapping[str, Callable[[], None]]) -> None:
+        self._actions = actions
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._actions:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else []
+        for finder in later:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _Loader(spec, self._actions[name])  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, action: Callable[[], None]) -> None:
+        self._spec, self._action = spec, action
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._action()

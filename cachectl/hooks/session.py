@@ -1,0 +1,148 @@
+"""This process's hooks: their settings, their log, and their warnings."""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from cachectl.errors import CheckFailed
+from cachectl.hooks.settings import Settings
+
+UNWRITABLE = frozenset({errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
+
+
+class StrictMiss(CheckFailed):
+    """Strict mode met a compile, a tuning or a replay fallback."""
+
+
+class Session:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.run = ""
+        self.made_up_run: str | None = None  # set if this process named the run, having inherited none
+        self._warned: set[str] = set()
+        self._spill: str | None = None
+        self.begin_log()
+        os.register_at_fork(after_in_child=self.begin_log)
+
+    def begin_log(self) -> None:
+        """The next event starts a new file. None is kept open, so a program may close all descriptors."""
+        self._log_lock = _thread.RLock()
+        self._log_paths: list[str] | None = None
+        self._log_started = False
+        self.logged_entries: set[tuple[str | None, bool]] = set()  # id, and whether as a candidate
+
+    def log(self, event: str | None = None, **fields: object) -> None:
+        """Append an event. Without one, only make this process known to its run."""
+        with self._log_lock:
+            if self._log_paths is None:
+                self._log_paths = self._choose_log_paths()
+            while self._log_paths:
+                try:
+                    self._append(self._log_paths[0], event, fields)
+                    return
+                except OSError as error:
+                    del self._log_paths[0]
+                    self._log_started = False
+                    if not self._log_paths:
+                        self.cannot_write(error)
+
+    def _choose_log_paths(self) -> list[str]:
+        import json
+
+        from cachectl.locations import Locations
+        from cachectl.store import runs
+
+        stores = [Locations.resolve().store]
+        with suppress(ValueError, TypeError, KeyError):
+            stores = [os.path.abspath(store) for store in json.loads(os.environ[runs.LOG_STORES])]
+        name = f"{os.uname().nodename}-{os.getpid()}-{os.urandom(3).hex()}{runs.SUFFIX}"
+        return [os.path.join(runs.directory_of(store, self.run), name) for store in stores]
+
+    def _append(self, path: str, event: str | None, fields: dict[str, object]) -> None:
+        import json
+
+        from cachectl.filesystem import make_directories, write_all
+        from cachectl.store.runs import FORMAT
+
+        events = [{"event": event, **fields}] if event else []
+        if not self._log_started:
+            events.insert(0, {"event": "start", "format": FORMAT, "modes": sorted(self.settings.modes)})
+        make_directories(os.path.dirname(path))
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            lines = (json.dumps({**each, "time": time.time()}, default=repr) + "\n" for each in events)
+            write_all(descriptor, "".join(lines).encode())
+        finally:
+            os.close(descriptor)
+        self._log_started = True
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each topic. Not through `warnings`, which a program may have turned into errors."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self.say(message)
+            self.log("warning", message=message)
+
+    def say(self, message: str) -> None:
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stderr.write(f"cachectl: {''.join(c if c.isprintable() else ' ' for c in message)}\n")
+            sys.stderr.flush()
+
+    def cannot_write(self, error: Exception) -> None:
+        cause = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else None
+        )
+        self.warn("write", f"cannot write ({cause or summary(error)}); the job goes on, but not all is saved")
+
+    def unwatched(self, what: str, error: Exception) -> None:
+        if what not in self._warned:
+            self.log("unwatched", what=what)
+        release = getattr(sys.modules.get(what), "__version__", "(unknown release)")
+        self.warn(what, f"cannot watch {what} {release} ({summary(error)}); the job goes on without it")
+
+    @contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """For what the job does not need: a failure is a warning."""
+        try:
+            yield
+        except StrictMiss:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in UNWRITABLE:
+                self.cannot_write(error)
+            else:
+                self.warn("bookkeeping", f"{summary(error)}; the job goes on")
+
+    def spill_directory(self, *names: str) -> str:
+        """Where a framework can put what it must write when its cache takes nothing. Gone at exit."""
+        import atexit
+        import tempfile
+
+        with self._log_lock:
+            if self._spill is None:
+                self._spill = tempfile.mkdtemp(prefix="cachectl-")
+                atexit.register(_remove_spill, self._spill, os.getpid())
+        directory = os.path.join(self._spill, *names)
+        os.makedirs(directory, exist_ok=True)
+        return directory
+
+
+def _remove_spill(path: str, owner: int) -> None:
+    import shutil
+
+    if os.getpid() == owner:  # not a forked child, whose parent still needs it
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+session = Session()

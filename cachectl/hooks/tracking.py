@@ -1,0 +1,154 @@
+"""What a hit and a miss leave behind: an event in the run's log, and facts about the entry."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from cachectl.builds import installed_build
+from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.hooks import reasons, shelf
+from cachectl.hooks.patching import is_theirs
+from cachectl.hooks.session import StrictMiss, session, summary
+from cachectl.hooks.work import Cause, Place, Work, context
+
+T = TypeVar("T")
+
+_ENTRY = "_cachectl_entry"
+_SHARED_WITH_CANDIDATES = ("first time", "new shape", "source changed", "compiler changed", "other GPU")
+_numbers = itertools.count()
+
+
+def hit(work: Work, place: Place, entry: Entry | None, **facts: Any) -> None:
+    if not _is_news(work):  # Triton looks a launcher up again for every kernel that shares it
+        return
+    session.log("hit", **work.fields(), candidate=_is_candidate(work))
+    if entry:
+        with session.bookkeeping():
+            _warn_if_foreign(work, entry)
+            shelf.note(place.cache, entry, _use(work) | facts)
+
+
+@contextmanager
+def miss(work: Work) -> Iterator[Cause]:
+    """Around the compile or tuning. In strict mode it raises instead."""
+    cause, strict = _cause(work), session.settings.strict
+    fields = work.fields() | {"miss": next(_numbers), "candidate": _is_candidate(work)}
+    session.log("miss", **fields, **cause._asdict(), refused=strict)
+    tuning = work.kind in TUNING_KINDS
+    if strict:
+        raise refusal(work, "tuned" if tuning else "compiled", cause)
+    started = time.monotonic()
+    try:
+        yield cause
+    except Exception as error:
+        fields |= {"failed": summary(error), "id": None}
+        raise
+    finally:
+        session.log("tuned" if tuning else "compiled", **fields, seconds=round(time.monotonic() - started, 3))
+
+
+def refusal(work: Work, action: str, cause: Cause) -> StrictMiss:
+    why = f"{cause.reason}: {cause.detail}" if cause.detail else cause.reason
+    return StrictMiss(
+        f"strict mode: {work.label} would be {action} ({why}); warm it up first, or unset CACHECTL_STRICT"
+    )
+
+
+def load_or_bypass(work: Work, load: Callable[[], T | None]) -> T | None:
+    """A whole entry that fails to load may be fine on another machine, so it is left where it is."""
+    try:
+        return load()
+    except Exception as error:
+        if not is_theirs(error):
+            raise
+        work.not_cacheable = f"the stored entry does not load here ({summary(error)})"
+        session.warn("unloadable", f"{work.label}: {work.not_cacheable}; `cachectl invalidate` removes it")
+        return None
+
+
+def made(work: Work, **facts: Any) -> None:
+    if work.id:
+        _is_news(work)
+        accompany(work, work.places[0], facts)
+
+
+def accompany(work: Work, place: Place, facts: dict[str, Any] | None) -> None:
+    """Note an entry that this work has just made, with these facts, or without any: has only used.
+
+    Only the maker knows the origin. A hit on an entry of unknown origin leaves it unknown.
+    """
+    with session.bookkeeping():
+        if entry := shelf.find(place):
+            if facts is not None:
+                gpu = work.gpu()
+                facts = work.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {}) | facts
+            shelf.note(place.cache, entry, (facts or {}) | _use(work))
+
+
+def label_kernel(kernel: object, work: Work) -> None:
+    """Frameworks serve a winner from memory, so the kernel itself has to say which entry it is."""
+    if work.id:
+        with suppress(AttributeError):
+            setattr(kernel, _ENTRY, work.id)
+
+
+def needed(kernel: object) -> None:
+    if entry := getattr(kernel, _ENTRY, None):
+        session.log("needed", id=entry)
+
+
+def _use(work: Work) -> dict[str, Any]:
+    named = {"function": work.function, "arguments": work.arguments} if work.function else {}
+    return {**named, "last_used": time.time()}
+
+
+def _is_news(work: Work) -> bool:
+    """True only at the first call for an entry."""
+    seen = (work.id, _is_candidate(work))
+    news = seen not in session.logged_entries
+    session.logged_entries.add(seen)
+    return news
+
+
+def _is_candidate(work: Work) -> bool:
+    return bool(context.sweep and context.sweep.stored and work.kind.endswith("-kernel"))
+
+
+def _cause(work: Work) -> Cause:
+    if work.not_cacheable:
+        return Cause("not cacheable", work.not_cacheable)
+    if work.damage:
+        return Cause("damaged", work.damage)
+    with session.bookkeeping():
+        if work.id and (command := shelf.removed_by(work.places[0], work.id)):
+            repaired = command in (shelf.SET_ASIDE, "repair", "verify")
+            return Cause("damaged", "it was set aside") if repaired else Cause("invalidated", f"by {command}")
+        sweep = context.sweep if work.kind.endswith("-kernel") else None
+        if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
+            return sweep.cause
+        cause = reasons.explain(work, work.traits(), shelf.known(work))
+        # Candidates differ from each other in their arguments, which is no new shape.
+        return reasons.FIRST_TIME if sweep and cause.reason == "new shape" else cause
+    return reasons.FIRST_TIME
+
+
+def _warn_if_foreign(work: Work, entry: Entry) -> None:
+    """Neither the GPU model nor tilelang's build is part of a key."""
+    gpu = work.gpu() if entry.gpu and work.kind in TUNING_KINDS else None
+    if gpu and not gpu.is_called(entry.gpu):
+        session.warn(
+            "other GPU",
+            f"{work.label} was tuned on {entry.gpu}, and this is {gpu.name}; "
+            "give each model its own CACHECTL_ROOT, or run mode validate",
+        )
+    build = entry.fact("build") if entry.family == "tilelang" else None
+    if build and installed_build("tilelang") not in (build, None):
+        session.warn(
+            "other build",
+            f"{work.label} was compiled by another build of {entry.producer or 'tilelang'}; "
+            "`cachectl invalidate` makes this build compile it",
+        )
