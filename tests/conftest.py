@@ -1,6 +1,11 @@
 import os
+import shutil
+import subprocess
 
 import pytest
+
+from cachectl import Store
+from tests.support import FIXTURES
 
 _OUR_VARIABLES = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_", "XDG_", "GITHUB_", "CI_")
 
@@ -13,3 +18,33 @@ def private_home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))
     return home
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """The real caches, unpacked once: `gpu`, `gpu-contended` and `history/*`. Do not change them."""
+    directory = tmp_path_factory.mktemp("corpus")
+    for archive in (FIXTURES / "caches").glob("*.tar.xz"):
+        subprocess.run(["tar", "-xf", archive, "-C", directory], check=True)
+    return directory
+
+
+@pytest.fixture
+def root(corpus, tmp_path):
+    """A private copy of the `gpu` root. Its Triton kernels point to where they were compiled."""
+    return shutil.copytree(corpus / "gpu", tmp_path / "root")
+
+
+@pytest.fixture(scope="session")
+def bundle(corpus, tmp_path_factory):
+    """The `gpu` root's 73 entries."""
+    path = tmp_path_factory.mktemp("bundle") / "gpu.parquet"
+    Store(corpus / "gpu").export(path)
+    return path
+
+
+@pytest.fixture
+def seeded(bundle, tmp_path):
+    """A root made from `bundle`: sound, with checksums, and with one operation in its log."""
+    Store(tmp_path / "seeded").import_(bundle)
+    return tmp_path / "seeded"

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-quick lint docs bench
+
+demo: $(DEMO_VENV)/.installed
+	PATH="$(abspath $(DEMO_VENV))/bin:$$PATH" scripts/demo
+
+test: $(VENV)/.frameworks
+	scripts/install-test-tools
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-quick: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 -m "not frameworks and not gpu and not slow"
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/generate_docs.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/scale.py
+
+$(DEMO_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed: pyproject.toml cachectl.pth
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# torch goes first and alone, so that tilelang does not choose a build of its own.
+$(VENV)/.frameworks: $(VENV)/.installed tests/requirements.txt
+	$(BIN)/pip install -q "$$(grep '^torch==' tests/requirements.txt)"
+	$(BIN)/pip install -q -r tests/requirements.txt
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from cachectl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,297 @@
+"""`Store`: everything that the command line does, from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from cachectl.entry import CURATED_KINDS, Entry
+from cachectl.errors import NoMatch, UsageError
+from cachectl.locations import Locations
+from cachectl.select import Selector, no_match
+from cachectl.sources.resolve import open_state
+from cachectl.store import details, diff, invalidate, locks, prune, snapshots, status, verify
+from cachectl.store.executor import Executor
+from cachectl.store.history import History, Record
+from cachectl.store.live import Live
+from cachectl.store.merge import plan_merge
+from cachectl.store.plan import Plan
+from cachectl.store.state import Progress, State, no_progress
+from cachectl.units import parse_size
+
+if TYPE_CHECKING:
+    from cachectl.store.export import Export
+
+Path = str | os.PathLike[str]
+Selection = Selector | str | None  # a string is one name, glob or id prefix
+Confirm = Callable[[Plan], None]  # sees the plan first, and raises to stop it
+
+
+class Store:
+    """The caches under `root`, or without one, those that the frameworks would use in this environment.
+
+    Changing methods return the `Plan` that was carried out, or with `dry_run` the one that would be.
+    Its `failed` lists entries that could not be changed. Warnings go to `notify`.
+    """
+
+    def __init__(
+        self,
+        root: Path | Locations | None = None,
+        *,
+        timeout: float | None = None,
+        progress: Progress = no_progress,
+        notify: Callable[[str], None] | None = None,
+    ) -> None:
+        self.locations = root if isinstance(root, Locations) else Locations.resolve(root)
+        self.history = History(self.locations)
+        self.timeout, self.progress = timeout, progress
+        self.notify = notify or (lambda note: None)
+
+    def live(self) -> Live:
+        return Live(self.locations, notify=self.notify)
+
+    @contextmanager
+    def open(self, state: Path = "live") -> Iterator[State]:
+        """`live`, a snapshot's name, or the path of a bundle, archive, root, cache or single file."""
+        with ExitStack() as stack:
+            yield open_state(state, self.live(), stack)
+
+    def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
+        selector, used = _selector(select), None
+        if selector.used_by is not None:
+            from cachectl.store.runs import needed_by
+
+            used = needed_by(self.locations.store, selector.used_by)
+        return lambda entries: selector.apply(entries, used)
+
+    def status(self, *, duplicates: bool = False) -> dict[str, Any]:
+        """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
+        return status.status(self.live(), duplicates)
+
+    def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
+        with self.open(state) as opened:
+            return self.chooser(select)(opened.entries())
+
+    def show(self, id: str, *, state: Path = "live") -> details.Details:
+        with self.open(state) as opened:
+            return details.details(opened, id)
+
+    def env(self) -> dict[str, str | None]:
+        """Variables that point the frameworks at these caches. None means: unset it."""
+        return self.locations.environment()
+
+    def export(
+        self,
+        path: Path = "kernel-cache.parquet",
+        select: Selection = None,
+        *,
+        state: Path = "live",
+        files: bool = True,
+    ) -> Export:
+        from cachectl.store.export import export
+
+        with self.open(state) as opened:
+            everything = opened.entries()
+            entries = self.chooser(select)(everything)
+            if not entries and _selector(select):
+                raise no_match(_selector(select), everything)
+            return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
+
+    def change(
+        self, make_plan: Callable[[Live, ExitStack], Plan], dry_run: bool, confirm: Confirm | None
+    ) -> Plan:
+        """Make a plan from the live caches and hand it to the executor."""
+        executor = Executor(self.locations, timeout=self.timeout, progress=self.progress, notify=self.notify)
+        if not dry_run:
+            executor.wait_until_unlocked()
+        with ExitStack() as stack:
+            live = self.live()
+            plan = make_plan(live, stack)
+            if dry_run:
+                return executor.rehearse(plan)
+            if confirm:
+                confirm(plan)
+            plan.leftovers |= dict.fromkeys(set(live.trash()) - plan.leftovers.keys(), 0)
+            return executor.apply(plan)
+
+    def import_(
+        self,
+        files: Path | Sequence[Path],
+        select: Selection = None,
+        *,
+        on_conflict: str = "keep",
+        dry_run: bool = False,
+    ) -> Plan:
+        """Merge bundles, or any other states, into the caches."""
+        specs = _paths(files)
+
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            states = [open_state(spec, live, stack) for spec in specs]
+            inputs = [(state, self.chooser(select)(state.entries())) for state in states]
+            return plan_merge(live, inputs, Plan("import", " ".join(map(str, specs))), on_conflict)
+
+        return self.change(make_plan, dry_run, None)
+
+    def seed(
+        self,
+        sources: Path | Sequence[Path],
+        select: Selection = None,
+        *,
+        on_conflict: str = "keep",
+        optional: bool = False,
+        dry_run: bool = False,
+    ) -> Plan:
+        """Import whatever bundles and raw caches the sources hold."""
+        from cachectl.seeding import plan_seed
+
+        specs = [os.fspath(source) for source in _paths(sources)]
+        return self.change(
+            lambda live, stack: plan_seed(
+                live, specs, self.chooser(select), on_conflict, stack, optional=optional
+            ),
+            dry_run,
+            None,
+        )
+
+    def invalidate(
+        self,
+        select: Selection,
+        *,
+        only_tuning: bool = False,
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
+    ) -> Plan:
+        selector = _selector(select)
+        if not selector:
+            raise UsageError(
+                "say what to invalidate: a name, an id, or options such as --kind; '*' is everything"
+            )
+
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            entries = live.entries()
+            if not (matched := self.chooser(selector)(entries)):
+                raise no_match(selector, entries)
+            plan = invalidate.plan_invalidate(live, matched, selector, only_tuning)
+            if not plan.remove:
+                raise NoMatch(f"nothing was removed: {'; '.join(plan.notes) or 'what matches has no tuning'}")
+            return plan
+
+        return self.change(make_plan, dry_run, confirm)
+
+    def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
+        """Without a name it is called after the time, and `prune` can expire it."""
+        if dry_run:
+            return snapshots.rehearse(self.live(), self.history, name)
+        return snapshots.take(self.live(), self.history, name, message, self.timeout, self.progress)
+
+    def delete_snapshot(self, name: str, *, dry_run: bool = False) -> Plan:
+        pruner = prune.HistoryPruner(self.history, [snapshots.find(self.history, name)])
+        plan = Plan("delete", name, applied=not dry_run)
+        plan.expired = pruner.plan() if dry_run else pruner.apply(self.timeout, plan.failed)
+        return plan
+
+    def log(self) -> list[Record]:
+        """Snapshots and operations, newest first."""
+        return self.history.records()
+
+    def restore(
+        self, name: str, select: Selection = None, *, dry_run: bool = False, confirm: Confirm | None = None
+    ) -> Plan:
+        choose = self.chooser(select)
+        return self.change(
+            lambda live, _: snapshots.plan_restore(live, self.history, name, choose), dry_run, confirm
+        )
+
+    def undo(self, *, dry_run: bool = False, confirm: Confirm | None = None) -> Plan:
+        return self.change(lambda live, _: snapshots.plan_undo(live, self.history), dry_run, confirm)
+
+    def diff(
+        self,
+        a: Path,
+        b: Path = "live",
+        select: Selection = None,
+        *,
+        threshold: float = diff.DEFAULT_THRESHOLD,
+        sources: bool = False,
+    ) -> diff.Diff:
+        """`sources` adds the diff of the generated code."""
+        with self.open(a) as old, self.open(b) as new:
+            in_a, in_b = old.entries(), new.entries()
+            chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
+            in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
+            result = diff.compare(old, in_a, new, in_b, threshold)
+            if sources:
+                result.sources.update(diff.source_diffs(old, new, result.changed))
+            return result
+
+    def prune(
+        self,
+        select: Selection = None,
+        *,
+        max_size: int | str | None = None,
+        max_files: int | None = None,
+        stale: bool = False,
+        leftovers: bool = False,
+        history: float | str | None = None,
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
+    ) -> Plan:
+        """Delete for good. The selector and `stale` say which entries may go, and a budget how many of them."""
+        selector, size = _selector(select), None if max_size is None else parse_size(max_size)
+        has_budget = size is not None or max_files is not None
+        if not (selector or stale or has_budget or leftovers or history is not None):
+            raise UsageError(
+                "say what to prune: a selector, --max-size, --max-files, --stale, --leftovers or --history"
+            )
+        pruner = None if history is None else prune.HistoryPruner.of_older(self.history, history)
+
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            plan = Plan("prune", " ".join(selector.names), keeps_copy=False)
+            if selector or stale or has_budget:
+                entries = self.chooser(selector)(live.own_entries())
+                entries = [entry for entry in entries if entry.kind not in CURATED_KINDS - selector.kinds]
+                entries = prune.stale(entries) if stale else entries
+                plan.remove = prune.over_budget(entries, size, max_files) if has_budget else entries
+                plan.notes += prune.age_notes(plan.remove, selector, has_budget)
+            plan.leftovers = prune.leftovers(live) if leftovers else {}
+            plan.expired = pruner.plan() if pruner else {}
+            return plan
+
+        outcome = self.change(make_plan, dry_run, confirm)
+        if pruner and not dry_run:
+            outcome.expired = pruner.apply(self.timeout, outcome.failed)
+        return outcome
+
+    def verify(
+        self, select: Selection = None, *, state: Path = "live", repair: bool = False, dry_run: bool = False
+    ) -> verify.Verification:
+        if repair and state != "live":
+            raise UsageError(
+                "--repair works on the live caches only; to repair another root, pass it as --root"
+            )
+        with self.open(state) as opened:
+            entries = self.chooser(select)(opened.entries())
+            result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
+        if repair:
+            result.repair = self.change(
+                lambda live, _: verify.plan_repair(live, result.problems), dry_run, verify.let_writers_finish
+            )
+        return result
+
+    def lock(self, *, shared: bool = False) -> AbstractContextManager[dict[str, str]]:
+        """Keep other processes' changing commands out. Yields the variables that let a child process in."""
+        return locks.user_lock(self.locations.caches, shared=shared, timeout=self.timeout, notify=self.notify)
+
+    def lock_status(self) -> list[dict[str, Any]]:
+        """Who holds which lock now."""
+        return locks.all_holders([*(cache.shared() for cache in self.locations.caches), self.locations.store])
+
+
+def _paths(given: Path | Sequence[Path]) -> Sequence[Path]:
+    return [given] if isinstance(given, str | os.PathLike) else given
+
+
+def _selector(select: Selection) -> Selector:
+    return select if isinstance(select, Selector) else Selector(() if select is None else [select])

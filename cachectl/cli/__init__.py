@@ -1,0 +1,57 @@
+"""The command line. Commands parse and print; `Store` does the work."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cachectl import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments == ["--version"]:  # before anything is imported
+        print(f"cachectl {__version__}")
+        return 0
+    try:
+        code = _run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
+        return 0
+    return code
+
+
+def _run(arguments: list[str]) -> int:
+    import typer
+
+    from cachectl.cli import output
+    from cachectl.cli.app import build
+    from cachectl.errors import CachectlError
+    from cachectl.filesystem import describe_error
+
+    try:
+        code = build().main(arguments or ["--help"], "cachectl", standalone_mode=False)
+    except CachectlError as error:
+        output.error(str(error))
+        return error.exit_code
+    except OSError as error:
+        output.error(describe_error(error) + output.advice_for(error))
+        return 1
+    except typer.Abort:
+        return 130
+    except Exception as error:
+        if hasattr(error, "format_message"):  # a usage error, whose class depends on Typer's version
+            command = getattr(getattr(error, "ctx", None), "command_path", "cachectl")
+            output.error(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+            return 2
+        if os.environ.get("CACHECTL_DEBUG"):
+            raise
+        output.error(
+            f"unexpected {type(error).__name__}: {error}; CACHECTL_DEBUG=1 shows where, for a bug report"
+        )
+        return 1
+    return code if isinstance(code, int) else 0

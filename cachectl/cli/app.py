@@ -1,0 +1,67 @@
+"""The Typer application: which commands there are, and in what order `--help` lists them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from cachectl import __version__
+from cachectl.cli import changing, comparing, history, listing, maintenance, seeding
+from cachectl.cli.options import as_command
+
+COMMANDS = (
+    listing.status,
+    listing.ls,
+    listing.show,
+    listing.env,
+    changing.export,
+    changing.import_,
+    seeding.seed,
+    changing.invalidate,
+    history.snapshot,
+    history.log,
+    history.restore,
+    history.undo,
+    comparing.diff,
+    maintenance.prune,
+    maintenance.verify,
+    maintenance.lock,
+)
+
+
+class _InOrder(typer.core.TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(self.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cachectl {__version__}")
+        raise typer.Exit
+
+
+def _cachectl(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Git for GPU kernel caches: tilelang, Triton and FlagGems as one store.
+
+    \b
+    Examples:
+      cachectl ls
+      cachectl export --to parquet
+      cachectl seed kernel-cache.parquet
+    """
+
+
+def build() -> Any:
+    app = typer.Typer(
+        cls=_InOrder, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_cachectl)
+    for function in COMMANDS:
+        settings = getattr(function, "context_settings", None)
+        app.command(function.__name__.rstrip("_"), context_settings=settings)(as_command(function))
+    return typer.main.get_command(app)

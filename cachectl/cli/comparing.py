@@ -1,0 +1,160 @@
+"""The `diff` command, for terminals and for pull requests."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli import output, render
+from cachectl.cli.options import Json, snapshot_names
+from cachectl.entry import Entry
+from cachectl.errors import CheckFailed, UsageError
+from cachectl.select import Selector
+from cachectl.store.diff import Changed, Diff
+from cachectl.units import format_config, format_latency
+
+_MARKDOWN_ROWS = 50  # a pull request comment holds 65,536 characters
+
+
+def diff(
+    store: Store,
+    selector: Selector,
+    a: Annotated[str, typer.Argument(metavar="A", help="The earlier state.", autocompletion=snapshot_names)],
+    b: Annotated[
+        str, typer.Argument(metavar="[B]", help="The later state.", autocompletion=snapshot_names)
+    ] = "live",
+    names: Annotated[
+        list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
+    ] = None,
+    threshold: Annotated[
+        str, typer.Option(metavar="SHARE", help="Latencies this close are the same.")
+    ] = "15%",
+    source: Annotated[bool, typer.Option("--source", help="Show how the generated source differs.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown for a pull request.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 3 on a difference.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Compare two states: code, winners and latencies, worst first.
+
+    A state is a snapshot, bundle, root, cache, single file or remote, or `live`.
+
+    \b
+    Examples:
+      cachectl diff before-upgrade
+      cachectl diff main.parquet pr.parquet --markdown --check
+    """
+    if markdown and as_json:
+        raise UsageError("choose one of --markdown and --json")
+    result = store.diff(a, b, selector, threshold=_parse_share(threshold), sources=source)
+    if as_json:
+        output.print_json(result.to_json())
+    elif markdown:
+        _print_markdown(result)
+    else:
+        _print_text(result)
+    if check and result:
+        raise CheckFailed(f"{a} and {b} differ: {_summary(result)}")
+
+
+def _parse_share(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text.strip())
+    # A bare 15 could mean 15% or 1500%.
+    if not match or (not match[2] and float(match[1]) > 1):
+        raise UsageError(f"write --threshold as 15% or 0.15, not {text!r}")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def _summary(result: Diff) -> str:
+    numbers = (len(result.changed), len(result.added), len(result.removed), result.same)
+    return "{:,} changed, {:,} added, {:,} removed, {:,} the same".format(*numbers)
+
+
+def _config_change(change: Changed) -> str:
+    if "config" not in change.what:
+        return ""
+    old, new = change.a.config or {}, change.b.config or {}
+    differing = [name for name in old | new if old.get(name) != new.get(name)]
+    return " -> ".join(
+        format_config({n: side[n] for n in differing if n in side}) or "none" for side in (old, new)
+    )
+
+
+def _latency_change(change: Changed) -> str:
+    if change.ratio is None:
+        return ""
+    return f"{format_latency(change.a.latency_ms)} -> {format_latency(change.b.latency_ms)} ({change.ratio:.2f}x)"
+
+
+def _code_change(change: Changed) -> str:
+    a, b = change.a, change.b
+    if "code" not in change.what:
+        return ""
+    if a.state != b.state:
+        return f"{a.state} -> {b.state}"
+    return (
+        "differs" if a.producer == b.producer else f"{a.producer or 'unknown'} -> {b.producer or 'unknown'}"
+    )
+
+
+def _print_text(result: Diff) -> None:
+    for change in result.changed:
+        entry = change.b
+        output.say(f"~ {entry.id[:8]}  {entry.kind}  {entry.label}  {entry.signature or ''}".rstrip(), "bold")
+        speed = None if "latency" not in change.what else "red" if (change.ratio or 0) > 1 else "green"
+        lines = (
+            ("config", _config_change, None),
+            ("latency", _latency_change, speed),
+            ("code", _code_change, None),
+        )
+        for label, describe, style in lines:
+            if text := describe(change):
+                output.say(f"{label:9}{text}", style, indent=4)
+        for line in result.sources.get(entry.id, "").expandtabs().splitlines():
+            output.write("    " + output.styled(output.plain(line), {"+": "green", "-": "red"}.get(line[:1])))
+    render.print_entries(result.added, "+ ")
+    render.print_entries(result.removed, "- ")
+    output.say(_summary(result))
+
+
+def _cell(text: str | None) -> str:
+    """As a code span, where no markup, HTML, link or @mention acts."""
+    if not text:
+        return ""
+    text = output.plain(text).replace("\\|", "\\ |").replace("|", "\\|")
+    fence = "`" * (_longest_backticks(text) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _longest_backticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        output.write(f"\n### {title}\n")
+        for row in [header, ["---"] * len(header), *rows[:_MARKDOWN_ROWS]]:
+            output.write(f"| {' | '.join(row)} |")
+    if len(rows) > _MARKDOWN_ROWS:
+        output.write(f"\nAnd {len(rows) - _MARKDOWN_ROWS:,} more.")
+
+
+def _print_markdown(result: Diff) -> None:
+    def identity(entry: Entry) -> list[str]:
+        return [_cell(entry.label), entry.kind, _cell(entry.signature)]
+
+    output.write(f"**Kernel caches:** {_summary(result)}")
+    header = ["Kernel", "Kind", "Signature"]
+    changed = [
+        [*identity(c.b), _cell(_config_change(c)), _latency_change(c), _cell(_code_change(c))]
+        for c in result.changed
+    ]
+    _print_table("Changed", [*header, "Config", "Latency", "Code"], changed)
+    for title, entries in (("Added", result.added), ("Removed", result.removed)):
+        _print_table(title, [*header, "Winner"], [[*identity(e), _cell(render.winner(e))] for e in entries])
+    for text in list(result.sources.values())[:_MARKDOWN_ROWS]:
+        fence = "`" * max(3, _longest_backticks(text) + 1)
+        output.write(
+            "\n".join(["", f"{fence}diff", *map(output.plain, text.expandtabs().splitlines()), fence])
+        )

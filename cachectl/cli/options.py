@@ -1,0 +1,130 @@
+"""Options that commands share.
+
+A command that takes `store` gets `--root`, and `--timeout` too if it waits for locks. One that takes
+`selector` gets the selector's options, and its `names` argument, if it has one, becomes part of it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli import output
+from cachectl.entry import FAMILIES, KINDS
+from cachectl.errors import CachectlError
+from cachectl.select import Selector
+from cachectl.store.merge import POLICIES
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _completing(words: Callable[[Store], Any]) -> Callable[[typer.Context, str], list[str]]:
+    def complete(ctx: typer.Context, incomplete: str) -> list[str]:
+        with suppress(CachectlError, OSError):
+            found = {word for word in words(Store(ctx.params.get("root"))) if word and word.isprintable()}
+            return sorted(word for word in found if word.startswith(incomplete))
+        return []
+
+    return complete
+
+
+kernel_names = _completing(lambda store: (name for e in store.ls() for name in (e.name, e.function)))
+snapshot_names = _completing(lambda store: (record.name for record in store.log()))
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("-n", "--dry-run", help="Show the plan and change nothing.")]
+Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")]
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[SELECTOR]...", help="Kernel names, globs or id prefixes.", autocompletion=kernel_names
+    ),
+]
+InState = Annotated[
+    str,
+    typer.Option(
+        "--in",
+        metavar="STATE",
+        help="A snapshot, bundle, root, cache, file or remote to read instead.",
+        autocompletion=snapshot_names,
+        show_default=False,
+    ),
+]
+OnConflict = Annotated[
+    str,
+    typer.Option(
+        metavar="RULE",
+        help=f"Where versions of an entry differ: {', '.join(POLICIES)}.",
+        autocompletion=_completing(lambda store: POLICIES),
+    ),
+]
+
+
+def _option(name: str, type_: Any, metavar: str, help_: str, **settings: Any) -> inspect.Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=help_, **settings)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[type_ | None, option]
+    )
+
+
+_ROOT = _option("root", str, "DIR", "Use the caches under DIR (or set CACHECTL_ROOT).")
+_TIMEOUT = _option("timeout", float, "SECONDS", "How long to wait for a lock.", min=0)
+_FILTERS = (
+    _option(
+        "kind",
+        list[str],
+        "KIND",
+        "A kind, or a family such as triton.",
+        autocompletion=_completing(lambda store: KINDS + FAMILIES),
+    ),
+    _option("producer", list[str], "TEXT", "A compiler, such as 'tilelang 0.1.9'."),
+    _option("arch", list[str], "ARCH", "An architecture, such as sm_90."),
+    _option("gpu", list[str], "MODEL", "A GPU model, such as H200."),
+    _option("config", list[str], "K=V", "Winners with this setting."),
+    _option("older_than", str, "AGE", "Created longer ago than this, such as 30d."),
+    _option("unused_for", str, "AGE", "Not used by a hooked run for this long."),
+    _option("used_by", str, "RUN", "What that run (or 'last') needs for a warm start."),
+)
+
+
+def takes_a_command(function: F) -> F:
+    """Everything from the first argument on belongs to the user's command, options too."""
+    function.context_settings = {"allow_interspersed_args": False}  # type: ignore[attr-defined]
+    return function
+
+
+def waits_for_locks(function: F) -> F:
+    function.waits_for_locks = True  # type: ignore[attr-defined]
+    return function
+
+
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """The function as Typer sees it, with `store` and `selector` spelt out as options."""
+    own = dict(inspect.signature(function, eval_str=True).parameters)
+    has_store, has_selector = own.pop("store", None), own.pop("selector", None)
+    filters = [option for option in _FILTERS if has_selector and option.name not in own]
+    shared = [_ROOT] if has_store else []
+    shared += [_TIMEOUT] if has_store and hasattr(function, "waits_for_locks") else []
+
+    @functools.wraps(function)
+    def command(**given: Any) -> None:
+        if has_selector:
+            fields = {option.name: given.pop(option.name) for option in filters}
+            given["selector"] = Selector(given.get("names") or (), **fields)
+        if has_store:
+            root, timeout = given.pop("root"), given.pop("timeout", None) if _TIMEOUT in shared else None
+            given["store"] = Store(
+                root, timeout=timeout, progress=output.progress, notify=output.Notes().note
+            )
+        function(**given)
+
+    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in own.values()] + filters + shared
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

@@ -1,0 +1,162 @@
+"""All printing. Results go to stdout; notes, errors and progress to stderr.
+
+Text from caches and bundles passes through `plain`, so it can never act as an escape code or markup.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sys
+import textwrap
+import time
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TextIO, TypeVar
+
+T = TypeVar("T")
+
+_STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
+_PROGRESS_AFTER = 0.5
+_ADVICE = {
+    errno.ENOSPC: "; free some space (`cachectl prune` works on a full disk) and run it again",
+    errno.EDQUOT: "; free some quota (`cachectl prune` needs none) and run it again",
+    errno.EACCES: "; check its permissions, or use another --root",
+    errno.EROFS: "; use another --root",
+}
+
+
+def plain(text: object) -> str:
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def length(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def width(stream: TextIO | None = None) -> int:
+    """The terminal's columns. Lines that go to a pipe or a file are not wrapped unless COLUMNS is set."""
+    if os.environ.get("COLUMNS", "").isdigit():
+        return max(40, int(os.environ["COLUMNS"]))
+    try:
+        return max(40, os.get_terminal_size((stream or sys.stdout).fileno()).columns or 80)
+    except (OSError, ValueError):
+        return 1000
+
+
+def styled(text: str, style: str | None, stream: TextIO | None = None) -> str:
+    """`text` must already be `plain`."""
+    wanted = style and text and (stream or sys.stdout).isatty()
+    if not wanted or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[{_STYLES[style or '']}m{text}\x1b[0m"
+
+
+def wrapped(text: str, columns: int) -> list[str]:
+    return [text] if len(text) <= columns else textwrap.wrap(text, columns, break_on_hyphens=False)
+
+
+def write(line: str = "") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line if line.isascii() else line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say(text: str = "", style: str | None = None, indent: int = 0) -> None:
+    for line in wrapped(plain(text), width() - indent) or [""]:
+        write(" " * indent + styled(line, style))
+
+
+def table(
+    rows: Sequence[Sequence[str]], right: Sequence[int] = (), header: bool = False, indent: int = 0
+) -> None:
+    """Aligned columns. Where they are too wide, the widest is wrapped, so that nothing is cut off."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(length, column)) for column in zip(*cells, strict=True)]
+    while widths and indent + sum(widths) + 2 * (len(widths) - 1) > width() and max(widths) > 10:
+        widths[widths.index(max(widths))] -= 1
+    for number, row in enumerate(cells):
+        parts = [wrapped(cell, room) for cell, room in zip(row, widths, strict=True)]
+        for line in range(max(map(len, parts))):
+            texts = [part[line] if line < len(part) else "" for part in parts]
+            padded = (pad(text, widths[i], i in right) for i, text in enumerate(texts))
+            write(" " * indent + styled("  ".join(padded).rstrip(), "dim" if header and not number else None))
+
+
+def pad(text: str, columns: int, right: bool = False) -> str:
+    space = " " * (columns - length(text))
+    return space + text if right else text + space
+
+
+def short_path(path: str) -> str:
+    home = os.environ.get("HOME", "").rstrip("/")
+    return "~" + path.removeprefix(home) if home and path.startswith(home + "/") else path
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_json_array(items: Iterable[Any]) -> None:
+    """In pieces, so that 100,000 entries are never in memory as one text."""
+    encode, items, separator = json.JSONEncoder(allow_nan=False, check_circular=False).encode, iter(items), ""
+    sys.stdout.write("[")
+    while piece := list(islice(items, 1000)):
+        sys.stdout.write(separator + encode(piece)[1:-1])
+        separator = ",\n"
+    print("]")
+
+
+def note(text: str) -> None:
+    sys.stdout.flush()
+    for number, line in enumerate(wrapped(plain(text), width(sys.stderr) - 6)):
+        print("     " if number else styled("note:", "yellow", sys.stderr), line, file=sys.stderr)
+
+
+class Notes:
+    """Says each thing once, and only so many things."""
+
+    def __init__(self, limit: int = 20) -> None:
+        self._said: set[str] = set()
+        self._limit = limit
+
+    def note(self, text: str) -> None:
+        if text not in self._said and len(self._said) <= self._limit:
+            self._said.add(text)
+            note(text if len(self._said) <= self._limit else "further notes are left out")
+
+
+def error(text: str) -> None:
+    print(styled("error:", "red", sys.stderr), plain(text), file=sys.stderr)
+
+
+def advice_for(problem: OSError) -> str:
+    return _ADVICE.get(problem.errno or 0, "")
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    return _with_bar(iter(items), label, total) if sys.stderr.isatty() else items
+
+
+def _with_bar(items: Iterator[T], label: str, total: int) -> Iterator[T]:
+    started = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - started > _PROGRESS_AFTER:  # quick work shows no bar, and loads no Rich
+            from rich.console import Console
+            from rich.progress import MofNCompleteColumn, Progress
+
+            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+            with Progress(
+                *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+            ) as bar:
+                task = bar.add_task(label, total=total, completed=done)
+                for rest in items:
+                    yield rest
+                    bar.advance(task)

@@ -1,0 +1,212 @@
+"""File operations that hold up on shared, busy and full disks."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+# Network filesystems report these for a moment while another host renames something.
+_PASSING = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
+_PAUSES = (0.002, 0.02, 0.2)
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "fuse.")
+TEMPORARY_PREFIX = ".cachectl-tmp-"
+
+
+def retrying(action: Callable[[], T], path: str) -> T:
+    """Run `action` on `path`, trying again after an error that may pass."""
+    for pause in _PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            gone = error.errno == errno.ENOENT and not os.path.lexists(path)
+            if gone or error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def unique_name() -> str:
+    return os.urandom(6).hex()
+
+
+def is_plain_name(name: str) -> bool:
+    """True for a name that stays inside the directory it is joined to."""
+    return name not in ("", ".", "..") and "/" not in name and name.isprintable() and len(name.encode()) < 256
+
+
+def shared_access(directory: str) -> int:
+    """The mode bits that things made in a group's directory need whatever the umask; else 0."""
+    mode = os.stat(directory).st_mode
+    return mode & 0o2777 if mode & stat.S_IWGRP and not mode & stat.S_ISVTX else 0
+
+
+def make_directories(path: str) -> list[str]:
+    """Like `mkdir -p`, keeping a group's tree usable by the group. Returns what it created."""
+    if os.path.isdir(path):
+        return []
+    parent = os.path.dirname(path)
+    created = make_directories(parent)
+    try:
+        make_directory(path, shared_access(parent))
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+        return created
+    return [*created, path]
+
+
+def make_directory(path: str, access: int) -> None:
+    os.mkdir(path)
+    if access:
+        os.chmod(path, access)
+
+
+def write_file(path: str, data: bytes, mode: int = 0o644, access: int = 0) -> None:
+    executable = 0o111 if mode & 0o100 else 0
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | executable)
+    try:
+        if access:
+            os.fchmod(descriptor, access & (0o666 | executable))
+        write_all(descriptor, data)
+    finally:
+        os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, data[written:])
+
+
+def read_file(path: str) -> bytes:
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    return retrying(read, path)
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Yield a temporary path that durably becomes `path` if the block succeeds."""
+    directory = os.path.dirname(os.path.abspath(path))
+    temporary = os.path.join(directory, TEMPORARY_PREFIX + unique_name())
+    try:
+        yield temporary
+        if os.path.exists(path):
+            os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+        elif access := shared_access(directory):
+            os.chmod(temporary, access & 0o666)
+        _sync(temporary)
+        os.replace(temporary, path)
+        with suppress(OSError):  # some filesystems cannot sync a directory
+            _sync(directory)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+def replace_file(path: str, data: bytes) -> None:
+    with replacing(path) as temporary:
+        write_file(temporary, data)
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step. False where the system or filesystem cannot, as on NFS."""
+    import ctypes
+
+    at_cwd, rename_exchange = -100, 2
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return bool(renameat2(at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), rename_exchange) == 0)
+
+
+def delete(path: str) -> None:
+    """Remove a file or a tree, never following a link. A missing one is fine."""
+    import shutil
+
+    def remove() -> None:
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+    with suppress(FileNotFoundError):
+        retrying(remove, path)
+
+
+def list_directory(path: str) -> list[os.DirEntry[str]]:
+    """The children of a directory; none if it does not exist."""
+
+    def children() -> list[os.DirEntry[str]]:
+        with os.scandir(path) as found:
+            return list(found)
+
+    try:
+        return retrying(children, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+class Usage(NamedTuple):
+    size: int
+    files: int
+    modified: float  # of the newest thing in it
+
+
+def usage(path: str) -> Usage:
+    try:
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            return Usage(status.st_size, 1, status.st_mtime)
+        parts = [usage(child.path) for child in list_directory(path)]
+    except OSError:
+        return Usage(0, 0, time.time())
+    modified = max([status.st_mtime, *(part.modified for part in parts)])
+    return Usage(sum(part.size for part in parts), sum(part.files for part in parts), modified)
+
+
+class Mount(NamedTuple):
+    point: str
+    type: str
+    options: tuple[str, ...]
+
+    @property
+    def is_network(self) -> bool:
+        return self.type.startswith(_NETWORK_TYPES)
+
+
+MOUNT_TABLE = "/proc/self/mounts"
+
+
+def mount_of(path: str) -> Mount | None:
+    real, found = os.path.realpath(path) + "/", None
+    with suppress(OSError):
+        for line in os.fsdecode(read_file(MOUNT_TABLE)).splitlines():
+            _, point, kind, options = line.split(" ")[:4]
+            point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point)
+            if real.startswith(point.rstrip("/") + "/") and (not found or len(point) >= len(found.point)):
+                found = Mount(point, kind, tuple(options.split(",")))
+    return found
+
+
+def describe_error(error: OSError) -> str:
+    where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+    return where + (os.strerror(error.errno) if error.errno else str(error))

@@ -1,0 +1,179 @@
+"""What every format adapter provides."""
+
+from __future__ import annotations
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cachectl.entry import Candidate, Entry, Files
+from cachectl.locations import Cache
+
+# Starts the `problem` of an entry that looks crafted. A source that holds one is refused whole.
+UNSAFE = "unsafe: "
+CHANGED = "changed meanwhile"
+# A removed entry is first renamed to this beside itself, which needs no free space.
+TRASH_PREFIX = ".cachectl-trash-"
+# Something changed this recently could change again without its timestamp moving.
+SETTLE_NS = 2_000_000_000
+
+
+class Scan:
+    """What one cache holds. All but `entries` and `notes` are paths."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.leftovers: list[str] = []  # unfinished writes and empty key directories
+        self.trash: list[str] = []  # removed by cachectl, which was stopped before deleting them
+        self.unknown: list[str] = []
+        self.notes: list[str] = []
+
+
+class Memo:
+    """Entries from the previous scan, valid while their directory or file looks the same."""
+
+    def __init__(self, previous: dict[str, Any] | None = None) -> None:
+        self.previous = previous or {}
+        self.current: dict[str, Any] = {}
+        self.learned = 0
+        self._settled_before = time.time_ns() - SETTLE_NS
+
+    def recall(self, key: str, signature: tuple[int, ...]) -> list[Entry] | None:
+        known = self.previous.get(key)
+        if known is None or known[0] != signature:
+            return None
+        self.current[key] = known
+        return [tuple.__new__(Entry, row) for row in known[1]]
+
+    def keep(self, key: str, signature: tuple[int, ...], entries: Sequence[Entry]) -> None:
+        """`signature` starts with the change time in nanoseconds."""
+        if signature[0] < self._settled_before:
+            self.current[key] = (signature, [tuple(entry) for entry in entries])
+            self.learned += len(entries)
+
+
+class Change(NamedTuple):
+    old: Entry | None  # as it was read for its copy; None if nothing is there
+    new: Entry | None  # None for a removal
+    staged: Any = None  # what `Format.stage` returned for `new`
+
+    @property
+    def entry(self) -> Entry:
+        entry = self.new or self.old
+        assert entry is not None
+        return entry
+
+
+class Result(NamedTuple):
+    change: Change
+    skipped: str | None = None
+    error: OSError | None = None
+
+
+class Workspace(NamedTuple):
+    staging: str | None  # a private directory on the cache's filesystem; None if nothing is added
+    access: int  # see `filesystem.shared_access`
+    timeout: float
+
+
+class Format(ABC):
+    family: str
+
+    @abstractmethod
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        """List a cache without writing to it. A bad entry is reported, never raised."""
+
+    @abstractmethod
+    def recognises(self, path: str) -> bool:
+        """Whether a file or directory is, by its content, a cache of this format."""
+
+    @abstractmethod
+    def find(self, cache: Cache, key: str) -> Entry | None:
+        """One entry, without listing the cache."""
+
+    @abstractmethod
+    def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
+        """Contents in portable form, each with its entry described afresh. Vanished entries are left out."""
+
+    @abstractmethod
+    def check_key(self, entry: Entry) -> str | None:
+        """Why an untrusted entry's key is no place for its kind in this cache, if so."""
+
+    @abstractmethod
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        """Why untrusted contents must not be published, if so."""
+
+    @abstractmethod
+    def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
+        """Prepare an entry so that `commit` is quick. Nothing may become visible."""
+
+    @abstractmethod
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+        """Apply changes in order, each whole or not at all, skipping those whose `old` no longer holds."""
+
+    def prepare(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> None:
+        """Raise now, before any cache is changed, if `commit` could not work."""
+        return None
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        """Damage that only the whole contents show."""
+        return None
+
+    def has_checksums(self, files: Files) -> bool:
+        return False
+
+    def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
+        """Damage that belongs to no listed entry, as entries that can be set aside."""
+        return ()
+
+    def stamp(self, entry: Entry) -> str | None:
+        """The entry's `stamp` as it is now, or None if only reading it can tell."""
+        return None
+
+    def publication(self, path: Any, files: Files) -> str | None:
+        """What tells this writing of an entry, staged or in place, from a later one under the same key."""
+        return None
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        """What was generated and by what, free of all that a mere rebuild changes."""
+        return None
+
+    def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
+        return []
+
+    def place(self, cache: Cache, entry: Entry) -> Entry:
+        """The entry as it will be known once written to this cache."""
+        return entry
+
+
+def parse_json(data: bytes | str) -> Any:
+    """`json.loads`, raising ValueError for anything that it cannot read."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def as_text(value: object) -> str | None:
+    """A string from a file, fit for every encoder; None for anything else."""
+    if not isinstance(value, str):
+        return None
+    return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
+
+
+def join_values(values: Iterable[object]) -> str:
+    """A tuning key as short text: `512, 512, 3 x float16`."""
+    words = [value.removeprefix("torch.") if isinstance(value, str) else repr(value) for value in values]
+    runs: list[tuple[str, int]] = []
+    for word in words:
+        repeats = runs and runs[-1][0] == word and (word[:1].isalpha() or word[:1] == "*")
+        runs.append((word, runs.pop()[1] + 1 if repeats else 1))
+    return as_text(", ".join(word if n == 1 else f"{n} x {word}" for word, n in runs)) or ""
+
+
+def flat_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A Triton config as one object: its kwargs, then the launch options that are set."""
+    options = {name: value for name, value in config.items() if name != "kwargs" and value is not None}
+    return {**config.get("kwargs", {}), **options}

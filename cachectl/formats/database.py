@@ -1,0 +1,158 @@
+"""Opening an SQLite file that running jobs depend on.
+
+FlagGems fails after five seconds behind a lock, so reads work on a copy and writes are short.
+This process never opens the file except through SQLite: closing any other descriptor of it
+would drop the locks that FlagGems holds in the same process.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
+from urllib.parse import quote
+
+from cachectl.errors import LockTimeout
+from cachectl.filesystem import unique_name
+from cachectl.formats.base import Workspace
+from cachectl.formats.shared_files import Unreadable
+
+T = TypeVar("T")
+
+JOURNALS = ("-wal", "-journal")
+_ATTEMPT_SECONDS = 0.5
+_COPY_ATTEMPTS = 5
+_TIMESTAMP_TICK_NS = 20_000_000
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def signature(path: str) -> tuple[int, ...]:
+    """The newest change time, then all else that moves when the database is written."""
+    stats = [os.stat(path)]
+    for suffix in JOURNALS:
+        with suppress(FileNotFoundError):
+            stats.append(os.stat(path + suffix))
+    details = (number for s in stats for number in (s.st_ino, s.st_size, s.st_mtime_ns))
+    return (max(status.st_ctime_ns for status in stats), *details)
+
+
+@contextmanager
+def private_copy(path: str) -> Iterator[sqlite3.Connection]:
+    """A consistent copy, made without creating a file beside the original."""
+    if not os.access(path, os.R_OK):
+        os.stat(path)
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    with _plain_errors(path), ExitStack() as stack:
+        # A read-only connection cannot take the exclusive lock that a WAL file needs in this mode,
+        # so it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
+        copy = _back_up(path, "EXCLUSIVE") or _copy_files(path, stack) or _back_up(path, "NORMAL")
+        if copy is None:
+            raise _busy(path)
+        copy.text_factory = lambda data: data.decode("utf-8", "surrogateescape")
+        yield stack.enter_context(closing(copy))
+
+
+def _back_up(path: str, locking_mode: str) -> sqlite3.Connection | None:
+    copy = sqlite3.connect("")
+    try:
+        with closing(_connect(path, "ro")) as source:
+            source.execute(f"PRAGMA locking_mode={locking_mode}")
+            source.execute("BEGIN")
+            source.execute("SELECT count(*) FROM sqlite_master").fetchall()  # or `backup` waits without end
+            source.backup(copy)
+    except sqlite3.Error as error:
+        copy.close()
+        if isinstance(error, sqlite3.OperationalError):
+            return None
+        raise
+    return copy
+
+
+def _copy_files(path: str, stack: ExitStack) -> sqlite3.Connection | None:
+    """Copy the file with its journals at a quiet moment. SQLite then recovers the copy as after a crash."""
+    import subprocess
+    import tempfile
+
+    for _ in range(_COPY_ATTEMPTS):
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-"))
+        before = signature(path)
+        if 0 <= time.time_ns() - before[0] < _TIMESTAMP_TICK_NS:
+            time.sleep(_TIMESTAMP_TICK_NS / 1e9)
+        files = [path + suffix for suffix in ("", *JOURNALS) if os.path.exists(path + suffix)]
+        copied = subprocess.run(["cp", "--", *files, directory], capture_output=True, check=False)
+        if copied.returncode == 0 and signature(path) == before:
+            for name in os.listdir(directory):
+                os.chmod(os.path.join(directory, name), 0o600)
+            return sqlite3.connect(os.path.join(directory, os.path.basename(path)))
+    return None
+
+
+def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T]) -> T:
+    """Run `work` in one write transaction, waiting up to `timeout` for other writers."""
+    deadline = time.monotonic() + timeout
+    with _plain_errors(path), closing(_connect(path, "rw", min(timeout, _ATTEMPT_SECONDS))) as database:
+        while True:
+            try:
+                database.execute("BEGIN IMMEDIATE")
+                result = work(database)
+                database.execute("COMMIT")
+                return result
+            except sqlite3.OperationalError as error:
+                # A commit that waits keeps new readers out, so it gives way and starts again.
+                database.rollback()
+                if "locked" not in str(error):
+                    raise
+                if time.monotonic() >= deadline:
+                    raise _busy(path) from None
+                time.sleep(0.05)
+
+
+def create(path: str, workspace: Workspace) -> None:
+    """Make an empty database appear whole, unless a job has just made one."""
+    staged = f"{workspace.staging}/{unique_name()}.db"
+    initialise(staged)
+    if workspace.access:
+        os.chmod(staged, workspace.access & 0o666)
+    try:
+        os.link(staged, path)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.EXDEV):  # no hard links here
+            initialise(path)
+        elif error.errno != errno.EEXIST:
+            raise
+
+
+def initialise(path: str) -> None:
+    with _plain_errors(path), closing(_connect(path, "rwc")) as database:
+        database.execute("PRAGMA user_version=0")
+
+
+def _connect(path: str, mode: str, timeout: float = _ATTEMPT_SECONDS) -> sqlite3.Connection:
+    uri = f"file:{quote(os.fsencode(path))}?mode={mode}"
+    return sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+
+
+def _busy(path: str) -> LockTimeout:
+    return LockTimeout(f"{path} is busy: another process is writing to it; try again, or raise --timeout")
+
+
+@contextmanager
+def _plain_errors(path: str) -> Iterator[None]:
+    """Keep "cannot use it now" apart from "it is corrupt"."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error):
+            raise _busy(path) from None
+        known = {"full": errno.ENOSPC, "readonly": errno.EACCES, "unable to open": errno.EACCES}
+        number = next((number for word, number in known.items() if word in str(error)), errno.EIO)
+        raise OSError(number, str(error), path) from None
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        raise Unreadable(f"is not a sound SQLite database ({error})") from None

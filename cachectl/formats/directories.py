@@ -1,0 +1,211 @@
+"""Reading formats whose entries are directories, or loose files, named by hash."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from cachectl.entry import Entry, File, Files, entry_id
+from cachectl.filesystem import describe_error, retrying
+from cachectl.formats import publishing
+from cachectl.formats.base import TRASH_PREFIX, UNSAFE, Change, Format, Memo, Result, Scan, Workspace
+from cachectl.formats.binaries import check_structure
+from cachectl.formats.folder import Folder
+from cachectl.locations import Cache
+
+
+class Flaw(Exception):
+    """Raised while describing an entry that a framework could not load."""
+
+    def __init__(self, problem: str, state: str = "damaged") -> None:
+        self.problem, self.state = problem, state
+
+
+def missing(what: str) -> Flaw:
+    return Flaw(f"{what} is missing", "incomplete")
+
+
+class DirectoryFormat(Format):
+    @abstractmethod
+    def kinds_at(self, key: str) -> Collection[str]:
+        """The kinds of entry that may lie at this relative path."""
+
+    @abstractmethod
+    def classify(self, key: str, folder: Folder) -> str | None:
+        """The kind of entry that these files make up, if any."""
+
+    @abstractmethod
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        """Fill in `Entry` fields, then raise `Flaw` if something is wrong."""
+
+    @abstractmethod
+    def loose_files(self, key: str) -> list[str] | None:
+        """For an entry that is not a directory: its file, then any companions."""
+
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
+        """Sort a hash-named directory that is no entry."""
+        (scan.unknown if folder.stats or folder.links or folder.foreign else scan.leftovers).append(
+            folder.path
+        )
+
+    def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
+        """Take out of `files` whatever depends on where the cache lies."""
+        return entry
+
+    def localised(self, entry: Entry, files: Files, path: str) -> Files:
+        """The reverse of `portable`, for an entry that will lie at `path`."""
+        return files
+
+    def commit_mark(self, names: Collection[str]) -> str | None:
+        """The file that must come last, where the framework fills a directory file by file."""
+        return None
+
+    @abstractmethod
+    def anchor(self, names: Collection[str]) -> str | None:
+        """The metadata file, which is written anew whenever the framework rebuilds the entry."""
+
+    def publication(self, path: Any, files: Files) -> str | None:
+        name = self.anchor(files) or min(files, default="")
+        with suppress(OSError):
+            return str(os.stat(path if path.endswith(f"/{name}") else f"{path}/{name}").st_mtime_ns)
+        return None
+
+    def scan_keys(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> list[str]:
+        """Scan the hash-named children of one directory. Returns the names of the others."""
+        directory, others = os.path.join(cache.path, prefix), []
+        try:
+            descriptor = retrying(lambda: os.open(directory, os.O_RDONLY | os.O_DIRECTORY), directory)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            scan.notes.append(f"cannot read {describe_error(error)}")
+            return []
+        try:
+            for name in retrying(lambda: os.listdir(descriptor), directory):
+                key = prefix + name
+                if key in memo.previous or self.kinds_at(key):
+                    self._scan_key(cache, key, name, descriptor, memo, scan)
+                elif name.startswith(TRASH_PREFIX):
+                    scan.trash.append(directory + name)
+                else:
+                    others.append(name)
+        finally:
+            os.close(descriptor)
+        return others
+
+    def _scan_key(self, cache: Cache, key: str, name: str, parent: int, memo: Memo, scan: Scan) -> None:
+        try:
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+        except OSError:
+            self.examine(cache, key, scan)
+            return
+        signature = (status.st_ctime_ns, status.st_ino, status.st_size)
+        if known := memo.recall(key, signature):
+            scan.entries += known
+            return
+        first, others = len(scan.entries), len(scan.leftovers) + len(scan.unknown)
+        self.examine(cache, key, scan)
+        found = scan.entries[first:]
+        tidy = others == len(scan.leftovers) + len(scan.unknown)
+        # A flawed entry may be mended in place, and a loose one has companions: neither moves this time.
+        if tidy and len(found) == 1 and found[0].state == "ok" and not self.loose_files(found[0].key):
+            memo.keep(key, signature, found)
+
+    def examine(self, cache: Cache, key: str, scan: Scan) -> None:
+        path = os.path.join(cache.path, key)
+
+        def look() -> None:
+            with self._open(path, key) as folder:
+                kind = None if folder.foreign else self.classify(key, folder)
+                if kind is None and self.loose_files(key):
+                    scan.unknown += [path] if folder.links or folder.foreign else []
+                elif kind is None:
+                    self.examine_other(cache, key, folder, scan)
+                else:
+                    scan.entries.append(self._entry(kind, key, path, folder))
+                    scan.leftovers += [f"{path}/{name}" for name in folder.scratch if name.startswith("tmp.")]
+
+        try:
+            retrying(look, path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if os.path.islink(path) or isinstance(error, NotADirectoryError):
+                scan.unknown.append(path)
+            else:
+                scan.notes.append(f"cannot read {path}: {error.strerror}")
+
+    def _open(self, path: str, key: str) -> Folder:
+        loose = self.loose_files(key)
+        return Folder(os.path.dirname(path), loose) if loose else Folder(path)
+
+    def _entry(self, kind: str, key: str, path: str, folder: Folder) -> Entry:
+        fields: dict[str, Any] = {}
+        try:
+            self.describe(kind, key, folder, fields)
+        except Flaw as flaw:
+            folder.require_in_place()
+            fields.update(state=flaw.state, problem=flaw.problem)
+        if folder.links:
+            fields.update(state="damaged", problem=f"{UNSAFE}{folder.links[0]!r} is a symbolic link")
+        stats = folder.stats.values()
+        size = sum(status.st_size for status in stats)
+        created = max((status.st_mtime for status in stats), default=None)
+        return Entry(
+            entry_id(kind, key), kind, key, path, size=size, files=len(stats), created=created, **fields
+        )
+
+    def find(self, cache: Cache, key: str) -> Entry | None:
+        scan = Scan()
+        if self.kinds_at(key):
+            self.examine(cache, key, scan)
+        return next((entry for entry in scan.entries if entry.key == key), None)
+
+    def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
+        for entry in entries:
+            try:
+                found = retrying(partial(self._read, entry), entry.path)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                notes.append(f"cannot read {entry.path}: {error.strerror}")
+                continue
+            if found:
+                yield found
+
+    def _read(self, listed: Entry) -> tuple[Entry, Files] | None:
+        with self._open(listed.path, listed.key) as folder:
+            still_empty = not listed.files and not folder.stats  # as `audit` reports them
+            if folder.foreign or not (still_empty or self.classify(listed.key, folder) == listed.kind):
+                return None
+            files = folder.contents()
+            entry = self._entry(listed.kind, listed.key, listed.path, folder)._replace(stamp=folder.stamp())
+            return self.portable(entry, files), files
+
+    def stamp(self, entry: Entry) -> str | None:
+        with suppress(OSError), retrying(partial(self._open, entry.path, entry.key), entry.path) as folder:
+            return folder.stamp()
+        return None
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        return check_structure(files)
+
+    def check_key(self, entry: Entry) -> str | None:
+        return None if entry.kind in self.kinds_at(entry.key) else f"is no place for a {entry.kind}"
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        loose = self.loose_files(entry.key)
+        if not files or (loose and not (loose[0] in files and set(files) <= set(loose))):
+            return "does not hold the files that its key names"
+        return None
+
+    def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
+        path = os.path.join(cache.path, entry.key)
+        return publishing.stage(self.localised(entry, files, path), workspace)
+
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+        return publishing.Publisher(self, cache).commit(changes)

@@ -1,0 +1,116 @@
+"""Text files of JSON records, which people also edit by hand."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cachectl.entry import Entry, File, Files, entry_id, exact_digest, fingerprint
+from cachectl.filesystem import delete, list_directory, read_file, replace_file
+from cachectl.formats.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text, parse_json
+from cachectl.formats.shared_files import Foreign, SharedFileFormat, Unreadable
+
+_CONTENT = "record.json"
+
+
+def decode(data: bytes) -> str:
+    """Text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Unreadable(f"is not UTF-8 (line {line})") from None
+
+
+class RecordFormat(SharedFileFormat):
+    @abstractmethod
+    def parse(self, text: str) -> list[Any]:
+        """One JSON value per entry. Raises `Unreadable` or `Foreign`."""
+
+    @abstractmethod
+    def key_of(self, record: Any) -> str:
+        """The part of an entry's key after the file name."""
+
+    @abstractmethod
+    def describe(self, record: Any) -> dict[str, Any]:
+        """`Entry` fields, among them `problem` if the record cannot be used."""
+
+    @abstractmethod
+    def rewrite(self, text: str, updates: dict[str, Any]) -> str:
+        """The text with these records set, or removed where the value is None; empty if none is left."""
+
+    def make_entry(self, path: str, record: Any) -> tuple[Entry, Files]:
+        """The entry that `record` is, or would be, in the file at `path`."""
+        data = json.dumps(record).encode()
+        key = f"{os.path.basename(path)}/{as_text(self.key_of(record))}"
+        fields = self.describe(record)
+        fields.update(
+            size=len(data), mark=fingerprint(data), state="damaged" if "problem" in fields else "ok"
+        )
+        return Entry(entry_id(self.file_kind, key), self.file_kind, key, path, **fields), {
+            _CONTENT: File.of(data)
+        }
+
+    def record_in(self, files: Files) -> Any:
+        """The reverse of `make_entry`."""
+        return parse_json(files[_CONTENT].data)
+
+    def _load(self, path: str, text: str) -> dict[str, tuple[Entry, Files]]:
+        made = (self.make_entry(path, record) for record in self.parse(text))
+        return {entry.key: (entry, files) for entry, files in made}
+
+    def recognises(self, path: str) -> bool:
+        if os.path.isdir(path):
+            return any(c.name.endswith(self.suffix) and self.recognises(c.path) for c in list_directory(path))
+        try:
+            with open(path, "rb") as file:
+                start = file.read(4096)
+            looks_like_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+            entries = self._load(path, decode(read_file(path))).values() if looks_like_json else ()
+        except (Unreadable, Foreign, OSError):
+            return False
+        return any(entry.state == "ok" for entry, _ in entries)
+
+    def list_file(self, path: str, memo: Memo, scan: Scan) -> list[Entry]:
+        return [entry for entry, _ in self._load(path, decode(read_file(path))).values()]
+
+    def read_from(self, path: str, keys: Sequence[str]) -> Iterator[tuple[Entry, Files]]:
+        found = self._load(path, decode(read_file(path)))
+        return (found[key] for key in keys if key in found)
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        try:
+            actual, _ = self.make_entry(entry.key.partition("/")[0], self.record_in(files))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return "holds no record"
+        return actual.problem or (None if actual.key == entry.key else "holds another key's record")
+
+    def require_editable(self, path: str, workspace: Workspace) -> None:
+        self.parse(decode(read_file(path)))
+
+    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+        original = read_file(path) if os.path.exists(path) else None
+        text = "" if original is None else decode(original)
+        current = {} if original is None else self._load(path, text)
+        updates, results = {}, []
+        for change in changes:
+            there = current.get(change.entry.key)
+            if bool(there) != bool(change.old) or (
+                there and change.old and change.old.digest not in (None, exact_digest(there[1]))
+            ):
+                results.append(Result(change, skipped=CHANGED))
+                continue
+            record = self.record_in(there[1] if there and change.new is None else change.staged)
+            updates[self.key_of(record)] = record if change.new else None
+            results.append(Result(change))
+        if updates and (text := self.rewrite(text, updates)):
+            newline = "\r\n" if original and b"\r\n" in original else "\n"
+            replace_file(path, text.replace("\n", newline).encode("utf-8", "backslashreplace"))
+        elif updates:
+            delete(path)
+        return iter(results)

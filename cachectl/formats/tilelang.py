@@ -1,0 +1,293 @@
+"""tilelang 0.1.5 and later. Releases may share a root, so the layout is told per directory:
+
+to 0.1.8    KEY/ and autotuner/KEY/ (0.1.5 keeps its tunings beside the kernels)
+to 0.1.11   VERSION-MACHINE/{kernels,autotuner}/KEY/
+later       VERSION/OS-MACHINE/{kernels,autotuner}/KEY/ and VERSION/cuda-binaries/KEY[.cubin]
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import Any
+
+from cachectl.entry import Candidate, Entry, Files, entry_id, fingerprint, measured
+from cachectl.filesystem import list_directory
+from cachectl.formats import binaries, tilelang_params
+from cachectl.formats.base import Memo, Scan, parse_json
+from cachectl.formats.directories import DirectoryFormat, Flaw, missing
+from cachectl.formats.folder import Folder
+from cachectl.locations import SHARED_DIR, Cache
+
+KERNEL, TUNING, BINARY = "tilelang-kernel", "tilelang-autotune", "tilelang-binary"
+
+_VERSION = r"\d+\.\d+[\w.+]{0,80}"
+_NAMESPACE = rf"{_VERSION}(?:/[a-z0-9]{{1,20}})?-\w{{1,20}}/"
+_KEY = "[0-9a-f]{64}"
+_PLACES = (
+    (re.compile(rf"{_NAMESPACE}kernels/{_KEY}", re.ASCII), (KERNEL,)),
+    (re.compile(rf"(?:{_NAMESPACE})?autotuner/{_KEY}", re.ASCII), (TUNING,)),
+    (re.compile(rf"{_VERSION}/cuda-binaries/{_KEY}(?:\.cubin|\.fatbin)?", re.ASCII), (BINARY,)),
+    (re.compile(_KEY), (KERNEL, TUNING)),
+)
+_CONTAINER = re.compile(
+    rf"autotuner/|{_VERSION}/(?:cuda-binaries/)?|{_NAMESPACE}(?:kernels/|autotuner/)?", re.ASCII
+)
+_STAGING = (".staging", "tmp")
+_SCRATCH_NAME = re.compile(rf"{_KEY}[_.].+|\d+_[0-9a-f-]{{32,36}}.*")
+_HARMLESS = (SHARED_DIR, "frontend", "py-cache", "sparse_compressor")
+
+_DEVICE_SOURCES = ("device_kernel.cu", "kernel.cu", "device_kernel.py", "device_kernel.asc")
+_HOST_SOURCES = ("host_kernel.cu", "wrapped_kernel.cu", "host_kernel.py", "host_kernel.c")
+_PARAMETERS = ("params.json", "params.pkl")
+_BINARIES = ("executable.so", "kernel_lib.so", "kernel.cubin", "kernel.fatbin", "launcher_lib.so")
+_TUNING_FILES = ("best_config.json", "latency.json", "function.pkl")
+_OWN_FILES = frozenset((*_DEVICE_SOURCES, *_HOST_SOURCES, *_PARAMETERS, *_BINARIES, *_TUNING_FILES)) | {
+    "manifest.json",
+    "metadata.json",
+}
+_SYMBOLS = (
+    re.compile(rb"__global__[\w\s]*?\bvoid\s+(?:__launch_bounds__\([^)]*\)\s*)?([^\s(]+)\s*\("),
+    re.compile(rb"\bint32_t ([^\s(;=]+)\("),  # target "c"
+    re.compile(rb"@cute\.kernel\s+def (\w+)\("),
+)
+
+
+class Tilelang(DirectoryFormat):
+    family = "tilelang"
+
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Scan()
+        self._walk(cache, "", memo, scan)
+        _describe_binaries(scan.entries)
+        return scan
+
+    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> None:
+        for name in self.scan_keys(cache, prefix, memo, scan):
+            path = os.path.join(cache.path, prefix, name)
+            is_directory = os.path.isdir(path) and not os.path.islink(path)
+            if is_directory and _CONTAINER.fullmatch(f"{prefix}{name}/"):
+                self._walk(cache, f"{prefix}{name}/", memo, scan)
+            elif is_directory and name in _STAGING:
+                _scan_staging(path, scan)
+            elif name.endswith(".sha256") and self.kinds_at(prefix + name.removesuffix(".sha256")):
+                scan.leftovers += [] if os.path.exists(path.removesuffix(".sha256")) else [path]
+            elif name not in _HARMLESS:
+                scan.unknown.append(path)
+
+    def recognises(self, path: str) -> bool:
+        for child in list_directory(path):
+            inside = {grandchild.name for grandchild in list_directory(child.path)}
+            if self.kinds_at(child.name) and inside & _OWN_FILES:
+                return True
+            if _CONTAINER.fullmatch(child.name + "/") and any(
+                name in ("kernels", "autotuner", "cuda-binaries")
+                or _CONTAINER.fullmatch(f"{child.name}/{name}/")
+                or self.kinds_at(f"{child.name}/{name}")
+                for name in inside
+            ):
+                return True
+        return False
+
+    def kinds_at(self, key: str) -> Collection[str]:
+        return next((kinds for place, kinds in _PLACES if place.fullmatch(key)), ())
+
+    def loose_files(self, key: str) -> list[str] | None:
+        if not key.endswith((".cubin", ".fatbin")):
+            return None
+        name = key.rpartition("/")[2]
+        return [name, name + ".sha256"]
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        if loose := self.loose_files(key):
+            return BINARY if loose[0] in folder.stats else None
+        if _OWN_FILES.isdisjoint(folder.stats):
+            return None
+        if "/" in key:
+            return next(iter(self.kinds_at(key)))
+        return TUNING if _first(_TUNING_FILES, folder.stats) else KERNEL
+
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        version = _version(key.partition("/")[0]) if "/" in key else None
+        fields["producer"] = version and f"tilelang {version}"
+        if kind == BINARY:
+            _describe_binary(folder, next(iter(self.loose_files(key) or ()), None), fields)
+            return
+        _describe_kernel(folder, fields)
+        if kind == TUNING:
+            _describe_tuning(folder, fields)
+        _require_loadable(folder, needs_manifest=kind == KERNEL and _release(version) >= (0, 1, 14))
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        for name, expected in _checksums(files).items():
+            if name in files and files[name].sha256 != expected:
+                return f"{name} does not match its checksum"
+        return super().check(entry, files)
+
+    def has_checksums(self, files: Files) -> bool:
+        return bool(_checksums(files))
+
+    def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
+        """Releases that publish by rename never leave an empty entry, and 0.1.16 fails on one for good."""
+        for path in scan.leftovers:
+            key = os.path.relpath(path, cache.path)
+            if key.count("/") >= 2:
+                for kind in self.kinds_at(key):
+                    yield Entry(entry_id(kind, key), kind, key, path, state="incomplete", problem="is empty")
+
+    def anchor(self, names: Collection[str]) -> str | None:
+        return _first(_PARAMETERS, names)
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        binary = next(
+            (file.data for name, file in files.items() if name.endswith(binaries.BINARY_SUFFIXES)), b""
+        )
+        header = f"// {entry.producer or 'tilelang'}, {entry.arch}, nvcc {binaries.cuda_compiler(binary)}\n"
+        if source := _first(_DEVICE_SOURCES, files):
+            return header + re.sub(r"(?m)^\s*#line .*\n", "", files[source].data.decode(errors="replace"))
+        # A device binary keeps no source, but its key is a hash of that source and the compiler's options.
+        return f"{header}// key {entry.key.rpartition('/')[2]}\n"
+
+    def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
+        return [Candidate(entry.config, entry.latency_ms)] if entry.config else []  # losers are not kept
+
+
+def _scan_staging(path: str, scan: Scan) -> None:
+    for child in list_directory(path):
+        if child.name == "cuda-binaries" and child.is_dir(follow_symlinks=False):
+            _scan_staging(child.path, scan)
+        else:  # `tmp` is a common name, so only what tilelang would put there counts as ours
+            ours = "/.staging" in path or _SCRATCH_NAME.fullmatch(child.name)
+            (scan.leftovers if ours else scan.unknown).append(child.path)
+
+
+def _first(names: Iterable[str], present: Collection[str]) -> str | None:
+    for name in names:
+        if name in present:
+            return name
+    return None
+
+
+@lru_cache(maxsize=64)
+def _version(directory: str) -> str | None:
+    return directory.partition("-")[0] if directory[0].isdigit() else None
+
+
+@lru_cache(maxsize=64)
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
+
+
+def _kernel_name(symbol: str) -> str:
+    return re.sub(r"_kernel(_\d+)?$", "", symbol)
+
+
+def _load(folder: Folder, name: str) -> dict[str, Any]:
+    if name not in folder.stats:
+        raise missing(name)
+    try:
+        document = parse_json(folder.read(name))
+    except ValueError:
+        raise Flaw(f"{name} is not valid JSON" if folder.read(name) else f"{name} is empty") from None
+    if not isinstance(document, dict):
+        raise Flaw(f"{name} is not a JSON object")
+    return document
+
+
+def _describe_kernel(folder: Folder, fields: dict[str, Any]) -> None:
+    device, host = (_first(names, folder.stats) for names in (_DEVICE_SOURCES, _HOST_SOURCES))
+    source = folder.read(device) if device else b""
+    if symbol := next(filter(None, (pattern.search(source) for pattern in _SYMBOLS)), None):
+        fields["name"] = _kernel_name(symbol[1].decode(errors="replace"))
+    if parameters := _first(_PARAMETERS, folder.stats):
+        fields["signature"] = tilelang_params.signature(parameters, folder.read(parameters))
+    # A tuning holds a copy of its winner's sources, and nothing else on disk ties the two together.
+    fields["mark"] = fingerprint(source + (folder.read(host) if host else b""))
+    links = [f"{fields['producer']}/source/{fields['mark']}"] if source else []
+    if name := _first(_BINARIES, folder.stats):
+        binary = folder.read(name)
+        fields["arch"] = binaries.architecture(binary)
+        # Only the tvm_ffi backend goes through the cache of device binaries.
+        if name == "executable.so" and (code := binaries.machine_code(binary)):
+            links.append(f"{fields['producer']}/binary/{code.digest}")
+            fields.setdefault("name", _kernel_name(code.symbol))
+    fields["links"] = tuple(links)
+
+
+def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
+    fields["config"] = _load(folder, "best_config.json")
+    fields["latency_ms"] = measured(_load(folder, "latency.json").get("latency"))
+    fields["mark"] = fingerprint(f"{fields['mark']}{fields['config']}{fields['latency_ms']}".encode())
+    if "function.pkl" not in folder.stats:
+        raise missing("function.pkl")
+
+
+def _require_loadable(folder: Folder, needs_manifest: bool) -> None:
+    stats = folder.stats
+    if needs_manifest or "manifest.json" in stats:
+        listed = _load(folder, "manifest.json").get("files")
+        if not isinstance(listed, dict) or not all(isinstance(item, dict) for item in listed.values()):
+            raise Flaw("manifest.json lists no files")
+        for name, expected in listed.items():
+            _require_size(folder, name, expected.get("size"))
+    else:
+        for names in (_DEVICE_SOURCES, _HOST_SOURCES, _PARAMETERS, _BINARIES):
+            if not _first(names, stats):
+                raise missing(" or ".join(names[:3] if names is _BINARIES else names[:2]))
+        if "kernel.cubin" in stats and "kernel.py" not in stats:
+            raise missing("kernel.py")
+    for name, status in stats.items():
+        if not status.st_size and name in _OWN_FILES and name not in _HOST_SOURCES:
+            raise Flaw(f"{name} is empty")
+
+
+def _require_size(folder: Folder, name: str, size: object) -> None:
+    if name not in folder.stats:
+        raise missing(name)
+    if folder.stats[name].st_size != size:
+        raise Flaw(f"{name} has {folder.stats[name].st_size} bytes, not {size}")
+
+
+def _describe_binary(folder: Folder, loose: str | None, fields: dict[str, Any]) -> None:
+    name = loose or _first(_BINARIES, folder.stats)
+    if name is None:
+        raise missing("kernel.cubin")
+    binary = folder.read(name)
+    fields["arch"] = binaries.architecture(binary)
+    if code := binaries.machine_code(binary):
+        link = f"{fields['producer']}/binary/{code.digest}"
+        fields.update(name=_kernel_name(code.symbol), mark=code.digest, links=(link,))
+    if not loose:
+        _require_size(folder, name, _load(folder, "metadata.json").get("size"))
+    elif code is None and name.endswith(".cubin"):
+        raise Flaw(f"{name} is not a whole cubin")
+
+
+def _describe_binaries(entries: list[Entry]) -> None:
+    """Give each device binary the signature of the kernels built from it, where they agree."""
+    signatures: dict[str, str | None] = {}
+    for entry in entries:
+        if (
+            len(entry.links) == 2
+            and signatures.setdefault(entry.links[1], entry.signature) != entry.signature
+        ):
+            signatures[entry.links[1]] = None
+    for index, entry in enumerate(entries):
+        if entry.kind == BINARY and entry.links:
+            entries[index] = entry._replace(signature=signatures.get(entry.links[0]))
+
+
+def _checksums(files: Files) -> dict[str, str]:
+    """What tilelang itself recorded, from 0.1.14 on. It keeps none for tunings."""
+    try:
+        if "manifest.json" in files:
+            listed = parse_json(files["manifest.json"].data)["files"]
+            return {name: item["sha256"] for name, item in listed.items()}
+        if "metadata.json" in files:
+            return {_first(_BINARIES, files) or "": parse_json(files["metadata.json"].data)["sha256"]}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+    companions = [name for name in files if name.endswith(".sha256")]
+    return {n.removesuffix(".sha256"): files[n].data.decode(errors="replace").strip() for n in companions}

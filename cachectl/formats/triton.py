@@ -1,0 +1,281 @@
+"""Triton 3.2 and later: one flat directory per key, holding a kernel, a tuning or modules."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import Any
+
+from cachectl.entry import Candidate, Entry, File, Files, fingerprint, measured
+from cachectl.filesystem import is_plain_name, list_directory
+from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json
+from cachectl.formats.directories import DirectoryFormat, Flaw, missing
+from cachectl.formats.folder import Folder
+from cachectl.locations import SHARED_DIR, Cache
+
+KERNEL, TUNING, MODULE = "triton-kernel", "triton-autotune", "triton-module"
+
+_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")  # base32; 3.2 has URL-safe base64
+# One directory can hold a module for each Python ABI, so each module is an entry of its own.
+_MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
+_GROUP = "__grp__"
+_TUNING_SUFFIX = ".autotune.json"
+_BINARY_SUFFIXES = (".cubin", ".hsaco")
+_STAGE_SUFFIXES = (".source", ".ttir", ".ttgir", ".llir", ".ptx", ".amdgcn", ".json", *_BINARY_SUFFIXES)
+_FUNCTION = re.compile(rb"tt\.func public @[^(\n]*\((.*)\n")
+_ARGUMENT = re.compile(r"%[\w$.-]+: (?:!tt\.ptr<(\w+)|!tt\.tensordesc<(?:tensor<)?(\w+)|(\w+))")
+_LOCATION = re.compile(
+    r' loc\((?:"[^"]*"|[^()"]|\((?:"[^"]*"|[^()"]|\([^()]*\))*\))*\)|^#loc.*\n?', re.MULTILINE
+)
+
+
+class Triton(DirectoryFormat):
+    family = "triton"
+
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Scan()
+        others = self.scan_keys(cache, "", memo, scan)
+        scan.unknown += [os.path.join(cache.path, name) for name in others if name != SHARED_DIR]
+        return scan
+
+    def recognises(self, path: str) -> bool:
+        return any(
+            file.name.endswith((*_STAGE_SUFFIXES, ".so"))
+            for child in list_directory(path)
+            if _KEY.fullmatch(child.name)
+            for file in list_directory(child.path)
+        )
+
+    def kinds_at(self, key: str) -> Collection[str]:
+        return (KERNEL, TUNING) if _KEY.fullmatch(key) else (MODULE,) if _MODULE.fullmatch(key) else ()
+
+    def loose_files(self, key: str) -> list[str] | None:
+        return [key.partition("/")[2]] if "/" in key else None
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        names = folder.stats
+        if "/" in key:
+            return MODULE if names else None
+        if self.commit_mark(names):
+            return KERNEL
+        if _ending(names, _TUNING_SUFFIX):
+            return TUNING
+        # The group file comes last. Without it this is a failed or running compile, unless all else is there.
+        lost_its_group = _ending(names, ".json") and _ending(names, _BINARY_SUFFIXES) and not folder.scratch
+        return KERNEL if lost_its_group else None
+
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
+        if modules := [name for name in folder.stats if _MODULE.fullmatch(f"{key}/{name}")]:
+            for name in modules:
+                self.examine(cache, f"{key}/{name}", scan)
+            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if name.startswith("tmp.")]
+        elif folder.links or folder.foreign or not all(n.endswith(_STAGE_SUFFIXES) for n in folder.stats):
+            scan.unknown.append(folder.path)
+        else:
+            scan.leftovers.append(folder.path)
+
+    def commit_mark(self, names: Collection[str]) -> str | None:
+        return next((name for name in names if name.startswith(_GROUP)), None)
+
+    def anchor(self, names: Collection[str]) -> str | None:
+        group = self.commit_mark(names)
+        return group and group.removeprefix(_GROUP)
+
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        if kind == KERNEL:
+            _describe_kernel(folder, self.commit_mark(folder.stats), fields)
+        elif kind == TUNING:
+            _describe_tuning(folder, fields)
+        else:
+            name = key.partition("/")[2]
+            stem, _, abi = name.removesuffix(".so").partition(".")
+            fields.update(name=stem, signature=abi or None, mark=str(folder.stats[name].st_size))
+            if not folder.stats[name].st_size:
+                raise Flaw(f"{name} is empty")
+
+    def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
+        for name, group in _groups(files).items():
+            places = {os.path.dirname(str(path)) for path in group["child_paths"].values()}
+            if elsewhere := sorted(place for place in places if not _is_same_directory(place, entry.path)):
+                entry = entry._replace(points_to=as_text(elsewhere[0]) or ".")
+            files[name] = _pointing_to(group, "")
+        return entry
+
+    def localised(self, entry: Entry, files: Files, path: str) -> Files:
+        groups = _groups(files).items()
+        return {**files, **{name: _pointing_to(group, entry.points_to or path) for name, group in groups}}
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        if problem := super().check(entry, files):
+            return problem
+        if (name := self.anchor(files)) and name in files:
+            stated = parse_json(files[name].data).get("hash")
+            if isinstance(stated, str) and stated != _hexadecimal(entry.key):
+                return f"{name} belongs to another key"
+        return None
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        for name in files:
+            if name.startswith(_GROUP):
+                try:
+                    children = _parse_group(files[name].data)["child_paths"]
+                except ValueError:
+                    return f"{name!r} is not a group file"
+                paths = [*children, *children.values()] if isinstance(children, dict) else children
+                if not all(isinstance(path, str) and path in files for path in paths):
+                    return f"{name!r} names a path outside the entry"
+        return super().check_untrusted(entry, files)
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        if entry.kind != KERNEL:
+            return None
+        header = f"// {entry.producer or 'triton'}, {entry.arch}\n"
+        if assembly := _ending(files, (".ptx", ".amdgcn")):
+            return header + _without_debug_information(files[assembly].data.decode(errors="replace"))
+        source = _ending(files, ".ttir") or _ending(files, ".source")
+        return header + (_LOCATION.sub("", files[source].data.decode(errors="replace")) if source else "")
+
+    def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
+        name = _ending(files, _TUNING_SUFFIX)
+        return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
+
+
+def _ending(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
+    for name in names:
+        if name.endswith(suffix):
+            return name
+    return None
+
+
+def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) -> None:
+    stats = folder.stats
+    name = group.removeprefix(_GROUP) if group else _ending(stats, ".json") or ""
+    fields["name"] = name.removesuffix(".json")
+    if name not in stats:
+        raise missing(name)
+    try:
+        metadata = parse_json(folder.read(name))
+        _describe_build(metadata, folder, fields)
+    except (ValueError, AttributeError):
+        raise Flaw(f"{name} is not valid JSON") from None
+    fields["mark"] = fingerprint(folder.read(name))
+    if group is None:
+        raise missing(_GROUP + name)
+    try:
+        children = _parse_group(folder.read(group))["child_paths"]
+    except ValueError:
+        raise Flaw(f"{group} is not a valid group file") from None
+    for child in children:
+        if child not in stats:
+            raise missing(child)
+        if not stats[child].st_size:
+            raise Flaw(f"{child} is empty")
+    if metadata.get("backend_name") in ("cuda", "hip") and not _ending(children, _BINARY_SUFFIXES):
+        raise missing("the binary")
+
+
+def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, Any]) -> None:
+    fields["name"] = as_text(metadata.get("name")) or fields["name"]
+    if version := as_text(metadata.get("triton_version")):
+        fields["producer"] = f"triton {version}"
+    arch = (metadata.get("target") or {}).get("arch")
+    fields["arch"] = f"sm_{arch}" if isinstance(arch, int) else as_text(arch)
+    parts = [_argument_types(folder)]
+    if "num_warps" in metadata:
+        parts.append(as_text(f"{metadata['num_warps']} warps, {metadata.get('num_stages')} stages"))
+    fields["signature"] = "; ".join(filter(None, parts)) or None
+
+
+def _argument_types(folder: Folder) -> str | None:
+    """The metadata holds no types, but the first function of the IR does."""
+    name = _ending(folder.stats, ".ttir") or _ending(folder.stats, ".source")
+    match = name and (_FUNCTION.search(folder.read(name, 8192)) or _FUNCTION.search(folder.read(name)))
+    return _summarise_arguments(match[1]) if match else None
+
+
+@lru_cache(maxsize=1024)
+def _summarise_arguments(declaration: bytes) -> str:
+    found = _ARGUMENT.findall(declaration.decode(errors="replace"))
+    return join_values(f"*{to}" if to else f"desc<{block}>" if block else plain for to, block, plain in found)
+
+
+def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
+    name = _ending(folder.stats, _TUNING_SUFFIX) or ""
+    fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
+    key, candidates = _parse_tuning(name, folder.read(name))
+    fields["signature"] = join_values(key)
+    # Triton stores no winner and takes the minimum. Where every candidate failed there is none to show.
+    if candidates[0].latency_ms is not None:
+        fields["config"], fields["latency_ms"] = candidates[0]
+
+
+def _parse_tuning(name: str, data: bytes) -> tuple[list[Any], list[Candidate]]:
+    """The key, and the candidates with the winner first."""
+    try:
+        document = parse_json(data)
+        timed = [
+            ([measured(n) for n in (timing if isinstance(timing, list) else [timing])], flat_config(config))
+            for config, timing in document["configs_timings"]
+        ]
+        timed.sort(key=lambda pair: [math.inf if n is None else n for n in pair[0]])
+        candidates = [Candidate(config, timings[0]) for timings, config in timed]
+        if candidates:
+            return list(document["key"]), candidates
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise Flaw(f"{name} is not a valid tuning result")
+
+
+def _parse_group(data: bytes) -> dict[str, Any]:
+    """`child_paths` maps names to absolute paths, or in the newer form is a list of names."""
+    group = parse_json(data)
+    children = group.get("child_paths") if isinstance(group, dict) else None
+    if not isinstance(children, dict | list) or not all(
+        isinstance(c, str) and is_plain_name(c) for c in children
+    ):
+        raise ValueError("no child_paths")
+    return dict(group)
+
+
+def _groups(files: Files) -> dict[str, dict[str, Any]]:
+    """The readable group files that hold paths."""
+    groups = {}
+    for name, file in files.items():
+        if name.startswith(_GROUP):
+            try:
+                group = _parse_group(file.data)
+            except ValueError:
+                continue
+            if isinstance(group["child_paths"], dict):
+                groups[name] = group
+    return groups
+
+
+def _pointing_to(group: dict[str, Any], directory: str) -> File:
+    paths = {name: os.path.join(directory, name) for name in group["child_paths"]}
+    return File.of(json.dumps({**group, "child_paths": paths}).encode())
+
+
+def _is_same_directory(stated: str, actual: str) -> bool:
+    return stated == actual or (
+        os.path.isabs(stated) and "\0" not in stated and os.path.realpath(stated) == os.path.realpath(actual)
+    )
+
+
+def _hexadecimal(key: str) -> str:
+    return (base64.b32decode(key + "====") if len(key) == 52 else base64.urlsafe_b64decode(key + "=")).hex()
+
+
+def _without_debug_information(assembly: str) -> str:
+    code = re.split(r"\n\s*\.section\s+\.debug", assembly, maxsplit=1)[0]
+    lines = (re.split(r"//|\s;\s", line)[0].rstrip() for line in code.splitlines())
+    return "".join(
+        f"{line}\n"
+        for line in lines
+        if line and not line.lstrip().startswith((".loc\t", ".loc ", ".file", "$L__tmp"))
+    )

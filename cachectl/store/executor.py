@@ -1,0 +1,274 @@
+"""The one place where caches are changed.
+
+New entries are checked and staged first. Then, under the locks: recheck the plan, pack what will go,
+log the operation, and publish. So a kill or a full disk at any step loses nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+
+from cachectl.entry import FAMILIES, Entry, Files
+from cachectl.errors import BadInput, CachectlError, LockTimeout
+from cachectl.filesystem import delete, describe_error, is_plain_name, shared_access, usage
+from cachectl.formats import FORMATS
+from cachectl.formats.base import CHANGED, UNSAFE, Change, Workspace
+from cachectl.locations import Cache, Locations
+from cachectl.store import facts, locks, staging
+from cachectl.store.history import History, Record
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+from cachectl.store.state import Progress, no_progress
+
+DAMAGED = "damaged"
+
+
+class Executor:
+    def __init__(
+        self,
+        locations: Locations,
+        *,
+        timeout: float | None = None,
+        progress: Progress = no_progress,
+        notify: Callable[[str], None] | None = None,
+        wait_for_user: bool = True,
+    ) -> None:
+        """Hooks pass `wait_for_user=False`: they hold key locks, which come after the user's in the order."""
+        self.locations, self.history = locations, History(locations)
+        self._timeout = locks.default_timeout() if timeout is None else timeout
+        self._progress, self._wait_for_user = progress, wait_for_user
+        self._notify = notify or (lambda note: None)
+
+    def wait_until_unlocked(self) -> None:
+        """Wait for `cachectl lock` without creating anything, so that a plan made next is fresh."""
+        for directory in locks.user_lock_directories(self.locations.caches):
+            if os.path.exists(os.path.join(directory, locks.FILE_NAME)):
+                with suppress(locks.LocksUnavailable), self._hold(directory, locks.USER_LOCK):
+                    pass
+
+    def rehearse(self, plan: Plan) -> Plan:
+        """Check the plan's new contents as `apply` would, and change nothing."""
+        outcome = _blank(plan)
+        sound = {entry.id for entry, _ in self._checked_contents(plan, outcome)}
+        outcome.add = [entry for entry in plan.add if entry.id in sound]
+        outcome.replace = [pair for pair in plan.replace if pair[1].id in sound]
+        outcome.remove, outcome.leftovers, outcome.expired = plan.remove, plan.leftovers, plan.expired
+        return outcome
+
+    def apply(self, plan: Plan) -> Plan:
+        """Returns what was done. Entries that could not be changed are in its `failed`."""
+        outcome = _blank(plan)
+        families = {entry.family for entry in plan.incoming + plan.outgoing}
+        caches = sorted((self.locations.cache(family) for family in families), key=lambda cache: cache.path)
+        if caches and plan.keeps_copy:
+            self.history.require_known_version()
+        for cache in self.locations.caches:
+            if cache.writable:
+                staging.sweep(cache)
+        with ExitStack() as stack:
+            workspaces = {cache: self._workspace(cache, plan, stack) for cache in caches}
+            staged, checksums = self._stage(plan, workspaces, outcome)
+            self._lock(caches, plan, stack)
+            self._delete_leftovers(plan, outcome)
+            self._change(plan, workspaces, staged, checksums, outcome)
+        outcome.applied = True
+        return outcome
+
+    def _hold(self, directory: str, name: str, shared: bool = False) -> AbstractContextManager[bool]:
+        return locks.hold(directory, name, timeout=self._timeout, shared=shared, on_wait=self._notify)
+
+    def _lock(self, caches: list[Cache], plan: Plan, stack: ExitStack) -> None:
+        wanted = [
+            (d, locks.USER_LOCK, False) for d in locks.user_lock_directories(caches) if self._wait_for_user
+        ]
+        if caches and plan.keeps_copy:
+            wanted.append((self.locations.store, History.LOCK, True))
+        wanted += [(cache.shared(), "write", False) for cache in caches]
+        problem = None
+        for directory, name, shared in wanted:
+            try:
+                stack.enter_context(self._hold(directory, name, shared))
+            except locks.LocksUnavailable as error:
+                problem = problem or error
+        if problem:
+            self._notify(f"{problem}; going on without, so run only one cachectl at a time")
+
+    def _workspace(self, cache: Cache, plan: Plan, stack: ExitStack) -> Workspace:
+        if not any(entry.family == cache.family for entry in plan.incoming):
+            return Workspace(None, 0, self._timeout)
+        directory = stack.enter_context(staging.staging_directory(cache))
+        return Workspace(directory, shared_access(cache.path), self._timeout)
+
+    def _checked_contents(self, plan: Plan, outcome: Plan) -> Iterator[tuple[Entry, Files]]:
+        missing = {entry.id: entry for entry in plan.incoming}
+        if not missing or plan.source is None:
+            return
+        for entry, files in self._progress(
+            plan.source.read(list(missing.values())), "Unpacking", len(missing)
+        ):
+            del missing[entry.id]
+            adapter = FORMATS[entry.family]
+            problem = adapter.check_key(entry)
+            if not all(map(is_plain_name, files)):
+                problem = "holds a file name that leaves it"
+            if not (problem or plan.from_history):
+                if entry.state != "ok" and not (entry.problem or "").startswith(UNSAFE):
+                    outcome.skipped.append((entry, DAMAGED))
+                    continue
+                problem = entry.problem or adapter.check_untrusted(entry, files)
+            if problem:
+                raise refusal(entry, problem)
+            # Only `undo` puts absolute paths back as they were, right or wrong.
+            yield entry._replace(points_to=None) if entry.points_to and not plan.undoes else entry, files
+        outcome.skipped += [(entry, "gone from its source") for entry in missing.values()]
+
+    def _stage(
+        self, plan: Plan, workspaces: dict[Cache, Workspace], outcome: Plan
+    ) -> tuple[dict[str, Change], dict[str, facts.Checksums]]:
+        staged, checksums = {}, {}
+        caches = {cache.family: cache for cache in workspaces}
+        for entry, files in self._checked_contents(plan, outcome):
+            cache = caches[entry.family]
+            where = FORMATS[entry.family].stage(cache, entry, files, workspaces[cache])
+            staged[entry.id] = Change(None, entry, where)
+            if sums := facts.checksums_of(entry, files, where):
+                checksums[entry.id] = sums
+        return staged, checksums
+
+    def _delete_leftovers(self, plan: Plan, outcome: Plan) -> None:
+        for path, size in plan.leftovers.items():
+            try:
+                if usage(path).modified * 1e9 <= plan.made_ns:  # else a compile has begun to use it
+                    delete(path)
+                    outcome.leftovers[path] = size
+            except OSError as error:
+                if plan.keeps_copy:  # another user's trash must not make every later import fail
+                    continue
+                outcome.failed.append((path, error.strerror or str(error)))
+
+    def _change(
+        self,
+        plan: Plan,
+        workspaces: dict[Cache, Workspace],
+        staged: dict[str, Change],
+        checksums: dict[str, facts.Checksums],
+        outcome: Plan,
+    ) -> None:
+        outgoing = plan.remove + [old for old, new in plan.replace if new.id in staged]
+        if plan.keeps_copy:  # `prune` goes on past what it cannot change
+            intended = [*(Change(old, None) for old in outgoing), *staged.values()]
+            for cache, workspace in workspaces.items():
+                FORMATS[cache.family].prepare(cache, _within(cache, intended), workspace)
+        present, manifest = self._recheck(plan, outgoing, staged, outcome)
+        planned = [Change(old, None) for old in present if old.id not in staged]
+        replaced = {old.id: old for old in present}
+        planned += [change._replace(old=replaced.get(id)) for id, change in staged.items()]
+        if not (planned or plan.undoes):
+            return
+        record = self.history.begin(plan, planned, manifest) if plan.keeps_copy else None
+        done: list[Change] = []
+        try:
+            # Rows need free space even to go, so whole files go first.
+            for cache in sorted(workspaces, key=lambda cache: FAMILIES.index(cache.family)):
+                self._commit(cache, _within(cache, planned), workspaces[cache], checksums, done, outcome)
+        except LockTimeout as error:
+            if plan.keeps_copy:
+                self._log(plan, record, planned, done, finished=False)
+                raise
+            outcome.failed.append((cache.path, str(error)))
+        self._log(plan, record, planned, done, finished=not outcome.failed)
+
+    def _recheck(
+        self, plan: Plan, outgoing: list[Entry], staged: dict[str, Change], outcome: Plan
+    ) -> tuple[list[Entry], str | None]:
+        """The outgoing entries that are still as planned, and the manifest of their copies."""
+        live = Live(self.locations, notify=self._notify)
+        if not (plan.keeps_copy and outgoing):
+            touched = {entry.id: entry for entry in outgoing if live.touched_since(entry, plan.made_ns)}
+            outcome.skipped += [(entry, CHANGED) for entry in touched.values()]
+            return [entry for entry in outgoing if entry.id not in touched], None
+        expected = {entry.id: entry for entry in outgoing}
+
+        def unchanged() -> Iterator[tuple[Entry, Files]]:
+            for entry, files in self._progress(live.read(outgoing), "Keeping a copy", len(outgoing)):
+                if expected.pop(entry.id).digest in (None, entry.digest):
+                    yield entry, files
+                else:
+                    staged.pop(entry.id, None)
+                    outcome.skipped.append((entry, CHANGED))
+
+        manifest, present = self.history.save(unchanged())
+        outcome.skipped += [(entry, CHANGED) for entry in expected.values() if entry.id not in staged]
+        return present, manifest
+
+    def _commit(
+        self,
+        cache: Cache,
+        changes: list[Change],
+        workspace: Workspace,
+        checksums: dict[str, facts.Checksums],
+        done: list[Change],
+        outcome: Plan,
+    ) -> None:
+        # Facts come first: they are tied to the contents, so they are idle until those are there.
+        arriving = [change.new for change in changes if change.new]
+        facts.adopt(cache, arriving)
+        facts.record_checksums(cache, (checksums[entry.id] for entry in arriving if entry.id in checksums))
+        results = FORMATS[cache.family].commit(cache, changes, workspace)
+        stale, removed = [], []
+        for change, skipped, error in self._progress(results, f"Writing {cache.family}", len(changes)):
+            old, new, _ = change
+            if skipped:
+                outcome.skipped.append((change.entry, skipped))
+            elif error:
+                where = old.path if old else os.path.join(cache.path, change.entry.key)
+                outcome.failed.append((where, error.strerror or str(error)))
+            else:
+                done.append(change)
+                if old and new:
+                    outcome.replace.append((old, new))
+                else:
+                    (outcome.add if new else outcome.remove).append(change.entry)
+                removed += [old] if old and not new else []
+            gone, kept = (new, old) if skipped or error else (old, new)
+            stale += [gone] if gone and not (kept and kept.mark == gone.mark) else []
+        with suppress(OSError, CachectlError):
+            facts.forget(cache, stale)
+            facts.forget_checksums(cache, removed)
+
+    def _log(
+        self, plan: Plan, record: Record | None, planned: list[Change], done: list[Change], finished: bool
+    ) -> None:
+        try:
+            if record is None:
+                if done:
+                    self.history.begin(plan, done, None)
+            elif plan.undoes or _digests(done) != _digests(planned):
+                self.history.amend(record, done, plan.undoes if finished else [])
+        except (OSError, CachectlError) as error:
+            if plan.undoes:
+                raise
+            cause = describe_error(error) if isinstance(error, OSError) else error
+            self._notify(f"the log could not be brought up to date ({cause})")
+
+
+def refusal(entry: Entry, problem: str) -> BadInput:
+    what = f"{entry.kind} {entry.key[:100]!r} in {os.path.basename(entry.path)}"
+    return BadInput(f"refusing {what}: {problem.removeprefix(UNSAFE)}; nothing was changed")
+
+
+def _blank(plan: Plan) -> Plan:
+    return dataclasses.replace(
+        plan, add=[], replace=[], remove=[], leftovers={}, expired={}, failed=[], skipped=list(plan.skipped)
+    )
+
+
+def _digests(changes: list[Change]) -> dict[str, str | None]:
+    return {change.entry.id: change.new and change.new.digest for change in changes}
+
+
+def _within(cache: Cache, changes: list[Change]) -> list[Change]:
+    return [change for change in changes if change.entry.family == cache.family]

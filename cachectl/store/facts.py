@@ -1,0 +1,106 @@
+"""What was observed about entries and is not in their files: Python name, GPU, last use, checksums.
+
+A fact is tied to an entry's id and `mark`, so it does not pass to other contents under the same key.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from cachectl.entry import Entry, Files
+from cachectl.formats import FORMATS
+from cachectl.formats.base import as_text
+from cachectl.locations import Cache
+from cachectl.store import journal
+
+_FACTS = "facts.jsonl"
+_CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
+_TEXTS = ("function", "arguments", "gpu")
+_TIMES = ("created", "last_used")
+_CHECKSUM_DIGITS = 16
+_YEAR_9999 = 253_370_764_800
+
+Facts = dict[str, dict[str, Any]]
+Checksums = tuple[str, dict[str, Any]]
+
+
+def _tie(entry: Entry) -> str:
+    return f"{entry.id[:32]}/{entry.mark}"
+
+
+def load(cache: Cache) -> Facts:
+    return journal.load(cache.shared(_FACTS))
+
+
+def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
+    """Add to what is known. `function`, `arguments`, `gpu`, `created` and `last_used` become entry fields."""
+    journal.append(cache.shared(_FACTS), ((_tie(entry), dict(seen)) for entry, seen in observations))
+
+
+def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
+    """Make the facts that these entries carry the only ones known of them."""
+
+    def updates() -> Iterator[tuple[str, dict[str, Any] | None]]:
+        for entry in entries:
+            if known_before:
+                yield _tie(entry), None
+            fields = {
+                name: value for name in (*_TEXTS, *_TIMES) if (value := getattr(entry, name)) is not None
+            }
+            if carried := (entry.facts or {}) | fields:
+                yield _tie(entry), carried
+
+    known_before = os.path.exists(cache.shared(_FACTS))
+    journal.append(cache.shared(_FACTS), updates())
+
+
+def forget(cache: Cache, entries: Iterable[Entry]) -> None:
+    if os.path.exists(cache.shared(_FACTS)):
+        journal.append(cache.shared(_FACTS), ((_tie(entry), None) for entry in entries))
+
+
+def with_facts(entry: Entry, facts: Facts) -> Entry:
+    known = facts.get(_tie(entry))
+    if not known:
+        return entry
+    rest = dict(known)
+    function, arguments, gpu = (as_text(rest.pop(name, None)) for name in _TEXTS)
+    created, last_used = (_as_time(rest.pop(name, None)) for name in _TIMES)
+    return entry._replace(
+        function=function,
+        arguments=arguments,
+        gpu=entry.gpu or gpu,
+        created=entry.created if created is None else created,
+        last_used=last_used,
+        facts=rest or None,
+    )
+
+
+def _as_time(value: object) -> float | None:
+    return value if isinstance(value, int | float) and 0 <= value < _YEAR_9999 else None
+
+
+def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
+    """Checksums of an entry that lies, or is staged, at `path`.
+
+    Builds are not reproducible, so they are tied to this one publication: a rebuild is not damage.
+    """
+    publication = FORMATS[entry.family].publication(path, files)
+    sums = {name: file.sha256[:_CHECKSUM_DIGITS] for name, file in files.items()}
+    return None if publication is None else (f"{entry.id[:32]}/{publication}", sums)
+
+
+def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
+    journal.append(cache.shared(_CHECKSUMS), checksums)
+
+
+def load_checksums(cache: Cache) -> Facts:
+    return journal.load(cache.shared(_CHECKSUMS))
+
+
+def forget_checksums(cache: Cache, entries: Iterable[Entry]) -> None:
+    if gone := {entry.id[:32] for entry in entries if entry.files}:
+        recorded = load_checksums(cache)
+        journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in recorded if tie[:32] in gone))

@@ -1,0 +1,53 @@
+"""The index: each cache's last scan, kept under XDG_CACHE_HOME. It only ever makes things faster."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+import zlib
+from contextlib import suppress
+
+from cachectl import __version__
+from cachectl.entry import Entry, text_digest
+from cachectl.filesystem import TEMPORARY_PREFIX, unique_name, write_file
+from cachectl.formats.base import Memo
+from cachectl.locations import Cache, index_directory
+
+# Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
+MINIMUM_ENTRIES = 200
+_REWRITE_SHARE = 0.02
+_LAYOUT = f"{__version__} {sys.version_info[:2]} {Entry._fields}".encode()
+
+
+def _path(cache: Cache) -> str:
+    name = text_digest(f"{cache.family}\0{cache.path}\0{cache.file}")[:32]
+    return os.path.join(index_directory(), f"{name}.index")
+
+
+def _checksum(payload: bytes) -> bytes:
+    return zlib.crc32(payload, zlib.crc32(_LAYOUT)).to_bytes(4, "big")
+
+
+def load(cache: Cache) -> Memo:
+    with suppress(OSError, ValueError, EOFError), open(_path(cache), "rb") as file:
+        stated, payload = file.read(4), file.read()
+        # `marshal` is quick but trusting, so it sees only whole files that this user wrote.
+        if os.fstat(file.fileno()).st_uid == os.geteuid() and stated == _checksum(payload):
+            return Memo(marshal.loads(payload))
+    return Memo()
+
+
+def save(cache: Cache, memo: Memo, entries: int) -> None:
+    outdated = memo.learned + max(0, len(memo.previous) - len(memo.current))
+    if entries < MINIMUM_ENTRIES or outdated <= entries * _REWRITE_SHARE:
+        return
+    temporary = os.path.join(index_directory(), TEMPORARY_PREFIX + unique_name())
+    try:
+        payload = marshal.dumps(memo.current)
+        os.makedirs(index_directory(), mode=0o700, exist_ok=True)
+        write_file(temporary, _checksum(payload) + payload)
+        os.replace(temporary, _path(cache))
+    except (OSError, ValueError):
+        with suppress(OSError):
+            os.unlink(temporary)

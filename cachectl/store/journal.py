@@ -1,0 +1,92 @@
+"""An append-only file of JSON Lines that many processes share, so that facts cost one inode.
+
+The first line is a header. Each other line is `[key, values]`, which updates that key, or `[key, null]`,
+which drops it. A line torn by a kill or a full disk is passed over.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from cachectl.filesystem import make_directories, read_file, replace_file, write_all
+from cachectl.store import locks
+
+VERSION = 1
+_LOCK_SECONDS = 30
+_SLACK = 1 << 20
+
+Values = dict[str, Any]
+
+
+def load(path: str) -> dict[str, Values]:
+    try:
+        lines = [line for line in read_file(path).split(b"\n") if line]
+    except OSError:
+        return {}
+    if _header(lines[0] if lines else b"").get("version", VERSION) != VERSION:
+        return {}
+    try:
+        updates = json.loads(b"[" + b",".join(lines) + b"]")
+    except (ValueError, RecursionError):
+        updates = [_parse(line) for line in lines]
+    table: dict[str, Values] = {}
+    for update in updates:
+        if type(update) is list and len(update) == 2 and type(update[0]) is str:
+            key, values = update
+            if type(values) is dict:
+                table[key] = table[key] | values if key in table else values
+            else:
+                table.pop(key, None)
+    return table
+
+
+def append(path: str, updates: Iterable[tuple[str, Values | None]]) -> None:
+    if not (lines := _dump(updates)):
+        return
+    directory = os.path.dirname(path)
+    make_directories(directory)
+    with ExitStack() as stack:
+        locked = False
+        with suppress(locks.LocksUnavailable):
+            stack.enter_context(locks.hold(directory, "journals", timeout=_LOCK_SECONDS))
+            locked = True
+        if not os.path.exists(path):
+            _rewrite(path, {})
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
+        try:
+            header = _header(os.pread(descriptor, 200, 0).partition(b"\n")[0])
+            if header.get("version", VERSION) != VERSION:
+                return  # a newer release's file is neither read nor changed
+            before = os.fstat(descriptor).st_size
+            write_all(descriptor, b"\n" + lines)  # the newline ends a torn line
+        finally:
+            os.close(descriptor)
+        if locked and before > 2 * header.get("compacted", 0) + _SLACK:
+            with suppress(OSError):
+                _rewrite(path, load(path))
+
+
+def _rewrite(path: str, table: dict[str, Values]) -> None:
+    lines = _dump(table.items())
+    replace_file(path, json.dumps({"version": VERSION, "compacted": len(lines)}).encode() + b"\n" + lines)
+
+
+def _dump(updates: Iterable[tuple[str, Values | None]]) -> bytes:
+    encode = json.JSONEncoder(separators=(",", ":")).encode
+    return "".join(encode(update) + "\n" for update in updates).encode()
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _header(line: bytes) -> dict[str, int]:
+    header = _parse(line)
+    return {k: v for k, v in header.items() if isinstance(v, int)} if isinstance(header, dict) else {}

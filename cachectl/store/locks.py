@@ -1,0 +1,290 @@
+"""Named locks, all of one directory in one file.
+
+Each name is one byte of that file under a POSIX record lock. The kernel frees it when its holder
+dies, a forked child does not inherit it, it works over NFS, and nothing is ever broken by pid or age.
+To be named in messages, a holder also locks a "seat" at the start of the file and writes there who it is.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from cachectl.entry import iso_time
+from cachectl.errors import CachectlError, LockTimeout, UsageError
+from cachectl.filesystem import describe_error, make_directories, shared_access, unique_name
+from cachectl.locations import Cache
+
+FILE_NAME = "locks"
+USER_LOCK = "user"
+HELD_VARIABLE = "CACHECTL_LOCK_HELD"
+DEFAULT_TIMEOUT = 300.0
+
+_SEAT_SIZE = 512
+_SEATS = 4096
+_NAMES_START = 1 << 30
+
+
+class LocksUnavailable(CachectlError):
+    """The lock file cannot be made, or its filesystem has no locks."""
+
+
+def default_timeout() -> float:
+    text = os.environ.get("CACHECTL_LOCK_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise UsageError(f"CACHECTL_LOCK_TIMEOUT must be a number of seconds, not {text!r}")
+
+
+def whoami() -> dict[str, Any]:
+    import pwd
+
+    try:
+        user = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        user = f"uid {os.geteuid()}"
+    return {"user": user, "host": os.uname().nodename}
+
+
+class _LockFile:
+    """Closing any descriptor of a file drops all the process's locks on it, so all threads share one."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            if access := shared_access(os.path.dirname(path)):
+                os.fchmod(self.descriptor, access & 0o666)
+        except FileExistsError:
+            writable = os.access(path, os.W_OK, effective_ids=True)
+            self.descriptor = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW)
+        self.users = 0
+        self.seats: set[int] = set()
+        self.owners: dict[int, tuple[bool, Counter[int]]] = {}  # by offset: shared?, depth by thread
+
+    def try_lock(self, offset: int, shared: bool) -> bool:
+        try:
+            fcntl.lockf(
+                self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, offset
+            )
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            raise
+        return True
+
+    def unlock(self, offset: int) -> None:
+        with suppress(OSError):
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, offset)
+
+    def enter(self, offset: int, shared: bool, thread: int) -> bool:
+        if offset not in self.owners:
+            if not self.try_lock(offset, shared):
+                return False
+            self.owners[offset] = (shared, Counter())
+        held_shared, depths = self.owners[offset]
+        if not (shared if held_shared else not depths or thread in depths):
+            return False
+        depths[thread] += 1
+        return True
+
+    def leave(self, offset: int, thread: int) -> None:
+        depths = self.owners[offset][1]
+        depths -= Counter([thread])
+        if not depths:
+            del self.owners[offset]
+            self.unlock(offset)
+
+    def sit(self, holder: dict[str, Any]) -> int | None:
+        text = json.dumps(holder)
+        if len(text) >= _SEAT_SIZE:
+            text = json.dumps(holder | {"command": "", "name": holder["name"][:100]})
+        with suppress(OSError):  # on a full disk the lock holds without a name
+            for seat in range(0, _SEATS * _SEAT_SIZE, _SEAT_SIZE):
+                if seat not in self.seats and self.try_lock(seat, shared=False):
+                    self.seats.add(seat)
+                    with suppress(OSError):
+                        os.pwrite(self.descriptor, text.encode().ljust(_SEAT_SIZE - 1) + b"\n", seat)
+                    return seat
+        return None
+
+    def stand(self, seat: int) -> None:
+        self.seats.discard(seat)
+        self.unlock(seat)
+
+    def seated(self) -> Iterator[dict[str, Any]]:
+        for seat in range(0, min(os.fstat(self.descriptor).st_size, _SEATS * _SEAT_SIZE), _SEAT_SIZE):
+            if seat not in self.seats and self.try_lock(seat, shared=True):
+                self.unlock(seat)
+                continue
+            with suppress(ValueError):
+                yield json.loads(os.pread(self.descriptor, _SEAT_SIZE, seat))
+
+
+_mutex = threading.RLock()
+_files: dict[str, _LockFile] = {}
+_own_tokens: set[str] = set()
+
+
+def _forget_after_fork() -> None:
+    global _mutex
+    _mutex = threading.RLock()
+    for file in _files.values():
+        os.close(file.descriptor)
+    _files.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+@contextmanager
+def _opened(directory: str) -> Iterator[_LockFile]:
+    path, pid = os.path.join(os.path.realpath(directory), FILE_NAME), os.getpid()
+    with _mutex:
+        if path not in _files:
+            make_directories(os.path.dirname(path))
+            _files[path] = _LockFile(path)
+        file = _files[path]
+        file.users += 1
+    try:
+        yield file
+    finally:
+        if os.getpid() == pid:
+            with _mutex:
+                file.users -= 1
+                if not file.users:
+                    os.close(_files.pop(path).descriptor)
+
+
+@contextmanager
+def hold(
+    directory: str,
+    name: str,
+    *,
+    timeout: float | None = None,
+    shared: bool = False,
+    on_wait: Callable[[str], None] | None = None,
+    token: str = "",
+) -> Iterator[bool]:
+    """Hold a lock, and yield whether it had to be waited for. The holding thread may enter it again.
+
+    Raises `LockTimeout`, which names the holders, or `LocksUnavailable`.
+    """
+    timeout = default_timeout() if timeout is None else timeout
+    offset = (
+        _NAMES_START + int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:4], "big") % _NAMES_START
+    )
+    pid, thread, started, attempts = os.getpid(), threading.get_ident(), time.monotonic(), 0
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(_opened(directory))
+            while True:
+                with _mutex:
+                    if file.enter(offset, shared, thread):
+                        break
+                waited = time.monotonic() - started
+                if waited >= timeout:
+                    advice = "try again later, or raise --timeout"
+                    raise LockTimeout(f"gave up after {timeout:g} s: {_who_holds(directory, name)}; {advice}")
+                if on_wait and waited > 1:
+                    on_wait(f"waiting: {_who_holds(directory, name)}")
+                    on_wait = None
+                attempts += 1
+                time.sleep(min(0.002 * attempts, 0.05))
+        except OSError as error:
+            raise LocksUnavailable(
+                f"locks are unavailable in {directory} ({describe_error(error)})"
+            ) from None
+        command = " ".join([os.path.basename(sys.argv[0] if sys.argv else "python"), *sys.argv[1:]])[:120]
+        details = {"name": name, "shared": shared, "pid": pid, "since": time.time(), "command": command}
+        seat = None
+        try:
+            with _mutex:
+                seat = file.sit(whoami() | details | {"token": token})
+            yield attempts > 0
+        finally:
+            if os.getpid() == pid:
+                with _mutex:
+                    if seat is not None:
+                        file.stand(seat)
+                    file.leave(offset, thread)
+
+
+def holders(directory: str, name: str | None = None) -> list[dict[str, Any]]:
+    """Who holds the directory's locks now. Creates nothing."""
+    if not os.path.exists(os.path.join(directory, FILE_NAME)):
+        return []
+    with suppress(OSError), _opened(directory) as file, _mutex:
+        return [each for each in file.seated() if isinstance(each, dict) and name in (None, each.get("name"))]
+    return []
+
+
+def all_holders(directories: Iterable[str]) -> list[dict[str, Any]]:
+    """One item for each process and lock, with the directories in which it holds that lock."""
+    found: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for directory in directories:
+        for holder in holders(directory):
+            holder.pop("token", None)
+            identity = tuple(holder.get(field) for field in ("host", "pid", "name"))
+            shown: dict[str, Any] = holder | {"since": iso_time(holder.get("since")), "directories": []}
+            found.setdefault(identity, shown)["directories"].append(directory)
+    return list(found.values())
+
+
+def describe_holder(holder: dict[str, Any]) -> str:
+    return f"{holder.get('user')}@{holder.get('host')}, pid {holder.get('pid')} ({holder.get('command')})"
+
+
+def _who_holds(directory: str, name: str) -> str:
+    found = [describe_holder(holder) for holder in holders(directory, name)]
+    more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+    return f"the {name} lock in {directory} is held by {' and '.join(found[:3]) or 'another process'}{more}"
+
+
+def user_lock_directories(caches: Iterable[Cache]) -> list[str]:
+    """Where the user's lock is still to be taken, in the order that everybody takes it."""
+    tokens = _own_tokens | set(filter(None, os.environ.get(HELD_VARIABLE, "").split(":")))
+    directories = sorted({os.path.realpath(cache.shared()) for cache in caches if cache.writable})
+    # A process that outlives the holder that started it has to wait like any other.
+    return [
+        d
+        for d in directories
+        if not (tokens and any(h.get("token") in tokens for h in holders(d, USER_LOCK)))
+    ]
+
+
+@contextmanager
+def user_lock(
+    caches: Iterable[Cache], *, shared: bool, timeout: float | None, notify: Callable[[str], None]
+) -> Iterator[dict[str, str]]:
+    """`cachectl lock`. Yields the variables with which a child process passes this lock."""
+    token, caches = unique_name(), list(caches)
+    with ExitStack() as stack:
+        for directory in user_lock_directories(caches):
+            try:
+                stack.enter_context(
+                    hold(directory, USER_LOCK, timeout=timeout, shared=shared, on_wait=notify, token=token)
+                )
+            except LocksUnavailable:
+                if os.access(_nearest(directory), os.W_OK, effective_ids=True):
+                    raise
+                notify(f"{os.path.dirname(directory)} is read-only, and is not locked")
+        _own_tokens.add(token)
+        stack.callback(_own_tokens.discard, token)
+        yield {HELD_VARIABLE: ":".join(filter(None, [os.environ.get(HELD_VARIABLE), token]))}
+
+
+def _nearest(path: str) -> str:
+    return path if os.path.exists(path) else _nearest(os.path.dirname(path))

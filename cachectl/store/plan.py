@@ -1,0 +1,70 @@
+"""What a command will change, and after the executor has run, what it did change."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachectl.entry import Entry
+from cachectl.store.state import State
+
+
+@dataclass
+class Plan:
+    """An entry to replace or remove that has its `digest` set is touched only while it still has that digest."""
+
+    operation: str
+    detail: str = ""  # for the log: a selector, a file, a snapshot's name
+    source: State | None = None  # where the contents of new entries come from
+    add: list[Entry] = field(default_factory=list)
+    replace: list[tuple[Entry, Entry]] = field(default_factory=list)  # old, new
+    remove: list[Entry] = field(default_factory=list)
+    leftovers: dict[str, int] = field(default_factory=dict)  # paths that are no entries, and their bytes
+    expired: dict[str, int] = field(default_factory=dict)  # history's files, likewise
+    skipped: list[tuple[Entry, str]] = field(default_factory=list)  # with the reason
+    conflicts: list[tuple[Entry, Entry]] = field(default_factory=list)
+    failed: list[tuple[str, str]] = field(default_factory=list)  # path, cause
+    notes: list[str] = field(default_factory=list)
+    keeps_copy: bool = True  # what goes is packed first, so that `undo` can bring it back
+    from_history: bool = False  # new entries are our own copies: put back as they were, damaged or not
+    undoes: list[str] = field(default_factory=list)  # log records
+    group: str | None = None  # one `undo` takes back all the latest operations of a group
+    made_ns: int = field(default_factory=time.time_ns)
+    applied: bool = False
+
+    @property
+    def incoming(self) -> list[Entry]:
+        return self.add + [new for _, new in self.replace]
+
+    @property
+    def outgoing(self) -> list[Entry]:
+        return self.remove + [old for old, _ in self.replace]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.add or self.replace or self.remove or self.leftovers or self.expired)
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        return dict(Counter(reason for _, reason in self.skipped).most_common())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "operation": self.operation,
+            "added": len(self.add),
+            "replaced": len(self.replace),
+            "removed": len(self.remove),
+            "skipped": len(self.skipped),
+            "conflicts": len(self.conflicts),
+            "failed": len(self.failed),
+            "size": sum(entry.size for entry in self.remove or self.incoming),
+            "leftovers": len(self.leftovers),
+            "leftovers_size": sum(self.leftovers.values()),
+            "history_size": sum(self.expired.values()),
+            "reasons": self.reasons,
+            "failures": [{"path": path, "problem": cause} for path, cause in self.failed],
+            "notes": self.notes,
+            "dry_run": not self.applied,
+        }

@@ -1,0 +1,89 @@
+"""Finding damage, and planning its repair."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cachectl.entry import Entry
+from cachectl.errors import BadInput
+from cachectl.formats import FORMATS
+from cachectl.formats.base import SETTLE_NS
+from cachectl.store.live import Live, changed_at
+from cachectl.store.plan import Plan
+from cachectl.store.state import Progress, State
+
+
+class Problem(NamedTuple):
+    entry: Entry | None  # None where a bundle or pack cannot be read further
+    path: str
+    problem: str
+
+    def to_json(self) -> dict[str, Any]:
+        entry = self.entry
+        about = {name: entry and getattr(entry, name) for name in ("id", "kind", "name")}
+        return about | {"path": self.path, "problem": self.problem}
+
+
+@dataclass
+class Verification:
+    checked: int = 0
+    structure_only: int = 0  # of those, the ones that no checksum covers
+    problems: list[Problem] = field(default_factory=list)
+    repair: Plan | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        problems = [problem.to_json() for problem in self.problems]
+        result = {"checked": self.checked, "structure_only": self.structure_only, "problems": problems}
+        return result | ({"repair": self.repair.to_json()} if self.repair else {})
+
+
+def verify(state: State, entries: list[Entry], progress: Progress, *, whole: bool) -> Verification:
+    """`whole` adds the checks that belong to no one entry, such as SQLite's own."""
+    result = Verification()
+    live = state if isinstance(state, Live) else None
+    if live and whole:
+        found = [
+            e
+            for c in live.locations.caches
+            if not c.unreachable
+            for e in FORMATS[c.family].audit(c, live.scan(c))
+        ]
+        unsound = {entry.path for entry in found}
+        entries = [entry for entry in entries if entry.path not in unsound] + found
+    try:
+        for entry, files in progress(state.read(entries), "Verifying", len(entries)):
+            adapter = FORMATS[entry.family]
+            problem = entry.problem or (
+                None if live else adapter.check(entry, files) or adapter.check_untrusted(entry, files)
+            )
+            if live and entry.points_to and not problem:
+                problem = f"moved or copied: its group file points to {entry.points_to}"
+            if problem:
+                result.problems.append(Problem(entry, entry.path, problem))
+            result.checked += 1
+            if live and not (adapter.has_checksums(files) or live.recorded_checksums(entry, files)):
+                result.structure_only += 1
+    except BadInput as error:
+        result.problems.append(Problem(None, state.name, str(error)))
+    return result
+
+
+def plan_repair(live: Live, problems: list[Problem]) -> Plan:
+    """Point moved entries at themselves, and set the others aside."""
+    plan = Plan("repair", source=live)
+    for entry in (problem.entry for problem in problems if problem.entry):
+        if not live.cache_of(entry).writable:
+            plan.skipped.append((entry, "in a later, read-only root"))
+        elif entry.state == "ok":
+            plan.replace.append((entry, entry))
+        else:
+            plan.remove.append(entry)
+    return plan
+
+
+def let_writers_finish(plan: Plan) -> None:
+    """Older releases fill an entry in place. One that is still growing after this fails the executor's recheck."""
+    stamps = [changed_at(entry.stamp) for entry in plan.remove if entry.stamp and entry.state == "incomplete"]
+    time.sleep(min(max(0, max(stamps, default=0) + SETTLE_NS - time.time_ns()), SETTLE_NS) / 1e9)
