@@ -54,10 +54,12 @@ def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
     if not os.environ.get("CACHECTL_RUN"):
         variables["CACHECTL_RUN"] = session.made_up_run = new_run_id()
     if os.environ.get("CACHECTL_ROOT"):
-        from cachectl.locations import Locations
-
-        variables |= Locations.resolve().environment()
-        del variables["TRITON_CACHE_AUTOTUNING"]  # the adapter stores tunings, unless this forbids it
+        # As `Locations.environment`, which is too slow to import here.
+        root = os.path.abspath(os.path.expanduser(os.environ["CACHECTL_ROOT"]))
+        variables |= {
+            f"{name.upper()}_CACHE_DIR": f"{root}/{name}" for name in ("tilelang", "triton", "flaggems")
+        }
+        variables |= {"CACHECTL_ROOT": root, "FLAGGEMS_DB_URL": None}
     if settings.modes & {"warmup", "validate"}:
         own = os.environ.get(_THREAD_CAP, "")
         own_cap = int(own) if own.isdecimal() and int(own) else settings.max_workers

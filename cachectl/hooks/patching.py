@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import gc
 import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from importlib import import_module
 
 from cachectl.hooks.session import StrictMiss, session
 
-Hook = Callable[..., Any]
+TYPE_CHECKING = False  # importing `typing` would double what the hooks add to an interpreter's start
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+Hook = Callable[..., "Any"]
 _ABSENT = object()
 _FRAMEWORKS_OWN = "_raised_by_the_framework"
 
@@ -42,6 +45,8 @@ class Patches:
 
     def set_weakly(self, owner: Any, name: str, value: Any) -> None:
         """For an attribute of an object that the program may drop."""
+        import weakref
+
         alive, before = weakref.ref(owner), getattr(owner, name)
         setattr(owner, name, value)
         self.on_undo(lambda: (still := alive()) is not None and vars(still).update({name: before}))
@@ -66,6 +71,11 @@ def _rebind(package: str, old: Hook, new: Hook) -> None:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(old.__name__) is old:
             setattr(module, old.__name__, new)
+
+
+def deferred(module: str) -> Callable[[str], Hook]:
+    """Names functions of a module that is imported when one of them is first called."""
+    return lambda name: lambda *args, **kwargs: getattr(import_module(module), name)(*args, **kwargs)
 
 
 def theirs(function: Hook) -> Hook:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from cachectl.errors import CheckFailed
 from cachectl.hooks.settings import Settings
+from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
 
 UNWRITABLE = frozenset({errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
 
@@ -53,33 +54,30 @@ class Session:
                         self.cannot_write(error)
 
     def _choose_log_paths(self) -> list[str]:
-        import json
+        stores = os.environ.get(LOG_STORES, "").splitlines()
+        if not stores:
+            from cachectl.locations import Locations
 
-        from cachectl.locations import Locations
-        from cachectl.store import runs
-
-        stores = [Locations.resolve().store]
-        with suppress(ValueError, TypeError, KeyError):
-            stores = [os.path.abspath(store) for store in json.loads(os.environ[runs.LOG_STORES])]
-        name = f"{os.uname().nodename}-{os.getpid()}-{os.urandom(3).hex()}{runs.SUFFIX}"
-        return [os.path.join(runs.directory_of(store, self.run), name) for store in stores]
+            stores = [Locations.resolve().store]
+        name = f"{os.uname().nodename}-{os.getpid()}-{os.urandom(3).hex()}{SUFFIX}"
+        return [os.path.join(directory_of(store, self.run), name) for store in stores]
 
     def _append(self, path: str, event: str | None, fields: dict[str, object]) -> None:
-        import json
-
-        from cachectl.filesystem import make_directories, write_all
-        from cachectl.store.runs import FORMAT
-
-        events = [{"event": event, **fields}] if event else []
+        """Imports only as it must: under `cachectl run` every interpreter logs its start."""
+        text = ""
         if not self._log_started:
-            events.insert(0, {"event": "start", "format": FORMAT, "modes": sorted(self.settings.modes)})
-        make_directories(os.path.dirname(path))
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        try:
-            lines = (json.dumps({**each, "time": time.time()}, default=repr) + "\n" for each in events)
-            write_all(descriptor, "".join(lines).encode())
-        finally:
-            os.close(descriptor)
+            modes = ", ".join(f'"{mode}"' for mode in sorted(self.settings.modes))
+            text = f'{{"event": "start", "format": {FORMAT}, "modes": [{modes}], "time": {time.time()}}}\n'
+        if event:
+            import json
+
+            text += json.dumps({"event": event, **fields, "time": time.time()}, default=repr) + "\n"
+        if not os.path.isdir(os.path.dirname(path)):
+            from cachectl.filesystem import make_directories
+
+            make_directories(os.path.dirname(path))
+        with open(path, "ab") as file:
+            file.write(text.encode())
         self._log_started = True
 
     def warn(self, topic: str, message: str) -> None:

@@ -3,9 +3,17 @@
 import os
 import time
 
-# Set by `cachectl run`: stores to log in, the first that can be written. Every process then says it started.
+FORMAT = 1
+SUFFIX = ".jsonl"
+# Set by `cachectl run`: stores to log in, one a line. Every process then logs its start in the first it can.
 LOG_STORES = "CACHECTL_LOG_STORES"
 
 
 def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def directory_of(store: str, run: str) -> str:
+    """Any text can name a run, so it is quoted as in a URL."""
+    spelt = (chr(b) if bytes([b]).isalnum() or b in b"-_" else f"%{b:02X}" for b in os.fsencode(run))
+    return os.path.join(store, "runs", "".join(spelt))

@@ -10,33 +10,25 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from cachectl.entry import TUNING_KINDS, iso_time
 from cachectl.errors import BadInput, NoMatch
 from cachectl.filesystem import list_directory, read_file
 from cachectl.locations import Locations
-from cachectl.store.run_ids import LOG_STORES as LOG_STORES
+from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
 from cachectl.store.run_ids import new_run_id as new_run_id
 
 Event = dict[str, Any]
-
-FORMAT = 1
-SUFFIX = ".jsonl"
 
 
 def child_environment(locations: Locations, mode: str, run: str, strict: bool = False) -> dict[str, str]:
     """This process's environment, changed so that a child is hooked and belongs to `run`."""
     variables: dict[str, str | None] = {**os.environ, **(locations.environment() if locations.root else {})}
-    variables |= {"CACHECTL_MODE": mode, "CACHECTL_RUN": run, LOG_STORES: json.dumps([locations.store])}
+    variables |= {"CACHECTL_MODE": mode, "CACHECTL_RUN": run, LOG_STORES: locations.store}
     if strict:
         variables["CACHECTL_STRICT"] = "1"
     return {name: value for name, value in variables.items() if value is not None}
-
-
-def directory_of(store: str, run: str) -> str:
-    name = quote(os.fsencode(run), safe="")
-    return os.path.join(store, "runs", f"%2E{name[1:]}" if name.startswith(".") else name)
 
 
 def log_files(store: str, run: str) -> list[str]:

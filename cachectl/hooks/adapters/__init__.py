@@ -1,5 +1,6 @@
 """One adapter per framework. No other module knows a framework's private names.
 
-Each offers `patch(patches)`, `adopt_existing(patches)` for objects made before the hooks came, and
-`forget_tunings()`. Nothing is patched on the path of a warm launch.
+An adapter's `__init__` lists what it patches, and offers `patch(patches)`, `adopt_existing(patches)` for
+objects made before the hooks came, and `forget_tunings()`. Its other modules bring in the store, so they
+are imported at the first kernel. Nothing is patched on the path of a warm launch.
 """

@@ -1,113 +1,39 @@
-"""FlagGems 4.2 and later. Its kernels are compiled and cached by Triton."""
+"""FlagGems' `LibTuner` and its database."""
 
 from __future__ import annotations
 
 import copy
-import glob
 import hashlib
 import math
 import os
-import sys
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cachectl.entry import Files
 from cachectl.formats.flaggems import CONFIG, TIMINGS
 from cachectl.formats.flaggems_tables import dump_values, unpack
 from cachectl.hooks import shelf, tuning
-from cachectl.hooks.adapters.triton import ConfigTuning, as_winner, key_of
-from cachectl.hooks.patching import Hook, Patches, instances
+from cachectl.hooks.adapters.flaggems import Settled, library
+from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of
+from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import session, summary
 from cachectl.hooks.tuner import Winner
 from cachectl.hooks.work import Place, context, within
 from cachectl.locations import Cache, Locations, absolute
 
 
-def _library() -> Any:
-    return sys.modules["flag_gems.utils.libentry"]  # the attribute of that name is the decorator
-
-
-def allow_read_only(patches: Patches) -> None:
-    for name in ("code_cache", "config_cache"):
-        patches.wrap(sys.modules["flag_gems.utils.code_cache"], f"{name}_dir", partial(_directory, name))
-
-
-def _directory(name: str, original: Hook) -> Path:
-    """Every process writes its generated code anew, even with a warm cache."""
-    try:
-        path: Path = original()
-        if os.access(path, os.W_OK) or (
-            name == "config_cache" and glob.glob(f"{glob.escape(str(path))}/*.db")
-        ):
-            return path
-    except OSError as error:
-        session.cannot_write(error)
-    return Path(session.spill_directory("flaggems", name))
-
-
-def patch(patches: Patches) -> None:
-    library = _library()
-    patches.wrap(library.LibTuner, "run", _run)
-    patches.wrap(library.BenchmarkCache, "get", _get_timing)
-    patches.wrap(library.BenchmarkCache, "set", _set_timing)
-    patches.on_undo(_unwrap_caches)
-
-
-def adopt_existing(patches: Patches) -> None:
-    """Its classes are patched, and its objects need nothing."""
-
-
-def forget_tunings() -> None:
-    _unwrap_caches()
-    for entry in instances(_library().LibEntry):
-        for cache in (*entry.kernel_cache, getattr(entry, "_cpu_cache", {})):
-            cache.clear()
-
-
-def _unwrap_caches() -> None:
-    for tuner in instances(_library().LibTuner):
-        if isinstance(tuner.cache, _Settled):
-            tuner.cache = tuner.cache.table
-
-
-class _Settled:
-    """Stands in for a tuner's view of its table. Assigning to the real one would store a pin for good."""
-
-    def __init__(self, table: Any) -> None:
-        self.table = table
-        self.winners: dict[Any, Any] = {}
-
-    def __contains__(self, key: Any) -> bool:
-        return key in self.winners or key in self.table
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.winners[key] if key in self.winners else self.table[key]
-
-    def __setitem__(self, key: Any, config: Any) -> None:
-        self.winners.pop(key, None)
-        self.table[key] = config
-
-    def get(self, key: Any) -> Any:
-        return self.winners.get(key) or self.table.get(key)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("table"), name)
-
-
-def _run(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`LibEntry` calls this once per kind of launch. Without one it is every launch, spared two queries."""
     if len(tuner.configs) > 1:
-        if not isinstance(tuner.cache, _Settled):  # from 5.3 a change of tuning mode assigns a new one
-            tuner.cache = _Settled(tuner.cache)
+        if not isinstance(tuner.cache, Settled):  # from 5.3 a change of tuning mode assigns a new one
+            tuner.cache = Settled(tuner.cache)
         key = key_of(tuner, args, kwargs)
         if key not in tuner.cache.winners:
             tuner.cache.winners[key] = tuning.settle(_TableTuning(tuner, key, args, kwargs, original)).native
     return original(tuner, *args, **kwargs)
 
 
-def _get_timing(original: Hook, table: Any, config: Any) -> Any:
+def get_timing(original: Hook, table: Any, config: Any) -> Any:
     job = context.call
     if not isinstance(job, _TableTuning):
         return original(table, config)
@@ -117,7 +43,7 @@ def _get_timing(original: Hook, table: Any, config: Any) -> Any:
     return timing
 
 
-def _set_timing(original: Hook, table: Any, config: Any, timing: Any) -> None:
+def set_timing(original: Hook, table: Any, config: Any, timing: Any) -> None:
     job = context.call
     if not isinstance(job, _TableTuning):
         original(table, config, timing)
@@ -244,6 +170,6 @@ def _database(url: Any) -> tuple[Cache, str]:
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         return Locations.resolve().cache("flaggems")._replace(unreachable="not an SQLite file"), "server"
     directory, file = os.path.split(absolute(url.database.removeprefix("file:")))
-    if os.path.basename(directory) == "config_cache" and not getattr(_library(), "FLAGGEMS_DB_URL", None):
+    if os.path.basename(directory) == "config_cache" and not getattr(library(), "FLAGGEMS_DB_URL", None):
         return Cache("flaggems", os.path.dirname(directory), "FlagGems"), file
     return Cache("flaggems", directory, "FLAGGEMS_DB_URL", file=file), file

@@ -1,4 +1,4 @@
-"""Triton 3.4 and later."""
+"""Triton's `Autotuner`."""
 
 from __future__ import annotations
 
@@ -10,191 +10,27 @@ from functools import partial
 from typing import Any
 
 import triton
-from triton.compiler import ASTSource, make_backend
-from triton.runtime import Autotuner, JITFunction, build
+from triton.runtime import JITFunction
 from triton.runtime.cache import FileCacheManager
 
-from cachectl.builds import installed_build
 from cachectl.entry import File, Files, measured
 from cachectl.formats.base import flat_config, join_values
-from cachectl.hooks import compiling, gpu, recording, tracking, tuning
-from cachectl.hooks.patching import Hook, Patches, instances, protected, theirs
-from cachectl.hooks.session import UNWRITABLE, session
+from cachectl.hooks import compiling, recording, tracking, tuning
+from cachectl.hooks.adapters.triton.kernels import Located, compiler, current_gpu, place, require_file_cache
+from cachectl.hooks.patching import Hook, protected, theirs
+from cachectl.hooks.session import session
 from cachectl.hooks.tuner import Tuning, Winner, record_key
-from cachectl.hooks.work import Gpu, Place, Work, as_json, call_text, context, short_hash, within
-from cachectl.locations import Cache, absolute
+from cachectl.hooks.work import Place, Work, as_json, short_hash, within
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 _KEYWORDS = "_cachectl_keywords"
 
 
-def patch(patches: Patches) -> None:
-    # Triton's listeners are single slots that the program may take, so none is used.
-    patches.wrap_everywhere("triton", triton.compiler.compile, _compile)
-    build_module = getattr(build, "_compile_so", None) or build.compile_module_from_src
-    patches.wrap_everywhere("triton", build_module, _build_module)
-    patches.wrap(FileCacheManager, "__init__", _open_directory)
-    patches.wrap(FileCacheManager, "get_group", _get_group)
-    patches.wrap(FileCacheManager, "get_file", _get_file)
-    patches.wrap(FileCacheManager, "put", _put)
-    patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
-    patches.wrap(Autotuner, "prune_configs", _prune_configs)
-    patches.wrap(Autotuner, "check_disk_cache", _check_disk_cache)
-
-
-def adopt_existing(patches: Patches) -> None:
-    for function in instances(JITFunction):
-        if "compile" in vars(function):  # copied at its first launch
-            patches.set(function, "compile", triton.compiler.compile)
-    for tuner in instances(Autotuner):
-        _adopt(patches, tuner)
-
-
-def forget_tunings() -> None:
-    for tuner in instances(Autotuner):
-        if isinstance(tuner.cache, dict):
-            tuner.cache.clear()
-        _watch_single_config(tuner)
-
-
-def current_gpu() -> Gpu | None:
-    with suppress(Exception):  # compiling for a named target needs no driver
-        return gpu.describe(triton.runtime.driver.active.get_device_interface())
-    return None
-
-
-def _place(directory: str, *file: str) -> Place:
-    root, key = os.path.split(absolute(directory))
-    return Place(Cache("triton", root, "Triton"), "/".join([key, *file]))
-
-
-def _require_file_cache() -> None:
-    manager = triton.knobs.cache.manager_class
-    if manager and not issubclass(manager, FileCacheManager):
-        raise NotImplementedError(f"its cache is kept by {manager.__name__}")
-
-
-def _compiler(target: Any) -> dict[str, Any]:
-    target = target or triton.runtime.driver.active.get_current_target()
-    triton_key = getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key
-    variables = sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items())
-    return {
-        "target": f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch,
-        "producer": f"triton {triton.__version__}",
-        "build": installed_build("triton"),
-        "toolchain": short_hash(triton_key(), make_backend(target).hash(), variables),
-    }
-
-
-def _compile(
-    original: Hook, src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    _require_file_cache()
-    work = Work("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
-    work.traits = partial(_compiler, target)
-    if target is None or "compile" in getattr(getattr(src, "fn", None), "__dict__", {}):
-        work.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
-    if isinstance(src, ASTSource):
-        work.function, work.arguments = src.fn.__name__, _arguments(src, options or {})
-        source = {"source": short_hash(src.fn.cache_key), "variant": short_hash(src.attrs, options)}
-        work.traits = lambda: _compiler(target) | source
-    if triton.knobs.compilation.always_compile:
-        work.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
-    return compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
-
-
-def _arguments(src: Any, options: dict[str, Any]) -> str:
-    types = join_values(str(kind) for kind in src.signature.values() if kind != "constexpr")
-    names = src.fn.arg_names
-    constants = {".".join([names[at[0]], *map(str, at[1:])]): value for at, value in src.constants.items()}
-    launch = {name: options[name] for name in ("num_warps", "num_stages") if name in options}
-    return ", ".join(filter(None, [types, call_text((), constants | launch)]))
-
-
-def _build_module(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    _require_file_cache()
-    return compiling.obtain(Work("triton-module", None), partial(original, *args, **kwargs))
-
-
-def _request(kind: str) -> Any:
-    return context.request if context.request and context.request.work.kind == kind else None
-
-
-def _get_group(original: Hook, manager: Any, filename: str) -> Any:
-    if not (request := _request("triton-kernel")):
-        return original(manager, filename)
-
-    def load() -> Any:
-        group = original(manager, filename)
-        if not (group and filename in group) and manager.has_file(f"__grp__{filename}"):
-            request.work.damage = (
-                "its paths lead to where the cache lay before; `cachectl verify --repair` mends that"
-            )
-        return group if group and filename in group else None
-
-    return request.consult([_place(manager.cache_dir)], load)
-
-
-class _Located(BaseException):
-    """Stops `check_disk_cache` once it has worked out the file."""
-
-
-def _get_file(original: Hook, manager: Any, filename: str) -> Any:
-    if context.call is _Located:
-        raise _Located(os.path.join(manager.cache_dir, filename))
-    if request := _request("triton-module"):
-        request.work.name = filename.partition(".")[0]
-        return request.consult([_place(manager.cache_dir, filename)], partial(original, manager, filename))
-    return original(manager, filename)
-
-
-def _spill(manager: Any, error: OSError) -> None:
-    """Triton reads what it compiled back from disk, so without a place to write the job would end."""
-    if error.errno not in UNWRITABLE:
-        raise error
-    session.cannot_write(error)
-    with suppress(OSError):
-        manager.cache_dir = session.spill_directory("triton", manager.key)
-
-
-def _open_directory(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
-    try:
-        original(manager, *args, **kwargs)
-    except OSError as error:
-        if error.errno not in UNWRITABLE:  # else a lookup finds nothing, and `put` deals with it
-            raise
-
-
-def _put(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
-    if request := _request("triton-module"):
-        request.before_compile("the cached module does not load here")
-    try:
-        return original(manager, *args, **kwargs)
-    except OSError as error:
-        _spill(manager, error)
-        return original(manager, *args, **kwargs)
-
-
-def _create_tuner(patches: Patches, original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> None:
-    original(tuner, *args, **kwargs)
-    _adopt(patches, tuner)
-
-
-def _adopt(patches: Patches, tuner: Any) -> None:
-    """With `cache_results`, every tuning goes through `check_disk_cache`, and no warm launch does."""
-    with session.bookkeeping():
-        if not tuner.cache_results and not triton.knobs.runtime.interpret:
-            patches.set_weakly(tuner, "cache_results", True)
-        _watch_single_config(tuner)
-
-
-def _watch_single_config(tuner: Any) -> None:
+def record_every_key(tuner: Any) -> None:
     """With one config the tuner never looks anything up, so only its launches show which keys it meets."""
-    if "record" not in session.settings.modes or len(tuner.configs) != 1:
-        return
     seen = set()
 
-    def record_and_run(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    def record_and_run(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         if "record" not in session.settings.modes:
             vars(tuner).pop("run", None)
         elif (key := key_of(tuner, args, kwargs)) not in seen:
@@ -206,15 +42,15 @@ def _watch_single_config(tuner: Any) -> None:
     tuner.run = protected(type(tuner).run.__get__(tuner), record_and_run)
 
 
-def _prune_configs(original: Hook, tuner: Any, kwargs: dict[str, Any]) -> Any:
+def prune_configs(original: Hook, tuner: Any, kwargs: dict[str, Any]) -> Any:
     """The only call before `check_disk_cache` that is given the keyword arguments."""
     configs = original(tuner, kwargs)
     vars(tuner)[_KEYWORDS] = kwargs
     return configs
 
 
-def _check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: Callable[[], None]) -> bool:
-    _require_file_cache()
+def check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: Callable[[], None]) -> bool:
+    require_file_cache()
     job = _DiskTuning(tuner, key, configs, vars(tuner).pop(_KEYWORDS), sweep, original)
     winner = tuning.settle(job)
     tuner.cache[key] = winner.native
@@ -268,7 +104,7 @@ class ConfigTuning(Tuning):
         while not isinstance(function, JITFunction):
             function = function.fn
         candidates = short_hash(*map(str, self.tuner.configs))
-        return _compiler(None) | {"source": short_hash(function.cache_key), "candidates": candidates}
+        return compiler(None) | {"source": short_hash(function.cache_key), "candidates": candidates}
 
     def candidates(self) -> Iterable[Any]:
         return list(self.tuner.configs)
@@ -317,11 +153,11 @@ class _DiskTuning(ConfigTuning):
         self.work.not_cacheable = _why_not_stored(key, configs)
         if not self.work.not_cacheable:
             try:
-                with within(call=_Located):
+                with within(call=Located):
                     self._check_disk(self._sweep)
-            except _Located as located:
+            except Located as located:
                 self._path: str = located.args[0]
-            self.work.places = [_place(os.path.dirname(self._path))]
+            self.work.places = [place(os.path.dirname(self._path))]
 
     def candidates(self) -> Iterable[Any]:
         return [*self._configs, *self.tuner.configs]  # pruning may make new ones

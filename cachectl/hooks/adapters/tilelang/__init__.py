@@ -1,0 +1,76 @@
+"""tilelang 0.1.9 and later."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from cachectl.hooks.patching import Hook, Patches, deferred, instances
+from cachectl.hooks.session import UNWRITABLE, session
+from cachectl.hooks.work import Place
+from cachectl.locations import Cache, absolute
+
+_kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
+
+
+def module(name: str = "") -> Any:
+    """Attributes such as `tilelang.jit` hide the modules of the same name."""
+    return sys.modules[f"tilelang.{name}".rstrip(".")]
+
+
+def allow_read_only(patches: Patches) -> None:
+    """Importing tilelang creates directories, even in a warm cache."""
+    patches.wrap(module("cache.kernel_cache").KernelCache, "_create_dirs", unless_read_only)
+
+
+def patch(patches: Patches) -> None:
+    from cachectl.hooks.distributed import patch_tilelang
+
+    kernels, jit = module("cache.kernel_cache").KernelCache, module("jit")
+    patches.wrap(kernels, "cached", _kernels("cached"))
+    patches.wrap(kernels, "_generate_key", _kernels("generate_key"))
+    patches.wrap(kernels, "_load_kernel_from_disk", _kernels("load_kernel"))
+    patches.wrap(kernels, "_save_kernel_to_disk", _kernels("save_kernel"))
+    patches.wrap(jit.JITKernel, "_compile_and_create_adapter", _kernels("compile_kernel"))
+    patches.wrap(jit.JITImpl, "compile", _kernels("python_call"))
+    patches.wrap(module("autotuner.tuner").AutoTuner, "run", _tuner("run_tuner"))
+    if hasattr(kernels, "compile_to_disk"):
+        patches.wrap(kernels, "compile_to_disk", _kernels("compile_to_disk"))
+    with suppress(ImportError):  # from 0.1.12
+        from tilelang.cache.cuda_binary_cache import CUDABinaryCache
+
+        patches.wrap(CUDABinaryCache, "load", _kernels("load_binary"))
+        patches.wrap(CUDABinaryCache, "save", _kernels("save_binary"))
+    patches.on_undo(patch_tilelang())
+
+
+def adopt_existing(patches: Patches) -> None:
+    """Its classes are patched, and its objects need nothing."""
+
+
+def forget_tunings() -> None:
+    tuner = module("autotuner.tuner")
+    tuner.AutoTuner._memory_cache.clear()
+    for decorated in instances(tuner.AutoTuneImpl):
+        decorated._tuner_cache.clear()
+
+
+def unless_read_only(original: Hook, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except OSError as error:
+        if error.errno not in UNWRITABLE:
+            raise
+        session.cannot_write(error)
+
+
+def places(directory: str, key: str) -> list[Place]:
+    env = module().env
+    roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]
+    namespace = module("cache.kernel_cache").KernelCache._get_cache_namespace()
+    if directory == "cuda-binaries":
+        namespace = os.path.dirname(namespace)
+    caches = (Cache("tilelang", absolute(root), "tilelang", writable=i == 0) for i, root in enumerate(roots))
+    return [Place(cache, f"{namespace}/{directory}/{key}") for cache in caches]

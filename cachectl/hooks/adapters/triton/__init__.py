@@ -1,0 +1,62 @@
+"""Triton 3.4 and later."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import triton
+from triton.runtime import Autotuner, JITFunction, build
+from triton.runtime.cache import FileCacheManager
+
+from cachectl.hooks.patching import Hook, Patches, deferred, instances
+from cachectl.hooks.session import session
+
+_kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
+
+
+def patch(patches: Patches) -> None:
+    # Triton's listeners are single slots that the program may take, so none is used.
+    patches.wrap_everywhere("triton", triton.compiler.compile, _kernels("compile_kernel"))
+    builder = getattr(build, "_compile_so", None) or build.compile_module_from_src
+    patches.wrap_everywhere("triton", builder, _kernels("build_module"))
+    patches.wrap(FileCacheManager, "__init__", _kernels("open_directory"))
+    patches.wrap(FileCacheManager, "get_group", _kernels("get_group"))
+    patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
+    patches.wrap(FileCacheManager, "put", _kernels("put"))
+    patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
+    patches.wrap(Autotuner, "prune_configs", _tuner("prune_configs"))
+    patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
+
+
+def adopt_existing(patches: Patches) -> None:
+    for function in instances(JITFunction):
+        if "compile" in vars(function):  # copied at its first launch
+            patches.set(function, "compile", triton.compiler.compile)
+    for tuner in instances(Autotuner):
+        _adopt(patches, tuner)
+
+
+def forget_tunings() -> None:
+    for tuner in instances(Autotuner):
+        if isinstance(tuner.cache, dict):
+            tuner.cache.clear()
+        _watch_single_config(tuner)
+
+
+def _create_tuner(patches: Patches, original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> None:
+    original(tuner, *args, **kwargs)
+    _adopt(patches, tuner)
+
+
+def _adopt(patches: Patches, tuner: Any) -> None:
+    """With `cache_results`, every tuning goes through `check_disk_cache`, and no warm launch does."""
+    with session.bookkeeping():
+        if not tuner.cache_results and not triton.knobs.runtime.interpret:
+            patches.set_weakly(tuner, "cache_results", True)
+        _watch_single_config(tuner)
+
+
+def _watch_single_config(tuner: Any) -> None:
+    if "record" in session.settings.modes and len(tuner.configs) == 1:
+        _tuner("record_every_key")(tuner)

@@ -1,0 +1,138 @@
+"""Triton's compiles, of kernels and of the modules that launch them."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.cache import FileCacheManager
+
+from cachectl.builds import installed_build
+from cachectl.formats.base import join_values
+from cachectl.hooks import compiling, gpu
+from cachectl.hooks.patching import Hook
+from cachectl.hooks.session import UNWRITABLE, session
+from cachectl.hooks.work import Gpu, Place, Work, call_text, context, short_hash
+from cachectl.locations import Cache, absolute
+
+
+def current_gpu() -> Gpu | None:
+    with suppress(Exception):  # compiling for a named target needs no driver
+        return gpu.describe(triton.runtime.driver.active.get_device_interface())
+    return None
+
+
+def place(directory: str, *file: str) -> Place:
+    root, key = os.path.split(absolute(directory))
+    return Place(Cache("triton", root, "Triton"), "/".join([key, *file]))
+
+
+def require_file_cache() -> None:
+    manager = triton.knobs.cache.manager_class
+    if manager and not issubclass(manager, FileCacheManager):
+        raise NotImplementedError(f"its cache is kept by {manager.__name__}")
+
+
+def compiler(target: Any) -> dict[str, Any]:
+    target = target or triton.runtime.driver.active.get_current_target()
+    triton_key = getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key
+    variables = sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items())
+    return {
+        "target": f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch,
+        "producer": f"triton {triton.__version__}",
+        "build": installed_build("triton"),
+        "toolchain": short_hash(triton_key(), make_backend(target).hash(), variables),
+    }
+
+
+def compile_kernel(
+    original: Hook, src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    require_file_cache()
+    work = Work("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
+    work.traits = partial(compiler, target)
+    if target is None or "compile" in getattr(getattr(src, "fn", None), "__dict__", {}):
+        work.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
+    if isinstance(src, ASTSource):
+        work.function, work.arguments = src.fn.__name__, _arguments(src, options or {})
+        source = {"source": short_hash(src.fn.cache_key), "variant": short_hash(src.attrs, options)}
+        work.traits = lambda: compiler(target) | source
+    if triton.knobs.compilation.always_compile:
+        work.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
+    return compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
+
+
+def _arguments(src: Any, options: dict[str, Any]) -> str:
+    types = join_values(str(kind) for kind in src.signature.values() if kind != "constexpr")
+    names = src.fn.arg_names
+    constants = {".".join([names[at[0]], *map(str, at[1:])]): value for at, value in src.constants.items()}
+    launch = {name: options[name] for name in ("num_warps", "num_stages") if name in options}
+    return ", ".join(filter(None, [types, call_text((), constants | launch)]))
+
+
+def build_module(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    require_file_cache()
+    return compiling.obtain(Work("triton-module", None), partial(original, *args, **kwargs))
+
+
+def _request(kind: str) -> Any:
+    return context.request if context.request and context.request.work.kind == kind else None
+
+
+def get_group(original: Hook, manager: Any, filename: str) -> Any:
+    if not (request := _request("triton-kernel")):
+        return original(manager, filename)
+
+    def load() -> Any:
+        group = original(manager, filename)
+        if not (group and filename in group) and manager.has_file(f"__grp__{filename}"):
+            request.work.damage = (
+                "its paths lead to where the cache lay before; `cachectl verify --repair` mends that"
+            )
+        return group if group and filename in group else None
+
+    return request.consult([place(manager.cache_dir)], load)
+
+
+class Located(BaseException):
+    """Stops `check_disk_cache` once it has worked out the file."""
+
+
+def get_file(original: Hook, manager: Any, filename: str) -> Any:
+    if context.call is Located:
+        raise Located(os.path.join(manager.cache_dir, filename))
+    if request := _request("triton-module"):
+        request.work.name = filename.partition(".")[0]
+        return request.consult([place(manager.cache_dir, filename)], partial(original, manager, filename))
+    return original(manager, filename)
+
+
+def _spill(manager: Any, error: OSError) -> None:
+    """Triton reads what it compiled back from disk, so without a place to write the job would end."""
+    if error.errno not in UNWRITABLE:
+        raise error
+    session.cannot_write(error)
+    with suppress(OSError):
+        manager.cache_dir = session.spill_directory("triton", manager.key)
+
+
+def open_directory(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(manager, *args, **kwargs)
+    except OSError as error:
+        if error.errno not in UNWRITABLE:  # else a lookup finds nothing, and `put` deals with it
+            raise
+
+
+def put(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    if request := _request("triton-module"):
+        request.before_compile("the cached module does not load here")
+    try:
+        return original(manager, *args, **kwargs)
+    except OSError as error:
+        _spill(manager, error)
+        return original(manager, *args, **kwargs)
