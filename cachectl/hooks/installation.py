@@ -52,7 +52,7 @@ def install(mode: str | None) -> Callable[[], None]:
 def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
     variables: dict[str, str | None] = {"CACHECTL_MODE": mode or os.environ.get("CACHECTL_MODE") or "track"}
     if not os.environ.get("CACHECTL_RUN"):
-        variables["CACHECTL_RUN"] = session.made_up_run = new_run_id()
+        variables["CACHECTL_RUN"] = new_run_id()
     if os.environ.get("CACHECTL_ROOT"):
         # As `Locations.environment`, which is too slow to import here.
         root = os.path.abspath(os.path.expanduser(os.environ["CACHECTL_ROOT"]))

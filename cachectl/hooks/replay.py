@@ -81,7 +81,8 @@ class Pins:
         self._tunings: dict[tuple[str | None, ...], list[Entry]] = {}
         self._failure: Fallback | None = None
         try:
-            if is_state and not (source.endswith(".json") and os.path.isfile(source)):
+            is_path = "/" in source and "://" not in source
+            if is_state and not source.endswith(Recorded.suffix) and (os.path.exists(source) or not is_path):
                 self._add_entries(shelf.entries_in(source))
             else:
                 self._add_files(source)

@@ -25,7 +25,6 @@ class Session:
     def __init__(self) -> None:
         self.settings = Settings()
         self.run = ""
-        self.made_up_run: str | None = None  # set if this process named the run, having inherited none
         self._warned: set[str] = set()
         self._spill: str | None = None
         self.begin_log()

@@ -113,6 +113,13 @@ def note(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
         facts.record(cache, [(entry, seen)])
 
 
+def note_checksums(place: Place, entry: Entry) -> None:
+    """Triton keeps none, nor does tilelang for a tuning. With them, a swapped file shows as damage."""
+    for read, files in _as_first_seen(place.cache).read([entry] if entry.files else []):
+        if read.state == "ok" and (checksums := facts.checksums_of(read, files, read.path)):
+            facts.record_checksums(place.cache, [checksums])
+
+
 def known(work: Work) -> list[Entry]:
     """Entries of the same kind and name. A cache is listed at its first miss, and never in a warm process."""
     found: list[Entry] = []
@@ -218,4 +225,4 @@ def add(cache: Cache, entry: Entry, files: Files) -> None:
 def entries_in(state: str) -> list[Entry]:
     from cachectl.api import Store
 
-    return Store().entries(state=state)
+    return Store().ls(state=state)

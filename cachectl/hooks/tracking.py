@@ -84,6 +84,7 @@ def accompany(work: Work, place: Place, facts: dict[str, Any] | None) -> None:
     with session.bookkeeping():
         if entry := shelf.find(place):
             if facts is not None:
+                shelf.note_checksums(place, entry)
                 gpu = work.gpu()
                 facts = work.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {}) | facts
             shelf.note(place.cache, entry, (facts or {}) | _use(work))
@@ -125,7 +126,7 @@ def _cause(work: Work) -> Cause:
         return Cause("damaged", work.damage)
     with session.bookkeeping():
         if work.id and (command := shelf.removed_by(work.places[0], work.id)):
-            repaired = command in (shelf.SET_ASIDE, "repair", "verify")
+            repaired = command in (shelf.SET_ASIDE, "repair")
             return Cause("damaged", "it was set aside") if repaired else Cause("invalidated", f"by {command}")
         sweep = context.sweep if work.kind.endswith("-kernel") else None
         if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
