@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from cachectl.entry import CURATED_KINDS, Entry
 from cachectl.errors import NoMatch, UsageError
 from cachectl.locations import Locations
 from cachectl.select import Selector, no_match
+from cachectl.sources.addresses import Wanted, shown
 from cachectl.sources.resolve import open_state
 from cachectl.store import details, diff, invalidate, locks, prune, snapshots, status, verify
 from cachectl.store.executor import Executor
@@ -22,6 +23,7 @@ from cachectl.store.state import Progress, State, no_progress
 from cachectl.units import parse_size
 
 if TYPE_CHECKING:
+    from cachectl.seeding import SeedPlan
     from cachectl.store.export import Export
 
 Path = str | os.PathLike[str]
@@ -54,7 +56,7 @@ class Store:
 
     @contextmanager
     def open(self, state: Path = "live") -> Iterator[State]:
-        """`live`, a snapshot's name, or the path of a bundle, archive, root, cache or single file."""
+        """`live`, a snapshot's name, or the path or URL of a bundle, archive, root, cache, file or remote."""
         with ExitStack() as stack:
             yield open_state(state, self.live(), stack)
 
@@ -65,6 +67,14 @@ class Store:
 
             used = needed_by(self.locations.store, selector.used_by)
         return lambda entries: selector.apply(entries, used)
+
+    def _selected(self, state: State, select: Selection) -> list[Entry]:
+        """A selector that matches nothing is an error."""
+        everything = state.entries()
+        entries = self.chooser(select)(everything)
+        if not entries and _selector(select):
+            raise no_match(_selector(select), everything)
+        return entries
 
     def status(self, *, duplicates: bool = False) -> dict[str, Any]:
         """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
@@ -93,10 +103,7 @@ class Store:
         from cachectl.store.export import export
 
         with self.open(state) as opened:
-            everything = opened.entries()
-            entries = self.chooser(select)(everything)
-            if not entries and _selector(select):
-                raise no_match(_selector(select), everything)
+            entries = self._selected(opened, select)
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
 
     def change(
@@ -130,7 +137,9 @@ class Store:
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states = [open_state(spec, live, stack) for spec in specs]
             inputs = [(state, self.chooser(select)(state.entries())) for state in states]
-            return plan_merge(live, inputs, Plan("import", " ".join(map(str, specs))), on_conflict)
+            return plan_merge(
+                live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
+            )
 
         return self.change(make_plan, dry_run, None)
 
@@ -139,21 +148,66 @@ class Store:
         sources: Path | Sequence[Path],
         select: Selection = None,
         *,
-        on_conflict: str = "keep",
+        artifact: str | None = None,
+        branch: str | None = None,
+        run: int | None = None,
+        sha256: str | None = None,
         optional: bool = False,
+        arch: str | Sequence[str] = (),
+        gpu: str | Sequence[str] = (),
+        sm_count: int | None = None,
+        accept_gpu: str | Sequence[str] = (),
+        take_all: bool = False,
+        on_conflict: str = "keep",
+        dry_run: bool = False,
+    ) -> SeedPlan:
+        """Import what fits from paths, URLs, CI artifacts and remotes. `arch` and `gpu` describe the target."""
+        from cachectl import seeding
+        from cachectl.sources.compatibility import Target
+
+        specs, choose = [os.fspath(source) for source in _paths(sources)], self.chooser(select)
+        wanted = Wanted(artifact or "", branch or None, run, sha256)
+        target = Target.described(arch, gpu, sm_count, accept_gpu)
+        seeding.check_request(specs, wanted)
+
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            states, plan = seeding.gather(live, specs, wanted, optional, stack)
+            return seeding.plan_seed(live, states, choose, plan, on_conflict, target, take_all=take_all)
+
+        return cast("SeedPlan", self.change(make_plan, dry_run, None))
+
+    def push(
+        self,
+        url: Path,
+        select: Selection = None,
+        *,
+        state: Path = "live",
+        on_conflict: str = "faster",
         dry_run: bool = False,
     ) -> Plan:
-        """Import whatever bundles and raw caches the sources hold."""
-        from cachectl.seeding import plan_seed
+        """Send a remote what it lacks. The plan's changes are the remote's."""
+        from cachectl.sources.push import plan_push, send
+        from cachectl.sources.remote import Remote
 
-        specs = [os.fspath(source) for source in _paths(sources)]
-        return self.change(
-            lambda live, stack: plan_seed(
-                live, specs, self.chooser(select), on_conflict, stack, optional=optional
-            ),
-            dry_run,
-            None,
-        )
+        remote = Remote.at(url, self.notify, may_be_new=True)
+        with self.open(state) as opened:
+            plan = plan_push(opened, self._selected(opened, select), remote, on_conflict)
+            return plan if dry_run else send(plan, remote, self.progress)
+
+    def pull(
+        self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
+    ) -> Plan:
+        """Import from a remote. Of several GPU models' tunings, this machine's are preferred."""
+        from cachectl.sources.compatibility import Target
+        from cachectl.sources.remote import Remote
+
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            remote = Remote.at(url, self.notify)
+            entries = self._selected(remote, select)
+            gpu = Target().or_this_machine().own_model(entries)
+            return plan_merge(live, [(remote, entries)], Plan("pull", remote.name), on_conflict, gpu=gpu)
+
+        return self.change(make_plan, dry_run, None)
 
     def invalidate(
         self,
@@ -267,6 +321,9 @@ class Store:
     def verify(
         self, select: Selection = None, *, state: Path = "live", repair: bool = False, dry_run: bool = False
     ) -> verify.Verification:
+        from cachectl.sources.compatibility import warnings_about
+        from cachectl.sources.remote import Remote
+
         if repair and state != "live":
             raise UsageError(
                 "--repair works on the live caches only; to repair another root, pass it as --root"
@@ -274,6 +331,14 @@ class Store:
         with self.open(state) as opened:
             entries = self.chooser(select)(opened.entries())
             result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
+            if isinstance(opened, Remote):
+                result.problems += [verify.Problem(None, *unreadable) for unreadable in opened.unreadable]
+            elif isinstance(opened, Live):
+                damaged = {problem.entry.id for problem in result.problems if problem.entry}
+                for warning in warnings_about(
+                    opened, [entry for entry in entries if entry.id not in damaged]
+                ):
+                    self.notify(warning)
         if repair:
             result.repair = self.change(
                 lambda live, _: verify.plan_repair(live, result.problems), dry_run, verify.let_writers_finish

@@ -12,15 +12,16 @@ from typing import Any
 from urllib.parse import urlencode
 
 from cachectl.errors import BadInput, UsageError
-from cachectl.sources.artifacts import Wanted, describe, none_usable
-from cachectl.sources.http import Client, Download, NotFound, Say, token_from
+from cachectl.sources.addresses import Wanted
+from cachectl.sources.http import Client, NotFound, Say, token_from
 
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 # The listing's order is not promised, but reading all of a busy repository's would use up the hourly limit.
 _SORTED_TOGETHER = 1000
 
 
-def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> Download:
+def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
+    """Download it to `path`, and say which run and commit it is of."""
     repository = repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not re.fullmatch(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", repository, re.ASCII):
         raise UsageError("name the repository as github:OWNER/REPO, or set GITHUB_REPOSITORY")
@@ -43,9 +44,8 @@ def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> Download:
             except NotFound:
                 passed_over["expired"] += 1
                 continue
-            origin = describe(repository, wanted, f"run {run['id']}", run["head_sha"], run.get("head_branch"))
-            return Download(path, origin)
-    raise none_usable(repository, wanted, passed_over)
+            return wanted.found(repository, f"run {run['id']}", run["head_sha"], run.get("head_branch"))
+    raise NotFound(wanted.not_found(repository, passed_over))
 
 
 def _newest_first(client: Client, actions: str, wanted: Wanted) -> Iterator[dict[str, Any]]:

@@ -11,13 +11,14 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from cachectl.errors import UsageError
-from cachectl.sources.artifacts import Wanted, describe, none_usable
-from cachectl.sources.http import Client, Download, NotFound, Refused, Say, token_from
+from cachectl.sources.addresses import Wanted
+from cachectl.sources.http import Client, NotFound, Refused, Say, token_from
 
 _MAX_PIPELINES = 200  # each costs a request
 
 
-def fetch(project: str, wanted: Wanted, path: str, say: Say) -> Download:
+def fetch(project: str, wanted: Wanted, path: str, say: Say) -> str:
+    """Download it to `path`, and say which run and commit it is of."""
     project = project or os.environ.get("CI_PROJECT_PATH") or os.environ.get("CI_PROJECT_ID", "")
     if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
         raise UsageError("name the project as gitlab:GROUP/PROJECT, or set CI_PROJECT_PATH")
@@ -27,8 +28,8 @@ def fetch(project: str, wanted: Wanted, path: str, say: Say) -> Download:
         search = _Search(client, f"{api}/projects/{quote(project, safe='')}", project, wanted, path)
         origin = search.in_pipeline(wanted.run) if wanted.run else search.newest()
     if origin is None:
-        raise none_usable(project, wanted, search.passed_over)
-    return Download(path, origin)
+        raise NotFound(wanted.not_found(project, search.passed_over))
+    return origin
 
 
 def _secret() -> dict[str, str]:
@@ -82,7 +83,7 @@ class _Search:
         # The expiry date is no guide: GitLab keeps each branch's latest artifacts beyond it.
         if not self._download(f"jobs/{job.get('id')}/artifacts"):
             return self._pass_over("expired")
-        return describe(self.project, self.wanted, f"pipeline {number}", pipeline.get("sha"), ref)
+        return self.wanted.found(self.project, f"pipeline {number}", pipeline.get("sha"), ref)
 
     def _by_branch(self, why_unnamed: str) -> str | None:
         branch = self.wanted.branch or os.environ.get("CI_DEFAULT_BRANCH") or "main"
@@ -91,7 +92,7 @@ class _Search:
         query = urlencode({"job": self.wanted.name}, quote_via=quote)
         if not self._download(f"jobs/artifacts/{quote(branch, safe='')}/download?{query}"):
             return None
-        return f"{self.wanted.name} of {self.project}: newest successful pipeline of {branch} ({why_unnamed})"
+        return f"{self.wanted.name} of {self.project}, newest successful pipeline on {branch} ({why_unnamed})"
 
     def _may_be_a_fork(self, ref: str) -> bool:
         """A maintainer can run the pipeline of a fork's merge request inside the project."""

@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from time import sleep
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from cachectl import __version__
 from cachectl.errors import BadInput, CachectlError, UsageError
+from cachectl.sources.addresses import shown, wrong_digest
 
 if TYPE_CHECKING:
     from requests import PreparedRequest, Response
@@ -47,11 +48,6 @@ class ServerDown(Unavailable):
     pass
 
 
-class Download(NamedTuple):
-    path: str
-    origin: str  # one line for a person: the run and commit, or the address
-
-
 class _TryAgain(Exception):
     def __init__(self, error: CachectlError, pause: float | None = None) -> None:
         self.error = error
@@ -77,7 +73,7 @@ class Client:
         self._headers = dict(headers or {})
         self._secret = dict(secret or {})
         self._access_hint = access_hint
-        self._retries = _setting("CACHECTL_HTTP_RETRIES", 3)
+        self._retries = retries()
         self._patience: float = _setting("CACHECTL_HTTP_MAX_WAIT", 120)
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"cachectl/{__version__}"
@@ -112,10 +108,7 @@ class Client:
             if promised.isdigit() and response.raw.tell() < int(promised):
                 raise _cut_short(url)
             if sha256 and digest.hexdigest() != sha256.lower():
-                raise BadInput(
-                    f"the download from {shown(url)} has the SHA-256 digest {digest.hexdigest()}, "
-                    f"not {sha256}; nothing was changed, so check the digest or upload the file again"
-                )
+                raise BadInput(wrong_digest(shown(url), digest.hexdigest(), sha256))
 
         self._get(url, save, {"Accept-Encoding": "identity"})
 
@@ -192,7 +185,7 @@ class Client:
         raise Refused(f"{shown(url)} was refused (HTTP {status}); {self._access_hint}")
 
 
-def fetch_url(url: str, path: str, sha256: str | None, say: Say) -> Download:
+def fetch_url(url: str, path: str, sha256: str | None, say: Say) -> None:
     client = Client(url, say)
     if urlsplit(url).scheme == "http" and not sha256:
         say(f"{shown(url)} is not encrypted, and caches hold code: use https or --sha256")
@@ -200,7 +193,6 @@ def fetch_url(url: str, path: str, sha256: str | None, say: Say) -> Download:
         client.download(url, path, sha256)
     finally:
         client.close()
-    return Download(path, shown(url))
 
 
 def token_from(*variables: str) -> str | None:
@@ -211,14 +203,6 @@ def token_from(*variables: str) -> str | None:
                 raise UsageError(f"{variable} holds characters that no token has; set it again")
             return token
     return None
-
-
-def shown(url: str) -> str:
-    """An address without its password and query, which may be a signature."""
-    scheme, _, rest = url.partition("://")
-    # An object store's secret key may hold a slash, and its bucket has no port.
-    credentials = r"^[^/]*@" if scheme in ("http", "https") else r"^[^/:]*(:.*)?@"
-    return f"{scheme}://{re.sub(credentials, '', re.split(r'[?#]', rest)[0])}"
 
 
 def _host(url: str) -> str:
@@ -293,6 +277,10 @@ def _cause(error: BaseException) -> str:
             reason = getattr(inner, "verify_message", None) or inner.strerror
         inner = inner.__cause__ or inner.__context__
     return reason
+
+
+def retries() -> int:
+    return _setting("CACHECTL_HTTP_RETRIES", 3)
 
 
 def _setting(variable: str, default: int) -> int:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
-from cachectl.errors import NoMatch
+from cachectl.errors import BadInput, NoMatch, UsageError
+from cachectl.sources import addresses
+from cachectl.sources.addresses import Wanted
 from cachectl.sources.local import find_states
 from cachectl.store import snapshots
 from cachectl.store.history import History
@@ -13,8 +17,13 @@ from cachectl.store.live import Live
 from cachectl.store.state import Combined, State
 
 
+class Found(NamedTuple):
+    states: list[State]
+    origin: str  # fit for a log: no password, no signature
+
+
 def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> State:
-    """`live`, a snapshot's name, or a path. It can be read for as long as `stack` lasts."""
+    """`live`, a snapshot's name, a path or a URL. It can be read for as long as `stack` lasts."""
     if spec == "live":
         return live
     text, history = os.fspath(spec), History(live.locations)
@@ -24,5 +33,52 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
         except NoMatch as error:
             if not os.path.exists(text):
                 raise NoMatch(f"{text} does not exist as a file, and {error}") from None
-    states = find_states(text, stack, live.notify)
-    return states[0] if len(states) == 1 else Combined(states, text)
+    states, origin = open_source(text, Wanted(), stack, live.notify)
+    return states[0] if len(states) == 1 else Combined(states, origin)
+
+
+def open_source(source: str, wanted: Wanted, stack: ExitStack, say: Callable[[str], None]) -> Found:
+    """The states in a path, URL, CI artifact or remote. Downloads last as long as `stack`."""
+    path, origin = addresses.local_path(source), addresses.shown(source)
+    if path is not None and not addresses.is_remote(path):
+        _check_digest(path, origin, wanted.sha256)
+        return Found(find_states(path, stack, say), origin)
+
+    import tempfile
+
+    from cachectl.sources import github, gitlab, http
+    from cachectl.sources.remote import Remote
+    from cachectl.sources.storage import Storage
+
+    path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-")), "download")
+    name = origin
+    if addresses.is_ci(source):
+        if not wanted.name:
+            raise UsageError(f"{source} is a CI service; use `cachectl seed {source} --artifact NAME`")
+        service, _, repository = source.partition(":")
+        fetch = github.fetch if service == "github" else gitlab.fetch
+        name, origin = f"artifact {wanted.name}", fetch(repository, wanted, path, say)
+    elif addresses.is_web(source):
+        http.fetch_url(source, path, wanted.sha256, say)
+    elif (storage := Storage(source)).is_file():
+        storage.download(path)
+        _check_digest(path, origin, wanted.sha256)
+    else:
+        _check_digest(None, origin, wanted.sha256)
+        return Found([Remote(storage, say)], origin)
+    return Found(find_states(path, stack, say, name), origin)
+
+
+def _check_digest(path: str | None, name: str, sha256: str | None) -> None:
+    if sha256 is None:
+        return
+    if path is None or not os.path.isfile(path):
+        raise UsageError(f"--sha256 is for a single file, and {name} is none; leave it out")
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for chunk in iter(lambda: file.read(1 << 20), b""):
+            digest.update(chunk)
+    if digest.hexdigest() != sha256.lower():
+        raise BadInput(addresses.wrong_digest(name, digest.hexdigest(), sha256))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
@@ -79,8 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(body), **(reply.headers or {})}.items():
             self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body[: reply.cut_at])
+        with suppress(ConnectionError):  # the client has given up
+            self.end_headers()
+            self.wfile.write(body[: reply.cut_at])
 
     def log_message(self, *args):
         pass

@@ -8,7 +8,7 @@ from email.utils import formatdate
 import pytest
 
 from cachectl.errors import BadInput, UsageError
-from cachectl.sources import http
+from cachectl.sources import addresses, http
 from tests.fleet.servers import SIGNATURE, TOKEN, Reply, Server, redirect
 
 DATA = b"kernels" * 1000
@@ -184,7 +184,7 @@ def test_errors_quote_no_password_or_signature(fetch):
     ],
 )
 def test_addresses_are_shown_without_secrets(address, expected):
-    assert http.shown(address) == expected
+    assert addresses.shown(address) == expected
 
 
 def test_a_malformed_token_is_not_repeated(monkeypatch):

@@ -5,15 +5,15 @@ import pytest
 from cachectl.errors import BadInput, UsageError
 from cachectl.sources import github as github_source
 from cachectl.sources import gitlab as gitlab_source
-from cachectl.sources.artifacts import Wanted
+from cachectl.sources.addresses import Wanted
 from cachectl.sources.http import NotFound, Refused
 from tests.fleet.servers import TOKEN, Reply
 
 
 def fetcher(source, default_place, default_name, path):
     def fetch(place=default_place, name=default_name, **wanted):
-        download = source.fetch(place, Wanted(name, **wanted), str(path), print)
-        return path.read_bytes(), download.origin
+        origin = source.fetch(place, Wanted(name, **wanted), str(path), print)
+        return path.read_bytes(), origin
 
     return fetch
 
@@ -119,7 +119,7 @@ def test_gitlab_job_token_downloads_by_branch(gitlab, storage, from_gitlab, job_
     monkeypatch.setenv("CI_DEFAULT_BRANCH", "release/1")
     data, origin = from_gitlab("")
     assert data == b"cache"
-    assert "pipeline of release/1 (set GITLAB_TOKEN to see its number and commit)" in origin
+    assert "pipeline on release/1 (set GITLAB_TOKEN to see its number and commit)" in origin
     assert not storage.requests[0].has_token
 
 

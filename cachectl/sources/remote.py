@@ -1,0 +1,197 @@
+"""A remote as a state. `docs/remotes.md` describes its files.
+
+Each push adds one pack, and then the manifest that lists it, under a name of its own. No file ever
+changes, so writers need no lock, and readers agree on each entry's version from the manifests alone.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
+from cachectl.errors import BadInput, UsageError
+from cachectl.filesystem import unique_name
+from cachectl.sources.addresses import REMOTE_MARKER
+from cachectl.sources.elf import Needs, needs_from_json, needs_of
+from cachectl.sources.http import NotFound, Say
+from cachectl.sources.storage import Storage
+from cachectl.store import arrow
+from cachectl.store.bundle import Bundle, by_digest
+from cachectl.store.bundle_writer import write_bundle, write_listing
+from cachectl.store.state import State, coded, preference
+
+VERSION = 1
+_MANIFESTS, _PACKS = "manifests", "packs"
+_PARALLEL_READS = 16
+
+Slot = tuple[str, str | None]
+
+
+def slot(entry: Entry) -> Slot:
+    """A remote has a tuning for each GPU model. Compiled code is the same on all that share its key."""
+    return entry.id, entry.gpu if entry.kind in TUNING_KINDS else None
+
+
+def side(entry: Entry) -> Slot | None:
+    """What a FlagGems winner shares with its timings."""
+    return (entry.links[0], entry.gpu) if entry.family == "flaggems" and entry.links else None
+
+
+class _Version(NamedTuple):
+    entry: Entry
+    pack: str
+    revision: int  # how many versions it was pushed to replace, one after the other
+    needs: Any  # kept in the manifest, so that what cannot work here need not travel
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        return -self.revision, preference(self.entry), self.pack
+
+
+class Remote(State):
+    def __init__(self, storage: Storage, say: Say, *, may_be_new: bool = False) -> None:
+        self.name, self._storage, self._say = storage.name, storage, say
+        self.unreadable: list[tuple[str, str]] = []
+        names = storage.sizes().keys()
+        versions = {name.removeprefix(REMOTE_MARKER) for name in names if name.startswith(REMOTE_MARKER)}
+        if newer := sorted(versions - {str(VERSION)}):
+            raise BadInput(
+                f"{self.name} has remote format {newer[-1]}, and this release reads {VERSION}; upgrade cachectl"
+            )
+        self._is_new = not versions
+        if self._is_new and not may_be_new:
+            raise NotFound(f"{self.name} is no remote; check the address, or `cachectl push` to it first")
+        if self._is_new and any(n not in (_MANIFESTS, _PACKS, "lost+found") and n[0] != "." for n in names):
+            raise UsageError(f"{self.name} holds other files and is no remote; push to a new directory in it")
+
+    @classmethod
+    def at(cls, url: str | os.PathLike[str], say: Say, *, may_be_new: bool = False) -> Remote:
+        storage = Storage(os.fspath(url))
+        if storage.is_file():
+            raise UsageError(
+                f"{storage.name} is a file, and a remote is a directory; see `export` and `seed`"
+            )
+        return cls(storage, say, may_be_new=may_be_new)
+
+    def entries(self) -> list[Entry]:
+        return [version.entry for version in self._current.values()]
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
+        by_pack: dict[str, list[Entry]] = {}
+        for entry in entries:
+            by_pack.setdefault(self._current[slot(entry)].pack, []).append(entry)
+        for pack, own in by_pack.items():
+            name, wanted = f"{_PACKS}/{pack}", by_digest(own)
+            advice = "delete that file, and push its entries again"
+            try:
+                yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(
+                    wanted
+                )
+            except BadInput as error:
+                raise BadInput(f"{str(error).rpartition(';')[0]}; if that lasts, {advice}") from None
+            if wanted:
+                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {advice}")
+
+    def needs(self, entry: Entry) -> list[Needs]:
+        return needs_from_json(self._current[slot(entry)].needs)
+
+    @cached_property
+    def _current(self) -> dict[Slot, _Version]:
+        # Manifests are listed first: the pack of each is then certain to be there already.
+        manifests = [
+            name for name, size in self._storage.sizes(_MANIFESTS).items() if size and _is_ours(name)
+        ]
+        packs = self._storage.sizes(_PACKS)
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
+            versions = [version for manifest in listed for version in manifest]
+        for _, problem in sorted(self.unreadable):
+            self._say(problem)
+        return _settle(versions)
+
+    def _listed_in(self, name: str, has_pack: bool) -> list[_Version]:
+        """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
+        path = f"{self.name}/{_MANIFESTS}/{name}"
+        problem = f"{path} has lost its pack"
+        if has_pack:
+            data = self._storage.read(f"{_MANIFESTS}/{name}")
+            try:
+                entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
+                return [
+                    _version(entry._replace(path=f"{self.name}/{_PACKS}/{name}"), name) for entry in entries
+                ]
+            except BadInput as error:
+                problem = str(error).rpartition(";")[0]
+        self.unreadable.append((path, f"{problem}, so it is left out; push its entries again, and delete it"))
+        return []
+
+    def publish(self, contents: Iterable[tuple[Entry, Files]]) -> list[Entry]:
+        """Add these entries in place of the versions seen here. Returns those that were sent."""
+        listed: list[Entry] = []
+
+        def noted() -> Iterator[tuple[Entry, Files]]:
+            for entry, files in contents:
+                old = self._current.get(slot(entry))
+                extra = {"revision": old and old.revision + 1, "needs": needs_of(files)}
+                facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
+                listed.append(coded(entry, files)._replace(facts=facts or None))
+                yield entry, files
+
+        name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
+        with tempfile.TemporaryDirectory(prefix="cachectl-") as directory:
+            pack, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
+            write_bundle(pack, noted())
+            write_listing(manifest, listed)
+            if self._is_new:
+                self._storage.publish(f"{REMOTE_MARKER}{VERSION}", os.devnull)
+            if listed:
+                self._storage.publish(f"{_PACKS}/{name}", pack)
+                self._storage.publish(f"{_MANIFESTS}/{name}", manifest)
+        return listed
+
+
+def _is_ours(name: str) -> bool:
+    return re.fullmatch(r"\w[\w-]*\.parquet", name) is not None
+
+
+def _version(entry: Entry, pack: str) -> _Version:
+    facts = dict(entry.facts or {})
+    revision, needs = facts.pop("revision", 0), facts.pop("needs", ())
+    return _Version(
+        entry._replace(facts=facts or None), pack, revision if isinstance(revision, int) else 0, needs
+    )
+
+
+def _settle(versions: list[_Version]) -> dict[Slot, _Version]:
+    """The current version of each entry, whatever the order of the pushes."""
+    # A copy that lost the record of its GPU would otherwise pass for a tuning that suits any.
+    attributed = {(v.entry.id, v.entry.digest) for v in versions if slot(v.entry)[1]}
+    ranked = sorted(
+        (v for v in versions if v.entry.gpu or (v.entry.id, v.entry.digest) not in attributed),
+        key=lambda version: version.rank,
+    )
+    current: dict[Slot, _Version] = {}
+    winners: dict[Slot | None, _Version] = {}
+    beaten = set()
+    for version in (v for v in ranked if v.entry.kind not in EVIDENCE_KINDS):
+        winner = current.setdefault(slot(version.entry), version)
+        if side(version.entry):
+            winners[side(version.entry)] = winner
+            if winner.entry.config != version.entry.config:
+                beaten.add((side(version.entry), version.pack))
+
+    def came_apart(timings: _Version) -> bool:
+        winner = winners.get(side(timings.entry))
+        return winner is not None and winner.pack != timings.pack
+
+    for version in sorted((v for v in ranked if v.entry.kind in EVIDENCE_KINDS), key=came_apart):
+        if (side(version.entry), version.pack) not in beaten:
+            current.setdefault(slot(version.entry), version)
+    return current
