@@ -1,0 +1,181 @@
+"""Compile-once for tilelang: which entries a compile or a tuning leaves, and how they travel."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Any
+
+import tilelang.cache
+from tilelang.autotuner.tuner import AutoTuneImpl
+
+from cachectl.entry import Entry
+from cachectl.errors import CachectlError
+from cachectl.hooks.adapters.tilelang import places
+from cachectl.hooks.distributed_protocol import Offer, build_once
+from cachectl.hooks.work import as_json
+from cachectl.locations import Locations
+from cachectl.store.bundle import Bundle
+from cachectl.store.executor import Executor
+from cachectl.store.export import export
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+
+_DEFAULTS = {"compile_once": False, "compile_group": None, "compile_root": 0, "compile_timeout": None}
+
+
+def compile_once(func: Any, build: Callable[[], Any], keywords: Mapping[str, Any]) -> Any:
+    attributes = getattr(func, "attrs", None) or {}
+    name = str(attributes["global_symbol"]) if "global_symbol" in attributes else "a kernel"
+    return _once(_Compile(name, build), {**_DEFAULTS, **keywords})
+
+
+def share_compiles(jitted: Any, keywords: Mapping[str, Any]) -> Any:
+    """Make each new specialisation of a `tilelang.jit` function, and each tuning of it, one round."""
+
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        build = partial(type(jitted).compile, jitted, *args, **kwargs)
+        return _once(_Compile(_name_of(jitted), build), vars(jitted))
+
+    vars(jitted).update(_DEFAULTS, **keywords, compile=compile)
+    # tilelang runs the user's function before it compiles, and the other ranks wait for that too.
+    for owner, step in ((jitted, "_infer_jit_mode"), (jitted.func, "parse_args")):
+        if hasattr(owner, step):
+            setattr(owner, step, partial(_sharing_failure, jitted, getattr(owner, step)))
+    _share_tunings()
+    return jitted
+
+
+def _sharing_failure(jitted: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return step(*args, **kwargs)
+    except Exception as error:
+        return _once(_Compile(_name_of(jitted), partial(_raise, error)), vars(jitted))
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+@cache
+def _share_tunings() -> None:
+    """`tilelang.autotune` comes later and from outside, so its class is patched. Other tuners are left alone."""
+    stock = AutoTuneImpl.get_tunner
+
+    @wraps(stock)
+    def get_tunner(tuned: Any) -> Any:
+        tuner = stock(tuned)
+        if "compile_once" in vars(tuned.jit_impl):
+            work = _Tuning(_name_of(tuned.jit_impl), tuner)
+            tuner.run = lambda: _once(work, vars(tuned.jit_impl) | vars(tuned))
+        return tuner
+
+    AutoTuneImpl.get_tunner = get_tunner
+
+
+def _once(work: _Compile | _Tuning, keywords: Mapping[str, Any]) -> Any:
+    if not keywords["compile_once"]:
+        return work.build(None)
+    return build_once(work, keywords["compile_group"], keywords["compile_root"], keywords["compile_timeout"])
+
+
+def _name_of(jitted: Any) -> str:
+    return getattr(jitted.func, "__name__", "a kernel")
+
+
+class _Entries:
+    """An offer names one entry by its key, and its winner if it is a tuning."""
+
+    name: str
+
+    def lacks(self, offer: Offer) -> bool:
+        here = _find(offer["key"])
+        return here is None or here.config != offer["config"]
+
+    def pack(self, offer: Offer) -> bytes:
+        live = _live()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = os.path.join(scratch, "bundle.parquet")
+            entry = live.find("tilelang", offer["key"])
+            if entry is None or not export(live, [entry], path).entries:
+                raise CachectlError("its cache entry is gone or damaged")
+            return Path(path).read_bytes()
+
+    def unpack(self, bundle: bytes) -> None:
+        live = _live()
+        with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
+            file.write(bundle)
+            file.flush()
+            plan = Plan("import", f"compile_once {self.name}", Bundle(file.name))
+            assert plan.source
+            for entry in plan.source.entries():
+                here = live.find("tilelang", entry.key)
+                if here is None or not live.cache_of(here).writable:
+                    plan.add.append(entry)
+                elif here.state != "ok" or here.config != entry.config:  # all ranks must use one winner
+                    plan.replace.append((live.with_digests([here])[0], entry))
+            outcome = Executor(live.locations, wait_for_user=False).apply(plan)
+        for path, cause in outcome.failed:
+            raise CachectlError(f"{path}: {cause}")
+
+
+class _Compile(_Entries):
+    def __init__(self, name: str, build: Callable[[], Any]) -> None:
+        self.name, self._build = name, build
+
+    def build(self, offer: Offer | None) -> Any:
+        return self._build()
+
+    def offer(self, kernel: Any) -> Offer:
+        return _kernel_offer(kernel)
+
+
+class _Tuning(_Entries):
+    def __init__(self, name: str, tuner: Any) -> None:
+        self.name, self._tuner, self._run = name, tuner, tuner.run
+        self._key: str | None = None
+
+    def build(self, offer: Offer | None) -> Any:
+        tuner, make_key = self._tuner, self._tuner.generate_cache_key
+
+        def generate_cache_key(*args: Any) -> Any:
+            self._key = make_key(*args)
+            return self._key
+
+        tuner.generate_cache_key = generate_cache_key
+        if offer and offer.get("winner"):
+            tuner.configs = partial(_only, offer["winner"], tuner.configs)
+        return self._run()
+
+    def offer(self, result: Any) -> Offer:
+        entry = self._key and _find(places("autotuner", self._key)[0].key)
+        if entry and entry.config == as_json(result.config):
+            return {"key": entry.key, "config": entry.config}
+        # tilelang stores no tuning that has a `ref_prog`, so the winner's kernel goes, and its config.
+        return _kernel_offer(result.kernel) | {"winner": result.config and repr(result.config)}
+
+
+def _only(winner: str, configs: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+    candidates = configs(*args, **kwargs) if callable(configs) else configs
+    return [config for config in candidates if repr(dict(config)) == winner][:1] or candidates
+
+
+def _kernel_offer(kernel: Any) -> Offer:
+    for backend in tilelang.cache._dispatch_map.values():
+        for key, known in list(backend._memory_cache.items()):
+            if known is kernel and (entry := _find(places("kernels", key)[0].key)):
+                return {"key": entry.key, "config": None}
+    raise CachectlError("tilelang did not save it; is its disk cache off, or read-only?")
+
+
+def _live() -> Live:
+    caches = tuple(place.cache for place in places("kernels", ""))
+    return Live(Locations(caches, Locations.resolve().store), use_index=False)
+
+
+def _find(key: str) -> Entry | None:
+    entry = _live().find("tilelang", key)
+    return entry if entry and entry.state == "ok" else None

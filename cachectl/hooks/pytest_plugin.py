@@ -1,0 +1,160 @@
+"""Warm-up and validation inside pytest: `pytest -p cachectl.hooks.pytest_plugin`.
+
+It does nothing unless a variable, such as `TILEOPS_WARMUP_MODE` or `CACHECTL_MODE`, names a mode.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+
+from cachectl import hooks
+from cachectl.errors import CachectlError
+from cachectl.hooks.benchmark_gpus import spread_over_gpus
+from cachectl.hooks.settings import Settings
+from cachectl.warmup import progress
+
+_MODES = pytest.StashKey[frozenset[str]]()
+_TILEOPS_CLASSES = ["benchmarks.benchmark_base.BenchmarkBase", "tileops.ops.op_base.Op"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        "cachectl_benchmark_class",
+        "Class whose profile(functor, ...) skips baselines during a warm-up; empty for none",
+        default=_TILEOPS_CLASSES[0],
+    )
+    parser.addini(
+        "cachectl_op_class", "Class of the functors that are not baselines", default=_TILEOPS_CLASSES[1]
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _install_hooks(early_config)  # a conftest may compile kernels already
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _install_hooks(config)  # if it was a conftest that named this plugin
+    if config.stash[_MODES] & {"warmup", "validate"}:
+        config.pluginmanager.register(_Warming(config))
+    if path := os.environ.pop(progress.VARIABLE, None):  # popped, so that only the controller counts
+        config.pluginmanager.register(_Counter(path))
+
+
+def _install_hooks(config: pytest.Config) -> None:
+    if _MODES in config.stash:
+        return
+    try:
+        asked = Settings.read()  # with no variable at all, its mode is `track`
+        wanted = os.environ.get("CACHECTL_MODE") or asked.modes != {"track"} or asked.problems
+        if wanted and asked.modes != hooks.installed_modes():
+            config.add_cleanup(hooks.install())
+    except CachectlError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.stash[_MODES] = hooks.installed_modes()
+
+
+class _Warming:
+    """Keeps the GPU free for kernels that need tuning."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._patches = pytest.MonkeyPatch()
+        config.add_cleanup(self._patches.undo)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        spread_over_gpus(specs)
+
+    def pytest_collection_finish(self) -> None:
+        self._skip_baselines()
+        # With the frameworks' objects set aside, collecting after each test takes milliseconds.
+        gc.collect()
+        gc.freeze()
+        self._config.add_cleanup(gc.unfreeze)
+
+    def pytest_runtest_logfinish(self) -> None:
+        if self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
+            return
+        # pytest keeps a failure's traceback for the debugger, and with it the tensors that caused it.
+        for name in ("last_exc", "last_value", "last_traceback", "last_type"):
+            vars(sys).pop(name, None)
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            try:
+                torch.cuda.empty_cache()
+            except RuntimeError as error:  # a test broke the CUDA context, and has been reported
+                print(f"cachectl: could not release GPU memory: {error}".splitlines()[0], file=sys.stderr)
+
+    def _skip_baselines(self) -> None:
+        names = [self._config.getini(name) for name in ("cachectl_benchmark_class", "cachectl_op_class")]
+        if not all(names) or (names == _TILEOPS_CLASSES and not _importable("tileops")):
+            return
+        try:
+            benchmark_class, op_class = map(pkgutil.resolve_name, names)
+            method = inspect.getattr_static(benchmark_class, "profile")
+        except Exception as error:
+            message = f"cachectl: baselines are profiled, since {' or '.join(names)} is unusable: {error}"
+            warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+            return
+        self._patches.setattr(benchmark_class, "profile", _only_for(op_class, method))
+
+
+def _importable(module: str) -> bool:
+    return module in sys.modules or find_spec(module) is not None
+
+
+def _only_for(op_class: type, method: Any) -> Any:
+    function = getattr(method, "__func__", method)
+    position = 0 if isinstance(method, staticmethod) else 1
+
+    @functools.wraps(function)
+    def profile(*args: Any, **kwargs: Any) -> Any:
+        functor = args[position] if len(args) > position else kwargs.get("functor")
+        return function(*args, **kwargs) if isinstance(functor, op_class) else {"latency_ms": 0.0}
+
+    return profile if function is method else type(method)(profile)
+
+
+class _Counter:
+    """Tells `cachectl warmup` how far the tests are."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._total = 0
+        self._done: set[str] = set()
+        self._failed: set[str] = set()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._total = len(session.items)
+        self._publish()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._total = len(ids)
+        self._publish()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+        if report.failed or report.when == "teardown":  # a test that kills its worker has no teardown
+            self._done.add(report.nodeid)
+            self._publish()
+
+    def _publish(self) -> None:
+        progress.publish(self._path, progress.Tests(self._total, len(self._done), len(self._failed)))

@@ -1,0 +1,111 @@
+"""Runs one phase's process, and stops it cleanly when the warm-up is interrupted."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from cachectl.errors import CachectlError
+
+_TICK_SECONDS = 0.5
+_GRACE_SECONDS = 20
+
+
+def run_child(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    on_tick: Callable[[], object],
+    on_line: Callable[[str], None] | None,
+) -> int:
+    """Returns the exit code as a shell would. Without `on_line`, the child writes to our own streams."""
+    pipe, merged = (subprocess.PIPE, subprocess.STDOUT) if on_line else (None, None)
+    with _terminate_as_interrupt():
+        try:
+            child = subprocess.Popen(command, env=environment, stdout=pipe, stderr=merged)
+        except OSError as error:
+            raise CachectlError(f"cannot run {command[0]}: {error.strerror}; check the command") from None
+        with child, selectors.DefaultSelector() as selector:
+            output = _Output(child, selector, on_line)
+            try:
+                while not output.follow(_TICK_SECONDS):
+                    on_tick()
+            except BaseException:
+                _stop(child, output)
+                raise
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _stop(child: subprocess.Popen[bytes], output: _Output) -> None:
+    output.mute()
+    try:
+        # Ctrl-C reaches the child as well, and a second one would cut its clean-up short.
+        if not output.follow(1):
+            child.send_signal(signal.SIGINT)
+            output.follow(_GRACE_SECONDS)
+    finally:
+        child.kill()
+
+
+class _Output:
+    """Hands the child's output on in whole lines."""
+
+    def __init__(
+        self,
+        child: subprocess.Popen[bytes],
+        selector: selectors.BaseSelector,
+        on_line: Callable[[str], None] | None,
+    ) -> None:
+        self._child, self._selector, self._on_line = child, selector, on_line
+        self._rest = b""
+        if child.stdout:
+            selector.register(child.stdout, selectors.EVENT_READ)
+
+    def mute(self) -> None:
+        self._on_line = None
+
+    def follow(self, seconds: float) -> bool:
+        """Whether the child ended in that time. A daemon that it left holding the pipe is not waited for."""
+        deadline = time.monotonic() + seconds
+        while self._child.poll() is None:
+            if time.monotonic() > deadline:
+                return False
+            self._read(0.05)
+        deadline = time.monotonic() + _TICK_SECONDS
+        while self._read(0) and time.monotonic() < deadline:
+            pass
+        self._emit([self._rest] if self._rest else [])
+        return True
+
+    def _read(self, seconds: float) -> bool:
+        for key, _ in self._selector.select(seconds):
+            if data := os.read(key.fd, 1 << 16):
+                *lines, self._rest = (self._rest + data).split(b"\n")
+                self._emit(lines)
+                return True
+            self._selector.unregister(key.fileobj)
+        return False
+
+    def _emit(self, lines: list[bytes]) -> None:
+        for line in lines:
+            if self._on_line:
+                self._on_line(line.decode(errors="replace"))
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """CI services and schedulers cancel with SIGTERM, which would leave the workers running."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        with suppress(TypeError):  # None: the handler was not set from Python
+            signal.signal(signal.SIGTERM, before)

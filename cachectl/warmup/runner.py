@@ -1,0 +1,177 @@
+"""The warm-up: a parallel phase that compiles and tunes, then a serial one that measures the tunings again.
+
+    outcome = warm_up(Store("cache"), ["benchmarks"], workers=8, output="kernel-cache.parquet")
+
+Each phase is a fresh process under the hooks. The caches hold all the state, so running it again resumes.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cachectl.api import Store
+from cachectl.errors import UsageError
+from cachectl.store import runs
+from cachectl.store.export import Export
+from cachectl.store.run_ids import new_run_id
+from cachectl.warmup import progress, suite
+from cachectl.warmup.child import run_child
+from cachectl.warmup.machine import usable_cores
+from cachectl.warmup.slots import create_slots
+
+DEFAULT_WORKERS = 16
+DEFAULT_THREADS = 64
+# A test that fails, or runs out of memory, has still compiled its kernel.
+_PYTEST_SUCCESS = (0, 1)
+
+
+class Phase(NamedTuple):
+    """A phase as it stands, or as it ended."""
+
+    mode: str  # "warmup" or "validate"
+    workers: int | None  # None for a command, which starts its own
+    seconds: float = 0
+    compiles: int = 0
+    tunes: int = 0
+    validated: int = 0
+    tests: progress.Tests | None = None
+    exit_code: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"tests": self.tests and self.tests._asdict()}
+
+
+@dataclass
+class Outcome:
+    files: list[str]
+    report: dict[str, Any]  # as `cachectl report` has it, over both phases
+    phases: list[Phase] = field(default_factory=list)
+    bundle: Export | None = None
+    exit_code: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return self.report | {
+            "files": self.files,
+            "phases": [phase.to_json() for phase in self.phases],
+            "bundle": self.bundle and self.bundle.to_json(),
+            "exit_code": self.exit_code,
+        }
+
+
+def warm_up(
+    store: Store,
+    paths: Sequence[str | os.PathLike[str]] = (),
+    arguments: Sequence[str] = (),
+    *,
+    shard: int = 0,
+    total_shards: int = 1,
+    workers: int | None = None,
+    max_workers: int | None = None,
+    validate: bool = True,
+    revalidate: bool = False,
+    output: str | os.PathLike[str] | None = None,
+    on_progress: Callable[[Phase], None] = lambda phase: None,
+    on_line: Callable[[str], None] | None = None,
+) -> Outcome:
+    """`arguments` go to pytest; without `paths` they are the command to run instead of it.
+
+    `on_progress` is called as a phase starts, about twice a second, and as it ends. `on_line` takes the
+    children's output, which otherwise goes to this process's streams.
+    """
+    _check(paths, arguments, (shard, total_shards) != (0, 1) or workers is not None, validate, revalidate)
+    if output is not None:
+        _check_writable(os.fspath(output))
+    cores = usable_cores()
+    files = suite.shard_files(paths, shard, total_shards) if paths else []
+    run = _Run(store, on_progress, on_line)
+    outcome = Outcome(files, run.report())
+    workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
+        {"validate": 1} if validate else {}
+    )
+    with tempfile.TemporaryDirectory(prefix="cachectl-warmup-") as scratch:
+        variables = create_slots(os.path.join(scratch, "slots"), cores) | {
+            "CACHECTL_MAX_WORKERS": str(min(max_workers or _threads_from_environment(), cores)),
+            "CACHECTL_VALIDATE": "all" if revalidate else "pending",
+        }
+        for mode, count in workers_by_mode.items() if files or not paths else ():
+            command = suite.pytest_command(files, count, arguments) if paths else arguments
+            counter = {progress.VARIABLE: os.path.join(scratch, mode)}
+            phase = run.perform(Phase(mode, count if paths else None), command, variables | counter)
+            outcome.phases.append(phase)
+            if phase.exit_code and not (paths and phase.exit_code in _PYTEST_SUCCESS):
+                outcome.exit_code = phase.exit_code
+                break
+    outcome.report = run.report()
+    if output is not None and not outcome.exit_code:
+        outcome.bundle = store.export(output)
+    return outcome
+
+
+def _check(
+    paths: Sequence[Any], arguments: Sequence[str], for_pytest: bool, validate: bool, again: bool
+) -> None:
+    if not paths and (not arguments or arguments[0].startswith("-")):
+        raise UsageError("say what to warm up: `cachectl warmup PATH...`, or `cachectl warmup -- COMMAND`")
+    if not paths and for_pytest:
+        raise UsageError("-n, --shard and --total-shards divide pytest's files; leave them out for a command")
+    if again and not validate:
+        raise UsageError("--revalidate and --no-validate exclude each other; choose one")
+
+
+def _check_writable(output: str) -> None:
+    """Before the work, which may take hours."""
+    existing = os.path.dirname(os.path.realpath(output))
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if os.path.isdir(output) or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
+        raise UsageError(f"cannot write the bundle to {output}; give -o a file in a writable directory")
+
+
+def _threads_from_environment() -> int:
+    for name in ("CACHECTL_MAX_WORKERS", "TILEOPS_WARMUP_MAX_WORKERS"):
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal() or not int(text):
+                raise UsageError(f"{name} is {text!r}; set it to a number of threads, 1 or more")
+            return int(text)
+    return DEFAULT_THREADS
+
+
+class _Run:
+    """Both phases log to one run, so that `cachectl report` and `--used-by last` cover the whole warm-up."""
+
+    def __init__(
+        self, store: Store, on_progress: Callable[[Phase], None], on_line: Callable[[str], None] | None
+    ) -> None:
+        self._locations, self._on_progress, self._on_line = store.locations, on_progress, on_line
+        self._id = new_run_id()
+        self._counted = progress.LogCounter(self._locations.store, self._id)
+
+    def report(self) -> dict[str, Any]:
+        return runs.summarise(self._id, runs.read_events(runs.log_files(self._locations.store, self._id)))
+
+    def perform(self, phase: Phase, command: Sequence[str], variables: dict[str, str]) -> Phase:
+        started, before = time.monotonic(), self._counted.events()
+
+        def publish(exit_code: int | None = None) -> Phase:
+            seen = self._counted.events() - before
+            now = phase._replace(
+                seconds=round(time.monotonic() - started, 2),
+                compiles=seen["compiled"],
+                tunes=seen["tuned"],
+                validated=seen["validated"],
+                tests=progress.read(variables[progress.VARIABLE]),
+                exit_code=exit_code,
+            )
+            self._on_progress(now)
+            return now
+
+        publish()
+        environment = runs.child_environment(self._locations, phase.mode, self._id) | variables
+        # A job that checks its caches with this set must still be able to fill them.
+        environment.pop("CACHECTL_STRICT", None)
+        return publish(run_child(command, environment, publish, self._on_line))
