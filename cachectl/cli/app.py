@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from cachectl import __version__
-from cachectl.cli import changing, comparing, history, listing, maintenance, seeding
+from cachectl.cli import changing, comparing, fleet, history, listing, maintenance, running, seeding, warming
 from cachectl.cli.options import as_command
 
 COMMANDS = (
@@ -27,6 +27,11 @@ COMMANDS = (
     maintenance.prune,
     maintenance.verify,
     maintenance.lock,
+    running.run,
+    running.report,
+    warming.warmup,
+    fleet.push,
+    fleet.pull,
 )
 
 

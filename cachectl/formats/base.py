@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files
@@ -130,6 +130,10 @@ class Format(ABC):
 
     def stamp(self, entry: Entry) -> str | None:
         """The entry's `stamp` as it is now, or None if only reading it can tell."""
+        return None
+
+    def commit_mark(self, names: Collection[str]) -> str | None:
+        """The file that must come last, where the framework fills a directory file by file."""
         return None
 
     def publication(self, path: Any, files: Files) -> str | None:

@@ -60,10 +60,6 @@ class DirectoryFormat(Format):
         """The reverse of `portable`, for an entry that will lie at `path`."""
         return files
 
-    def commit_mark(self, names: Collection[str]) -> str | None:
-        """The file that must come last, where the framework fills a directory file by file."""
-        return None
-
     @abstractmethod
     def anchor(self, names: Collection[str]) -> str | None:
         """The metadata file, which is written anew whenever the framework rebuilds the entry."""

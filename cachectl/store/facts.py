@@ -87,8 +87,10 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
 
     Builds are not reproducible, so they are tied to this one publication: a rebuild is not damage.
     """
-    publication = FORMATS[entry.family].publication(path, files)
-    sums = {name: file.sha256[:_CHECKSUM_DIGITS] for name, file in files.items()}
+    adapter = FORMATS[entry.family]
+    publication = adapter.publication(path, files)
+    mark = adapter.commit_mark(files)  # only a list of the others, which may be shortened
+    sums = {name: file.sha256[:_CHECKSUM_DIGITS] for name, file in files.items() if name != mark}
     return None if publication is None else (f"{entry.id[:32]}/{publication}", sums)
 
 
