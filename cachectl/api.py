@@ -341,7 +341,7 @@ class Store:
                     self.notify(warning)
         if repair:
             result.repair = self.change(
-                lambda live, _: verify.plan_repair(live, result.problems), dry_run, verify.let_writers_finish
+                lambda live, _: verify.plan_repair(live, result.problems), dry_run, None
             )
         return result
 

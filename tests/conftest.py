@@ -5,9 +5,18 @@ import subprocess
 import pytest
 
 from cachectl import Store
+from cachectl.formats import publishing
 from tests.support import FIXTURES
 
 _OUR_VARIABLES = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_", "XDG_", "GITHUB_", "CI_")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-step", action="store_true", help="Crash each command at every write, not at a sample."
+    )
+
+    parser.addoption("--stress-seconds", type=float, default=15, help="How long the stress test runs.")
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +27,12 @@ def private_home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))
     return home
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_compilers(monkeypatch):
+    """Tests that change a cache beside a running compiler set this back."""
+    monkeypatch.setattr(publishing, "QUIET_NS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -68,5 +68,6 @@ def build() -> Any:
     app.callback()(_cachectl)
     for function in COMMANDS:
         settings = getattr(function, "context_settings", None)
-        app.command(function.__name__.rstrip("_"), context_settings=settings)(as_command(function))
+        cls = getattr(function, "command_class", None)
+        app.command(function.__name__.rstrip("_"), cls=cls, context_settings=settings)(as_command(function))
     return typer.main.get_command(app)

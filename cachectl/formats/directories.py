@@ -46,6 +46,10 @@ class DirectoryFormat(Format):
     def loose_files(self, key: str) -> list[str] | None:
         """For an entry that is not a directory: its file, then any companions."""
 
+    @abstractmethod
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        """Whether the framework writes such an entry file by file, rather than renaming it into place."""
+
     def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
         """Sort a hash-named directory that is no entry."""
         (scan.unknown if folder.stats or folder.links or folder.foreign else scan.leftovers).append(
@@ -201,7 +205,10 @@ class DirectoryFormat(Format):
 
     def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
         path = os.path.join(cache.path, entry.key)
-        return publishing.stage(self.localised(entry, files, path), workspace)
+        staged = publishing.stage(self.localised(entry, files, path), workspace)
+        if self.is_filled_in_place(entry):  # or it would look as if a compiler had just been at work
+            os.utime(staged, (entry.created or 0, entry.created or 0))
+        return staged
 
     def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
         return publishing.Publisher(self, cache).commit(changes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from cachectl.locations import Cache
 if TYPE_CHECKING:
     from cachectl.formats.directories import DirectoryFormat
 
+QUIET_NS = 2_000_000_000
 _OCCUPIED = "something unknown lies in its place"
 
 
@@ -43,8 +45,12 @@ class Publisher:
     def __init__(self, adapter: DirectoryFormat, cache: Cache) -> None:
         self._adapter, self._cache = adapter, cache
         self._safe_parents = {cache.path}
+        self._last_written: dict[str, int | None] = {}
 
     def commit(self, changes: Sequence[Change]) -> Iterator[Result]:
+        self._let_writers_finish(
+            [old for old, _, _ in changes if old and self._adapter.is_filled_in_place(old)]
+        )
         for change in changes:
             try:
                 self._apply(change)
@@ -54,6 +60,15 @@ class Publisher:
                 yield Result(change, error=error)
             else:
                 yield Result(change)
+
+    def _let_writers_finish(self, entries: list[Entry]) -> None:
+        """A compiler may still be filling a directory that has just changed, even over a whole entry.
+
+        Taking it away would fail that job, so it has to stay quiet for a moment, or else it stays.
+        """
+        self._last_written = {entry.path: _modified(entry.path) for entry in entries}
+        newest = max(filter(None, self._last_written.values()), default=0)
+        time.sleep(min(max(0, newest + QUIET_NS - time.time_ns()), QUIET_NS) / 1e9)
 
     def _apply(self, change: Change) -> None:
         old, new, staged = change
@@ -83,6 +98,8 @@ class Publisher:
 
     def _require_removable(self, old: Entry, directory: str) -> None:
         if old.stamp and self._adapter.stamp(old) != old.stamp:
+            raise _Skip(CHANGED)
+        if old.path in self._last_written and _modified(old.path) != self._last_written[old.path]:
             raise _Skip(CHANGED)
         # Renaming someone else's directory could succeed, and leave files that nobody here can delete.
         if not os.access(directory, os.W_OK | os.X_OK, effective_ids=True):
@@ -145,6 +162,12 @@ class Publisher:
         elif len(names) == 1:
             with suppress(OSError):  # the directory of the last Triton module
                 os.rmdir(directory)
+
+
+def _modified(path: str) -> int | None:
+    with suppress(OSError):
+        return os.lstat(path).st_mtime_ns
+    return None
 
 
 def _rename(source: str, target: str) -> None:

@@ -109,6 +109,9 @@ class Tilelang(DirectoryFormat):
             return next(iter(self.kinds_at(key)))
         return TUNING if _first(_TUNING_FILES, folder.stats) else KERNEL
 
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        return entry.key.count("/") < 2  # the layouts up to 0.1.8
+
     def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
         version = _version(key.partition("/")[0]) if "/" in key else None
         fields["producer"] = version and f"tilelang {version}"

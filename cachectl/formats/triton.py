@@ -69,6 +69,9 @@ class Triton(DirectoryFormat):
         lost_its_group = _ending(names, ".json") and _ending(names, _BINARY_SUFFIXES) and not folder.scratch
         return KERNEL if lost_its_group else None
 
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        return entry.kind == KERNEL
+
     def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
         if modules := [name for name in folder.stats if _MODULE.fullmatch(f"{key}/{name}")]:
             for name in modules:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cachectl.entry import Entry
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
-from cachectl.formats.base import SETTLE_NS
-from cachectl.store.live import Live, changed_at
+from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, State
 
@@ -81,9 +79,3 @@ def plan_repair(live: Live, problems: list[Problem]) -> Plan:
         else:
             plan.remove.append(entry)
     return plan
-
-
-def let_writers_finish(plan: Plan) -> None:
-    """Older releases fill an entry in place. One that is still growing after this fails the executor's recheck."""
-    stamps = [changed_at(entry.stamp) for entry in plan.remove if entry.stamp and entry.state == "incomplete"]
-    time.sleep(min(max(0, max(stamps, default=0) + SETTLE_NS - time.time_ns()), SETTLE_NS) / 1e9)
