@@ -114,8 +114,11 @@ def protected(original: Hook, hook: Hook) -> Hook:
 
 
 def instances(cls: type) -> list[Any]:
-    """Objects that the program made before the hooks came. Slow, so not for the usual start."""
-    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+    """Objects that the program made before the hooks came. Each refers to its class."""
+    classes = [cls]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 class ImportWatcher:

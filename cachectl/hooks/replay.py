@@ -117,20 +117,31 @@ class Pins:
         """The record, and the id of the entry it comes from."""
         if self._failure:
             raise self._failure.with_traceback(None)
-        name, work = (tuning.kernel_id, tuning.record_key), tuning.work
-        if name in self._records:
-            return self._records[name]
-        found = self._tunings.get(name, [])
-        if tuning.signature is not None:
-            found = found or self._tunings.get((work.kind, work.name, tuning.signature), [])
-        if not found:
-            raise Fallback("key_missing", f"{_shown(self._source)} has no {tuning.record_key} of {name[0]}")
-        # A state may hold the tuning for several GPUs, compilers and versions of the source.
-        gpu = work.gpu()
-        entry = max(
-            found, key=lambda e: (bool(gpu and gpu.is_called(e.gpu)), e.last_used or e.created or 0, e.id)
-        )
-        return {"kwargs": entry.config}, entry.id
+        name = (tuning.kernel_id, tuning.record_key)
+        record, stored = self._records.get(name), self._stored(tuning)
+        if record and stored and record[0] != {"kwargs": stored.config}:
+            session.warn(
+                "two winners",
+                f"{_shown(self._source)} has a record and a stored tuning of {tuning.work.label} that differ; "
+                "records come first",
+            )
+        if record:
+            return record
+        if stored:
+            return {"kwargs": stored.config}, stored.id
+        raise Fallback("key_missing", f"{_shown(self._source)} has no {tuning.record_key} of {name[0]}")
+
+    def _stored(self, tuning: Tuning) -> Entry | None:
+        """A state may hold the tuning for several GPUs, compilers and versions of the source."""
+        work, found = tuning.work, self._tunings.get((tuning.kernel_id, tuning.record_key), [])
+        if tuning.signature is not None:  # made without hooks
+            found = found + self._tunings.get((work.kind, work.name, tuning.signature), [])
+        gpu = work.gpu() if found else None
+
+        def preference(entry: Entry) -> tuple[bool, float, str]:
+            return bool(gpu and gpu.is_called(entry.gpu)), entry.last_used or entry.created or 0, entry.id
+
+        return max(found, key=preference, default=None)
 
 
 def _is_current_op(path: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from cachectl.builds import installed_build
 from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.filesystem import mount_of
 from cachectl.hooks import reasons, shelf
 from cachectl.hooks.patching import is_theirs
 from cachectl.hooks.session import StrictMiss, session, summary
@@ -65,9 +66,17 @@ def load_or_bypass(work: Work, load: Callable[[], T | None]) -> T | None:
     except Exception as error:
         if not is_theirs(error):
             raise
-        work.not_cacheable = f"the stored entry does not load here ({summary(error)})"
-        session.warn("unloadable", f"{work.label}: {work.not_cacheable}; `cachectl invalidate` removes it")
+        unloadable(work, summary(error))
         return None
+
+
+def unloadable(work: Work, problem: str) -> None:
+    work.not_cacheable = f"the stored entry does not load here ({problem})"
+    mount = mount_of(work.places[0].cache.path)
+    advice = "`cachectl invalidate` removes it"
+    if mount and "noexec" in mount.options:
+        advice = f"{mount.point} is mounted noexec, so put the cache elsewhere"
+    session.warn("unloadable", f"{work.label}: {work.not_cacheable}; {advice}")
 
 
 def made(work: Work, **facts: Any) -> None:

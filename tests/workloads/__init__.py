@@ -73,7 +73,7 @@ def environment(root, mode=None, env=None):
         "TRITON_CACHE_AUTOTUNING": "1",
         "CACHECTL_ROOT": root,
         "CACHECTL_MODE": mode,
-        "XDG_CACHE_HOME": root.parent / "xdg-cache",
+        "XDG_CACHE_HOME": os.environ.get("WORKLOAD_INDEX") or root.parent / "xdg-cache",
         "TMPDIR": scratch(root),
         **(env or {}),
     }

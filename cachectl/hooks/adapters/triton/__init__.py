@@ -25,7 +25,6 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
     patches.wrap(FileCacheManager, "put", _kernels("put"))
     patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
-    patches.wrap(Autotuner, "prune_configs", _tuner("prune_configs"))
     patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
 
 

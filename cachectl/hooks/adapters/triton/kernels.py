@@ -13,7 +13,7 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.builds import installed_build
 from cachectl.formats.base import join_values
-from cachectl.hooks import compiling, gpu
+from cachectl.hooks import compiling, gpu, tracking
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import UNWRITABLE, session
 from cachectl.hooks.work import Gpu, Place, Work, call_text, context, short_hash
@@ -58,7 +58,7 @@ def compile_kernel(
     if target is None or "compile" in getattr(getattr(src, "fn", None), "__dict__", {}):
         work.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
     if isinstance(src, ASTSource):
-        work.function, work.arguments = src.fn.__name__, _arguments(src, options or {})
+        work.function, work.arguments = src.fn.__name__, _arguments(src)
         source = {"source": short_hash(src.fn.cache_key), "variant": short_hash(src.attrs, options)}
         work.traits = lambda: compiler(target) | source
     if triton.knobs.compilation.always_compile:
@@ -66,12 +66,11 @@ def compile_kernel(
     return compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
 
 
-def _arguments(src: Any, options: dict[str, Any]) -> str:
+def _arguments(src: Any) -> str:
     types = join_values(str(kind) for kind in src.signature.values() if kind != "constexpr")
     names = src.fn.arg_names
     constants = {".".join([names[at[0]], *map(str, at[1:])]): value for at, value in src.constants.items()}
-    launch = {name: options[name] for name in ("num_warps", "num_stages") if name in options}
-    return ", ".join(filter(None, [types, call_text((), constants | launch)]))
+    return ", ".join(filter(None, [types, call_text((), constants)]))
 
 
 def build_module(original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -129,8 +128,10 @@ def open_directory(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> N
 
 
 def put(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
-    if request := _request("triton-module"):
-        request.before_compile("the cached module does not load here")
+    request = _request("triton-module")
+    if request and not request.building:  # Triton found the module, could not load it, and has built another
+        tracking.unloadable(request.work, "Triton could not import it")
+        raise compiling.Absent
     try:
         return original(manager, *args, **kwargs)
     except OSError as error:

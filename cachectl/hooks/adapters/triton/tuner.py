@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -23,7 +24,6 @@ from cachectl.hooks.tuner import Tuning, Winner, record_key
 from cachectl.hooks.work import Place, Work, as_json, short_hash, within
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
-_KEYWORDS = "_cachectl_keywords"
 
 
 def record_every_key(tuner: Any) -> None:
@@ -42,16 +42,9 @@ def record_every_key(tuner: Any) -> None:
     tuner.run = protected(type(tuner).run.__get__(tuner), record_and_run)
 
 
-def prune_configs(original: Hook, tuner: Any, kwargs: dict[str, Any]) -> Any:
-    """The only call before `check_disk_cache` that is given the keyword arguments."""
-    configs = original(tuner, kwargs)
-    vars(tuner)[_KEYWORDS] = kwargs
-    return configs
-
-
 def check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: Callable[[], None]) -> bool:
     require_file_cache()
-    job = _DiskTuning(tuner, key, configs, vars(tuner).pop(_KEYWORDS), sweep, original)
+    job = _DiskTuning(tuner, key, configs, sweep, original)
     winner = tuning.settle(job)
     tuner.cache[key] = winner.native
     vars(tuner).setdefault("configs_timings", {})
@@ -144,12 +137,16 @@ class ConfigTuning(Tuning):
 
 
 class _DiskTuning(ConfigTuning):
-    def __init__(
-        self, tuner: Any, key: Any, configs: Any, kwargs: Any, sweep: Hook, check_disk: Hook
-    ) -> None:
-        super().__init__("triton-autotune", tuner, key, tuple(tuner.nargs.values()), kwargs)
+    def __init__(self, tuner: Any, key: Any, configs: Any, sweep: Any, check_disk: Hook) -> None:
+        # `run` passes the launch's arguments on only in this closure.
+        cells = dict(zip(sweep.__code__.co_freevars, sweep.__closure__, strict=True))
+        super().__init__(
+            "triton-autotune", tuner, key, cells["args"].cell_contents, cells["kwargs"].cell_contents
+        )
         self._configs, self._sweep = configs, theirs(sweep)
-        self._check_disk = partial(check_disk, tuner, key, configs)
+        self._reader = copy.copy(tuner)  # what it loads must not reach other threads before it is settled
+        self._reader.cache = {}
+        self._check_disk = partial(check_disk, self._reader, key, configs)
         self.work.not_cacheable = _why_not_stored(key, configs)
         if not self.work.not_cacheable:
             try:
@@ -167,14 +164,14 @@ class _DiskTuning(ConfigTuning):
             self._check_disk(_stop)
         except compiling.Absent:
             return None
-        config = self.tuner.cache.pop(self.key)
-        return as_winner(config, self.tuner.configs_timings[config])
+        config, self.tuner.configs_timings = self._reader.cache[self.key], self._reader.configs_timings
+        return as_winner(config, self._reader.configs_timings[config])
 
     def sweep(self, store: bool) -> Winner:
         # Not `check_disk_cache`, which would serve a damaged file that a read-only cache cannot be rid of.
         self._sweep()
         self.timings = self.tuner.configs_timings
-        winner = as_winner(config := self.tuner.cache.pop(self.key), self.timings[config])
+        winner = as_winner(config := self.tuner.cache[self.key], self.timings[config])
         if winner.latency_ms is None or not store:
             winner = self.fastest()
         if store and self.work.places:

@@ -1,0 +1,28 @@
+import pytest
+
+from tests import workloads
+from tests.hooks.support import clone
+
+
+@pytest.fixture(autouse=True)
+def shared_index(tmp_path_factory, monkeypatch):
+    """Or every test would hash Triton's library again."""
+    monkeypatch.setenv("WORKLOAD_INDEX", str(tmp_path_factory.getbasetemp() / "index"))
+
+
+@pytest.fixture
+def empty(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture(scope="session")
+def _triton_run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("triton") / "root"
+    workloads.run(root, "triton", mode="record")
+    return root
+
+
+@pytest.fixture
+def warm(_triton_run, empty):
+    """A private root after one recording run of `scale` (128 won) and `fill`."""
+    return clone(_triton_run, empty)

@@ -1,0 +1,105 @@
+"""`cachectl run`, `cachectl report`, and the logs behind them."""
+
+import json
+import os
+import sys
+import time
+
+import pytest
+
+from cachectl import Store
+from cachectl.store import runs
+from tests import workloads
+from tests.hooks.support import report, tunings
+from tests.support import COMMAND, age, cachectl, spawn
+
+PYTHON = [sys.executable, "-c"]
+
+
+def under_run(root, *flags):
+    return [*COMMAND, "run", "--root", root, *flags, "--"]
+
+
+def test_run_exits_with_the_commands_code(empty):
+    assert "1 process" in cachectl("run", "--root", empty, "--", *PYTHON, "exit(7)", code=7).out
+
+
+def test_json_is_alone_on_stdout(empty):
+    out, err = spawn("run", "--root", empty, "--json", "--", *PYTHON, "print('noise')").communicate()
+    assert json.loads(out).keys() >= {"run", "hits", "compiles", "tunes", "fallbacks", "misses"}
+    assert err == "noise\n"
+
+
+@pytest.mark.parametrize("command", [["true"], [sys.executable, "-S", "-c", "pass"]])
+def test_strict_fails_when_no_process_was_hooked(empty, command, monkeypatch):
+    monkeypatch.setenv("CACHECTL_RUN", "same")
+    cachectl("run", "--root", empty, "--strict", "--", *PYTHON, "pass")
+    assert "no process was hooked" in cachectl("run", "--root", empty, "--strict", "--", *command, code=3).err
+    assert "no process was hooked" in cachectl("run", "--root", empty, "--", *command).err
+
+
+def test_bad_input_gets_one_line(empty):
+    assert "not a mode" in cachectl("run", "--root", empty, "--mode", "trak", "--", "true", code=2).err
+    assert "cannot run" in cachectl("run", "--root", empty, "--", "/no/such/program", code=1).err
+    assert "no hooked run" in cachectl("report", "--root", empty, code=1).err
+
+
+@pytest.mark.parametrize("name", ["../up", "..", "nightly 7/é"])
+def test_any_text_names_a_run(empty, monkeypatch, name):
+    monkeypatch.setenv("CACHECTL_RUN", name)
+    cachectl("run", "--root", empty, "--", *PYTHON, "pass")
+    assert cachectl("report", "--root", empty, "--json").json["run"] == name
+    assert [path.parent.parent for path in empty.rglob("*.jsonl")] == [empty / ".cachectl" / "runs"]
+
+
+def test_logs_are_found_by_age_and_prefix_and_survive_a_torn_line(empty, monkeypatch):
+    for name in ("old-1", "new-1"):
+        monkeypatch.setenv("CACHECTL_RUN", name)
+        cachectl("run", "--root", empty, "--", *PYTHON, "pass")
+    store = empty / ".cachectl"
+    (log,) = (store / "runs" / "old-1").iterdir()
+    log.write_text(log.read_text() + '{"event": "hit", "time": 1}\n{"event": "hit", "ti')
+    age(log.parent, 3600)
+    assert (report(empty)["run"], report(empty, "old")["hits"]) == ("new-1", 1)
+    assert "the latest are new-1, old-1" in cachectl("report", "--root", empty, "other", code=1).err
+    assert runs.older_than(str(store), time.time() - 60) == [str(log.parent)]
+    cachectl("prune", "--root", empty, "--history", "1m", "-y")
+    assert os.listdir(store / "runs") == ["new-1"]
+
+
+def test_a_newer_log_format_is_refused(empty):
+    cachectl("run", "--root", empty, "--", *PYTHON, "pass")
+    (log,) = empty.rglob("*.jsonl")
+    log.write_text(log.read_text().replace('"format": 1', '"format": 2'))
+    assert "log format 2" in cachectl("report", "--root", empty, code=1).err
+
+
+@pytest.mark.frameworks
+def test_the_report_reads_well_in_80_columns(warm, monkeypatch):
+    workloads.run(warm, "triton", "scale:8192", "clear", mode="validate", fastest=256)
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = cachectl("report", "--root", warm).out.splitlines()
+    text = " ".join(" ".join(lines).split())
+    assert max(map(len, lines)) <= 80
+    assert "1 triton-autotune scale(8192, 2 x float32) new shape" in text
+    assert "corrected old BLOCK=128" in text and "new BLOCK=256" in text
+
+
+@pytest.mark.frameworks
+def test_strict_exits_3_though_the_program_swallowed_the_error(warm):
+    strict = {"prefix": under_run(warm, "--strict"), "check": False, "swallow": True}
+    assert workloads.run(warm, "triton", **strict).returncode == 0
+    result = workloads.run(warm, "triton", "scale:8192", "fill:77", **strict)
+    assert result.returncode == 3 and result.idle
+    assert "scale(8192, 2 x float32) would be tuned (new shape)" in result.errors["scale:8192"]
+    assert "fill(" in result.errors["fill:77"] and "would be compiled (new shape" in result.errors["fill:77"]
+    assert "strict check failed: scale (new shape) and 1 other" in result.stderr
+
+
+@pytest.mark.frameworks
+def test_use_is_recorded_for_prune(warm):
+    before = {entry.id: entry.last_used for entry in Store(warm).ls()}
+    workloads.run(warm, "scale", mode="track")
+    used = {entry.id for entry in Store(warm).ls() if entry.last_used != before[entry.id]}
+    assert used == runs.needed_by(str(warm / ".cachectl"), "last") and len(used) == 3
+    assert tunings(warm)["scale"].id in used
