@@ -151,7 +151,10 @@ def test_replay_beats_warm_caches_and_leaves_them_unchanged(validated, empty):
 
 
 def test_a_running_program_switches_between_states(cold, validated, empty, tmp_path):
-    """The hooks come after the kernels have run, and each undo gives the stored winners back."""
+    """The hooks come after the kernels have run, and each undo gives the stored winners back.
+
+    Then, with the hooks on, a warm launch runs none of their code.
+    """
     root, bundle = clone(validated[0], empty), tmp_path / "cold.parquet"
     Store(cold[0]).export(bundle, Selector(kind=["tilelang", "triton", "flaggems"]))
     shutil.rmtree(root / "recorded")
@@ -168,7 +171,15 @@ def test_a_running_program_switches_between_states(cold, validated, empty, tmp_p
             seen.append(steps(*{TUNED}))
             undo()
         seen.append(steps(*{TUNED}))
-        print(json.dumps([seen, meter.timed, meter.compiled, patched() == before]))
+        restored, files = patched() == before, set()
+        cachectl.hooks.install("track")
+        steps(*{STORED})
+        sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+        steps(*{STORED})
+        sys.setprofile(None)
+        ours = [file for file in files if file.startswith(cachectl.__path__[0])]
+        assert any("triton" in file for file in files) and not ours, f"on the path of a warm launch: {{ours}}"
+        print(json.dumps([seen, meter.timed, meter.compiled, restored]))
     """
     done = script(root, code, PRELUDE)
     assert printed(done) == [[[block] * 4 for block in (256, 64, 256, 64, 256)], {}, {}, True]

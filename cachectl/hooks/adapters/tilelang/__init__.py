@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import UNWRITABLE, session
-from cachectl.hooks.work import Place
-from cachectl.locations import Cache, absolute
+
+if TYPE_CHECKING:
+    from cachectl.hooks.work import Place
 
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
 
@@ -67,6 +68,9 @@ def unless_read_only(original: Hook, *args: Any, **kwargs: Any) -> None:
 
 
 def places(directory: str, key: str) -> list[Place]:
+    from cachectl.hooks.work import Place
+    from cachectl.locations import Cache, absolute
+
     env = module().env
     roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]
     namespace = module("cache.kernel_cache").KernelCache._get_cache_namespace()
