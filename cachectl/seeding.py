@@ -54,7 +54,7 @@ def gather(
     plan, states = SeedPlan("seed"), []
     for source in sources:
         try:
-            found = _open(source, wanted, stack, live)
+            found = _open(source, wanted, stack, live, "" if optional else "; check it, or pass --optional")
         except Unavailable as error:
             if not optional:
                 raise
@@ -66,13 +66,13 @@ def gather(
     return states, plan
 
 
-def _open(source: str, wanted: Wanted, stack: ExitStack, live: Live) -> Found:
-    path, hint = addresses.local_path(source), "check it, or pass --optional"
+def _open(source: str, wanted: Wanted, stack: ExitStack, live: Live, hint: str) -> Found:
+    path = addresses.local_path(source)
     if path is not None and not os.path.exists(path):
-        raise NotFound(f"{source} does not exist; {hint}")
+        raise NotFound(f"{source} does not exist{hint}")
     found = open_source(source, wanted, stack, live.notify)
     if not found.states:
-        raise NotFound(f"{found.origin} holds no bundle or cache; {hint}")
+        raise NotFound(f"{found.origin} holds no bundle or cache{hint}")
     for state in found.states:
         state.entries()  # a remote is listed now, while its failure can still be passed over
     return found

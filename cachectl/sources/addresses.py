@@ -59,8 +59,8 @@ def shown(address: str) -> str:
     if not is_url(address):
         return address
     scheme, _, rest = address.partition("://")
-    # An object store's secret key may hold a slash, and its bucket has no port.
-    credentials = r"^[^/]*@" if is_web(address) else r"^[^/:]*(:.*)?@"
+    # A password may hold a slash, and a path an @. Only a port's digits tell them apart.
+    credentials = r"^([^/]*|[^/:]*:(?!\d+/).*)@"
     return f"{scheme}://{re.sub(credentials, '', re.split(r'[?#]', rest)[0])}"
 
 

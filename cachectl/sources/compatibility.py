@@ -98,8 +98,8 @@ class Judge:
         if entry.kind == "benchmark":  # a record of a measurement, which nothing runs
             return None
         archs = self.target.archs
-        if archs and entry.arch and gpus.plain_arch(entry.arch) not in archs:
-            return f"built for {entry.arch}, not {' or '.join(archs)}"
+        if archs and entry.arch and (arch := gpus.plain_arch(entry.arch)) not in archs:
+            return f"built for {arch}, not {' or '.join(archs)}"
         cpu = _CPU_IN_KEY.search(entry.key) if entry.family == "tilelang" else None
         return _by_cpu(cpu and cpu[1]) or self._by_compiler(entry) or self._by_gpu(entry)
 
@@ -148,8 +148,12 @@ class Judge:
         return missing and f"needs {missing}, which is not here"
 
 
+def _this_cpu() -> str:
+    return os.uname().machine.replace("arm64", "aarch64")
+
+
 def _by_cpu(cpu: str | None) -> str | None:
-    here = os.uname().machine.replace("arm64", "aarch64")
+    here = _this_cpu()
     return f"built for {cpu} CPUs, not {here}" if cpu and here in CPUS.values() and cpu != here else None
 
 

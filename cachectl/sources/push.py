@@ -57,10 +57,10 @@ def _compared(state: State, entries: Sequence[Entry], there: dict[Slot, Entry]) 
     """The entries, with as many of their digests as it takes to compare them with the remote's."""
     ids = {id for id, _ in there}
     read = state.with_digests([entry for entry in entries if entry.id in ids])
-    rebuilt = {e.id: e for e in read if e.files and slot(e) in there and there[slot(e)].digest != e.digest}
-    unchanged = [entry for entry in read if entry.id not in rebuilt]
+    rebuilt = {slot(e): e for e in read if e.files and slot(e) in there and there[slot(e)].digest != e.digest}
+    new = [entry for entry in entries if entry.id not in ids]
     return (
-        [entry for entry in entries if entry.id not in ids] + unchanged + state.with_code([*rebuilt.values()])
+        new + [entry for entry in read if slot(entry) not in rebuilt] + state.with_code([*rebuilt.values()])
     )
 
 
@@ -93,8 +93,8 @@ def send(plan: Plan, remote: Remote, progress: Progress) -> Plan:
             else:
                 plan.skipped.append((entry, DAMAGED))
 
-    sent = {entry.id for entry in remote.publish(sound())}
-    plan.add = [entry for entry in plan.add if entry.id in sent]
-    plan.replace = [pair for pair in plan.replace if pair[1].id in sent]
+    sent = {slot(entry) for entry in remote.publish(sound())}
+    plan.add = [entry for entry in plan.add if slot(entry) in sent]
+    plan.replace = [pair for pair in plan.replace if slot(pair[1]) in sent]
     plan.applied = True
     return plan

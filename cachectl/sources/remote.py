@@ -30,6 +30,7 @@ from cachectl.store.state import State, coded, preference
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
 _PARALLEL_READS = 16
+_MEND = "if that lasts, delete that file and push its entries again"
 
 Slot = tuple[str, str | None]
 
@@ -89,15 +90,14 @@ class Remote(State):
             by_pack.setdefault(self._current[slot(entry)].pack, []).append(entry)
         for pack, own in by_pack.items():
             name, wanted = f"{_PACKS}/{pack}", by_digest(own)
-            advice = "delete that file, and push its entries again"
             try:
                 yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(
                     wanted
                 )
             except BadInput as error:
-                raise BadInput(f"{str(error).rpartition(';')[0]}; if that lasts, {advice}") from None
+                raise BadInput(_with_advice(error)) from None
             if wanted:
-                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {advice}")
+                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {_MEND}")
 
     def needs(self, entry: Entry) -> list[Needs]:
         return needs_from_json(self._current[slot(entry)].needs)
@@ -113,14 +113,14 @@ class Remote(State):
             listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
             versions = [version for manifest in listed for version in manifest]
         for _, problem in sorted(self.unreadable):
-            self._say(problem)
+            self._say(f"left out: {problem}")
         return _settle(versions)
 
     def _listed_in(self, name: str, has_pack: bool) -> list[_Version]:
         """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
         path = f"{self.name}/{_MANIFESTS}/{name}"
-        problem = f"{path} has lost its pack"
-        if has_pack:
+        problem = f"{path} has lost its pack; {_MEND}"
+        if has_pack or self._storage.is_file(f"{_PACKS}/{name}"):  # NFS may serve an old listing
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
                 entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
@@ -128,8 +128,8 @@ class Remote(State):
                     _version(entry._replace(path=f"{self.name}/{_PACKS}/{name}"), name) for entry in entries
                 ]
             except BadInput as error:
-                problem = str(error).rpartition(";")[0]
-        self.unreadable.append((path, f"{problem}, so it is left out; push its entries again, and delete it"))
+                problem = _with_advice(error)
+        self.unreadable.append((path, problem))
         return []
 
     def publish(self, contents: Iterable[tuple[Entry, Files]]) -> list[Entry]:
@@ -155,6 +155,12 @@ class Remote(State):
                 self._storage.publish(f"{_PACKS}/{name}", pack)
                 self._storage.publish(f"{_MANIFESTS}/{name}", manifest)
         return listed
+
+
+def _with_advice(error: BadInput) -> str:
+    """A newer release's file is not damaged, and nobody should be told to delete it."""
+    cause, _, advice = str(error).rpartition("; ")
+    return str(error) if advice.startswith("upgrade") else f"{cause}; {_MEND}"
 
 
 def _is_ours(name: str) -> bool:

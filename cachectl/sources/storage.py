@@ -37,9 +37,9 @@ class Storage:
     def _path(self, name: str) -> str:
         return f"{self._base.rstrip('/')}/{name}" if name else self._base
 
-    def is_file(self) -> bool:
+    def is_file(self, name: str = "") -> bool:
         with self._reporting("read"):
-            return bool(self._files.get_file_info(self._base).is_file)
+            return bool(self._files.get_file_info(self._path(name)).is_file)
 
     def sizes(self, directory: str = "") -> dict[str, int | None]:
         """A directory's children, with None for those that are no files."""
