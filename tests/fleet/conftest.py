@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from cachectl.sources import http
+from cachectl.sources import compatibility, gpus, http
+from tests.fleet import seaweed
 from tests.fleet.servers import TOKEN, GitHub, GitLab, Server, Storage
 
 _NOBODY_LISTENS = "http://127.0.0.1:1"
@@ -18,9 +19,9 @@ def loopback_only(private_home, monkeypatch):
     for name in ("GITHUB_API_URL", "CI_API_V4_URL", "AWS_ENDPOINT_URL"):
         monkeypatch.setenv(name, _NOBODY_LISTENS)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_REGION", "us-east-1")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test-key")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")
+    monkeypatch.setenv("AWS_REGION", seaweed.REGION)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", seaweed.KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", seaweed.SECRET)
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +30,49 @@ def pauses(monkeypatch):
     recorded = []
     monkeypatch.setattr(http, "sleep", recorded.append)
     return recorded
+
+
+class Machine:
+    """What `seed` finds when it looks around. At first: the corpus' CPU, no GPU and no compiler."""
+
+    def __init__(self, nvidia_smi):
+        self._nvidia_smi = nvidia_smi
+        self.compilers = {}
+        self.cpu = "x86_64"
+
+    def plug_in(self, *cards, mig="Disabled"):
+        """Each card is a name and a compute capability."""
+        rows = [f"{i}, GPU-{i}abc, {capability}, {mig}, {name}" for i, (name, capability) in enumerate(cards)]
+        self._nvidia_smi.write_text("\n".join(["#!/bin/sh", *(f"echo '{row}'" for row in rows)]))
+        self._nvidia_smi.chmod(0o755)
+
+
+@pytest.fixture
+def machine(tmp_path_factory, monkeypatch):
+    nvidia_smi = tmp_path_factory.mktemp("bin") / "nvidia-smi"
+    machine = Machine(nvidia_smi)
+    monkeypatch.setattr(gpus, "_QUERY", [nvidia_smi, *gpus._QUERY[1:]])
+    monkeypatch.setattr(compatibility, "installed_versions", lambda: machine.compilers)
+    monkeypatch.setattr(compatibility, "_this_cpu", lambda: machine.cpu)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    return machine
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:  # this starts before `loopback_only`
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        with seaweed.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+            patch.undo()
+            yield endpoint
+
+
+@pytest.fixture
+def s3(loopback_only, s3_endpoint, monkeypatch):
+    """An unused address in the server's bucket."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    return f"s3://{seaweed.BUCKET}/{os.urandom(4).hex()}/kernels"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A real S3 server on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import time
@@ -38,8 +39,10 @@ def s3_server(directory):
         "s3.port.iceberg": 0,
     }
     command = [tool("weed"), "server", *(f"-{name}={value}" for name, value in options.items())]
+    # A new server takes 15 seconds to grow a bucket by more than one volume.
+    env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with open(directory / "log", "wb") as log:
-        server = subprocess.Popen(command, cwd=directory, stdout=log, stderr=log)
+        server = subprocess.Popen(command, cwd=directory, env=env, stdout=log, stderr=log)
     try:
         _wait_for(ports["s3.port"], server, directory / "log")
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"

@@ -84,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body[: reply.cut_at])
 
+    do_HEAD = do_GET
+
     def log_message(self, *args):
         pass
 

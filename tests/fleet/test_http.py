@@ -180,6 +180,7 @@ def test_errors_quote_no_password_or_signature(fetch):
         ("https://user:pass@host/a?sig=1#b", "https://host/a"),
         ("https://token@host/a", "https://host/a"),
         ("https://host:8443/cache@2.zip", "https://host:8443/cache@2.zip"),
+        ("https://user:pa/ss@host/a", "https://host/a"),
         ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
     ],
 )

@@ -2,15 +2,14 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-PROJECT = Path(__file__).parents[2]
+from tests.support import REPOSITORY
 
 
 def tool(name):
-    found = shutil.which(name, path=PROJECT / ".tools/bin") or shutil.which(name)
+    found = shutil.which(name, path=REPOSITORY / ".tools/bin") or shutil.which(name)
     if found:
         return found
     give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip

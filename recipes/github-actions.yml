@@ -1,0 +1,32 @@
+# Save as .github/workflows/kernels.yml. The runner's image has cachectl and the GPU stack.
+name: kernels
+on:
+  pull_request:
+  schedule:
+    - cron: "17 2 * * *"
+permissions:
+  contents: read
+  actions: read
+jobs:
+  test:
+    runs-on: [self-hosted, linux]
+    env:
+      CACHECTL_ROOT: ${{ github.workspace }}/.kernel-cache
+    steps:
+      - uses: actions/checkout@v4
+      - name: Start warm
+        run: "cachectl seed github: --artifact kernel-cache --branch main --optional"
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+      - run: cachectl run -- pytest
+      - if: github.event_name == 'schedule'
+        run: |
+          cachectl verify
+          cachectl export -o kernel-cache.parquet
+      - if: github.event_name == 'schedule'
+        uses: actions/upload-artifact@v4
+        with:
+          name: kernel-cache
+          path: kernel-cache.parquet
+          compression-level: 0
+          if-no-files-found: error

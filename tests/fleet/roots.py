@@ -1,0 +1,31 @@
+"""Small roots whose entries differ in the ways that a fleet's do."""
+
+import json
+
+from cachectl import Selector, Store
+from cachectl.store import facts
+from tests.support import one
+
+H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+
+
+def observe(root, kind, **seen):
+    """Note facts about all entries of a kind, as a hooked run would have."""
+    store = Store(root)
+    entries = store.ls(Selector(kind=[kind]))
+    facts.record(store.locations.cache(entries[0].family), [(entry, seen) for entry in entries])
+
+
+def tuned(root, block, latency=1.0, **seen):
+    """A root with one Triton tuning, always under the same key, that `block` won."""
+    directory = root / "triton" / ("A" * 52)
+    directory.mkdir(parents=True)
+    timings = [[{"kwargs": {"BLOCK": block}, "num_warps": 4}, [latency] * 3]]
+    (directory / "scale.autotune.json").write_text(json.dumps({"key": [4096], "configs_timings": timings}))
+    if seen:
+        observe(root, "triton-autotune", **seen)
+    return root
+
+
+def winner(root):
+    return one(root, "triton-autotune").config["BLOCK"]
