@@ -29,12 +29,14 @@ def seed(here):
     return lambda *arguments: cachectl("seed", *arguments, "--root", here, "--json").json
 
 
+@pytest.mark.slow
 def test_a_machine_with_no_gpu_and_no_compiler_takes_everything(seed, bundle, corpus, here):
     assert seed(bundle)["added"] == 73
     assert digests(here) == digests(here, bundle)
     assert seed(*sorted((corpus / "history").glob("t*")), "-n")["incompatible"] == 0
 
 
+@pytest.mark.slow
 def test_another_architecture_is_skipped_and_all_overrides(seed, machine, bundle, here):
     machine.plug_in((H200, "8.0"))
     outcome = cachectl("seed", bundle, "--root", here)
@@ -118,6 +120,7 @@ def with_module(root, data, python=PYTHON):
         ("new", PYTHON, "riscv64", f"built for {CPU} CPUs, not riscv64"),
     ],
 )
+@pytest.mark.slow
 def test_c2_a_library_that_cannot_load_here_is_incompatible_not_damaged(
     seed, machine, libraries, tmp_path, monkeypatch, here, through, library_path, python, cpu, reason
 ):

@@ -58,6 +58,7 @@ def test_a_copy_without_its_record_does_not_pass_for_any_gpu(remote, tmp_path):
     assert Store(unknown).push(remote).is_empty
 
 
+@pytest.mark.slow
 def test_compiled_code_is_sent_once_for_all_models_and_rebuilds(remote, root, corpus):
     Store(root).push(remote)
     observe(root, "triton-kernel", gpu=H100)
@@ -112,6 +113,7 @@ def retuned(root, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["at once", "better last", "better first"])
+@pytest.mark.slow
 def test_a_flaggems_winner_and_its_timings_come_from_one_side(remote, root, retuned, how):
     for name in ("tilelang", "triton", "recorded"):
         shutil.rmtree(root / name)

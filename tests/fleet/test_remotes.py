@@ -70,6 +70,7 @@ def test_a_writer_killed_inside_its_pack_leaves_nothing(remote, seeded):
     assert len(Store(seeded).push(remote).add) == 73
 
 
+@pytest.mark.slow
 def test_a_second_push_sends_nothing_and_a_remote_is_a_state(remote, seeded, bundle, tmp_path):
     assert cachectl("push", remote, "--root", seeded, "--dry-run", "--json").json["added"] == 73
     assert files_of(remote) == {}

@@ -74,6 +74,7 @@ def test_g1_gitlab_takes_the_newest_usable_artifact_of_our_own(gitlab, artifact,
     assert f"pipeline {good['id']} on main, commit {good['sha']}" in source
 
 
+@pytest.mark.slow
 def test_g2_no_token_reaches_the_storage_host_or_a_log(github, gitlab, storage, bundle, here):
     github.upload(zipped(bundle), day=1)
     gitlab.upload(zipped(bundle))
