@@ -142,7 +142,7 @@ class _Bar:
         from rich.console import Console
 
         columns = (
-            progress.BarColumn(20),
+            progress.BarColumn(16),
             progress.TextColumn("{task.description}"),
             progress.TimeElapsedColumn(),
         )
@@ -163,8 +163,8 @@ class _Bar:
         total, done = (phase.tests.total, phase.tests.done) if phase.tests else (None, 0)
         self._bar.update(self._task, description=_counts(phase), total=total, completed=done)
         if phase.exit_code is not None:
-            self._bar.remove_task(self._task)
             self._bar.stop()
+            self._bar.remove_task(self._task)
             self._task = None
 
 
@@ -174,9 +174,12 @@ def _print_outcome(outcome: "Outcome") -> None:
         output.say("This shard has no files, so there is nothing to warm up.")
     else:
         output.say()
-        output.table([(_title(p), f"{p.seconds:.0f} s", _counts(p)) for p in outcome.phases], right=(1,))
+        output.table(
+            [(_title(p).partition(",")[0], f"{p.seconds:.0f} s", _counts(p)) for p in outcome.phases],
+            right=(1,),
+        )
         output.say(
-            f"Compiled {count(report['compiles'], 'kernel')}, tuned {report['tunes']}, "
+            f"Compiled {report['compiles']:,}, tuned {report['tunes']}, "
             f"validated {report['validated']}, corrected {count(report['corrected'], 'winner')}.",
             "bold",
         )

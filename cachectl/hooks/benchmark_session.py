@@ -120,7 +120,7 @@ class BenchmarkSession:
         verbose = self._config.getoption("--benchmark-verbose", False)
         lines = list(report_lines(self._comparisons, self._threshold, verbose)) if self._comparisons else []
         if fails(self._comparisons, self._threshold) and not self._accept:
-            lines += ["", "If these results are right, --benchmark-accept makes them the baseline."]
+            lines += ["", "This fails the run. If the results are right, pass --benchmark-accept."]
         for line in lines + self._notes:
             terminalreporter.write_line(_plain(line))
         for line in self._errors:

@@ -51,7 +51,7 @@ def pytest_command(files: Sequence[str], workers: int, extra: Sequence[str]) -> 
     return [
         *(sys.executable, "-m", "pytest", "-p", "cachectl.hooks.pytest_plugin", *files),
         # A project's `-x` would leave the rest of its kernels cold.
-        *("--continue-on-collection-errors", "--maxfail=0", "-v", "--tb=short", *extra),
+        *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", *extra),
         # Last, so that no other `-n` can make validation parallel.
         *(("-n", str(workers if workers > 1 else 0)) if has_xdist else ()),
     ]
