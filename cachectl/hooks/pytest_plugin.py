@@ -12,7 +12,7 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,6 +25,7 @@ from cachectl.hooks.settings import Settings
 from cachectl.warmup import progress
 
 _MODES = pytest.StashKey[frozenset[str]]()
+_WARMING_MODES = {"warmup", "validate"}
 _TILEOPS_CLASSES = ["benchmarks.benchmark_base.BenchmarkBase", "tileops.ops.op_base.Op"]
 
 
@@ -46,7 +47,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     _install_hooks(config)  # if it was a conftest that named this plugin
-    if config.stash[_MODES] & {"warmup", "validate"}:
+    if config.stash[_MODES] & _WARMING_MODES:
         config.pluginmanager.register(_Warming(config))
     if path := os.environ.pop(progress.VARIABLE, None):  # popped, so that only the controller counts
         config.pluginmanager.register(_Counter(path))
@@ -63,6 +64,8 @@ def _install_hooks(config: pytest.Config) -> None:
     except CachectlError as error:
         raise pytest.UsageError(str(error)) from None
     config.stash[_MODES] = hooks.installed_modes()
+    if config.stash[_MODES] & _WARMING_MODES:
+        config.add_cleanup(gc.unfreeze)  # added early, to run after the collections that pytest ends with
 
 
 class _Warming:
@@ -77,12 +80,22 @@ class _Warming:
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         spread_over_gpus(specs)
 
-    def pytest_collection_finish(self) -> None:
-        self._skip_baselines()
-        # With the frameworks' objects set aside, collecting after each test takes milliseconds.
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self) -> Iterator[None]:
+        """Importing the frameworks makes a great many lasting objects, which the collector need not revisit.
+
+        With those frozen, a collection after each test takes milliseconds.
+        """
+        was_enabled = gc.isenabled()
+        gc.disable()
+        yield
+        if was_enabled:
+            gc.enable()
         gc.collect()
         gc.freeze()
-        self._config.add_cleanup(gc.unfreeze)
+
+    def pytest_collection_finish(self) -> None:
+        self._skip_baselines()
 
     def pytest_runtest_logfinish(self) -> None:
         if self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
