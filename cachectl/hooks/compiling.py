@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from cachectl.entry import Entry
 from cachectl.hooks import shelf, tracking
-from cachectl.hooks.work import Place, Work, context, within
+from cachectl.hooks.work import Place, Work, within
 from cachectl.warmup.slots import compile_slot
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def _look(request: Request, call: Callable[[], T]) -> list[T]:
     except Absent:
         return []
     request.report_hit()
-    if not (request.found or context.sweep):
+    if not (request.found or request.work.sweep):
         tracking.needed(result)  # it came from memory
     return [result]
 

@@ -14,7 +14,7 @@ from cachectl.filesystem import mount_of
 from cachectl.hooks import reasons, shelf
 from cachectl.hooks.patching import is_theirs
 from cachectl.hooks.session import StrictMiss, session, summary
-from cachectl.hooks.work import Cause, Place, Work, context
+from cachectl.hooks.work import Cause, Place, Work
 
 T = TypeVar("T")
 
@@ -125,7 +125,7 @@ def _is_news(work: Work) -> bool:
 
 
 def _is_candidate(work: Work) -> bool:
-    return bool(context.sweep and context.sweep.stored and work.kind.endswith("-kernel"))
+    return bool(work.sweep and work.sweep.stored)
 
 
 def _cause(work: Work) -> Cause:
@@ -137,7 +137,7 @@ def _cause(work: Work) -> Cause:
         if work.id and (command := shelf.removed_by(work.places[0], work.id)):
             repaired = command in (shelf.SET_ASIDE, "repair")
             return Cause("damaged", "it was set aside") if repaired else Cause("invalidated", f"by {command}")
-        sweep = context.sweep if work.kind.endswith("-kernel") else None
+        sweep = work.sweep
         if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
             return sweep.cause
         cause = reasons.explain(work, work.traits(), shelf.known(work))

@@ -83,7 +83,10 @@ def _measure(tuning: Tuning, stored: Stored | None, quiet: bool | None) -> Winne
     if stored and not work.damage:
         winner, saved = _validate(tuning, stored)
     else:
-        with tracking.miss(work) as cause, within(sweep=Sweep(cause, stored=not work.not_cacheable)):
+        with (
+            tracking.miss(work) as cause,
+            within(sweep=Sweep(work.function, cause, stored=not work.not_cacheable)),
+        ):
             if not stored:
                 shelf.set_aside_damaged(work)
             winner = tuning.sweep(store=not stored)
@@ -98,7 +101,7 @@ def _measure(tuning: Tuning, stored: Stored | None, quiet: bool | None) -> Winne
 
 def _validate(tuning: Tuning, stored: Stored) -> tuple[Winner, bool]:
     started = time.monotonic()
-    with within(sweep=Sweep(None, stored=True)):
+    with within(sweep=Sweep(tuning.work.function, None, stored=True)):
         best = tuning.sweep(store=False)
         incumbent = best if best.config == stored.winner.config else tuning.time_again(stored.winner)
     if best.latency_ms is None:

@@ -54,6 +54,12 @@ class Work:
         name = self.function or self.name or "?"
         return name if self.arguments is None else f"{name}({self.arguments})"
 
+    @property
+    def sweep(self) -> Sweep | None:
+        """The tuning that this is a candidate of. Other kernels may run during one, to prepare its inputs."""
+        sweep = context.sweep
+        return sweep if sweep and sweep.function == self.function and self.kind.endswith("-kernel") else None
+
     def fields(self) -> dict[str, Any]:
         """How an event names it."""
         return {
@@ -70,8 +76,9 @@ class Cause(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The tuning that a compile is a candidate of."""
+    """A tuning that is under way."""
 
+    function: str | None
     cause: Cause | None  # None: the tuning was stored, so each missing candidate has its own
     stored: bool  # if not, every process needs the losers too
 

@@ -93,6 +93,12 @@ def test_validate_notices_another_process(contended, tmp_path):
     assert "other process(es) use" in said(result)[0] and not tunings(root)["scale"].fact("validated")
 
 
+def test_a_tuning_can_be_the_first_thing_that_triton_does(tmp_path):
+    cold, warm = (run(tmp_path / "root", "scale", mode="track") for _ in range(2))
+    assert cold.timed and warm.idle and not said(cold) + said(warm)
+    assert not Store(tmp_path / "root").verify().problems
+
+
 def test_an_empty_root_seeded_with_what_a_run_needs_passes_strict(contended, tmp_path):
     Store(contended).export(tmp_path / "needed.parquet", Selector(used_by="cold"))
     Store(tmp_path / "root").seed(tmp_path / "needed.parquet")

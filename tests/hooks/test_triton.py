@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from cachectl import Store, builds
+from cachectl import Selector, Store, builds
 from tests import workloads
 from tests.hooks.support import (
     TRITON_PRELUDE,
@@ -35,6 +35,36 @@ def test_tunings_are_stored_though_triton_would_not(empty):
     assert workloads.run(empty, "scale").idle
     assert workloads.run(empty, "scale", mode="track", env={"TRITON_CACHE_AUTOTUNING": "0"}).timed
     assert reasons(empty) == {TUNING: {"not cacheable"}}
+
+
+def test_the_driver_may_start_inside_the_first_tuning(empty):
+    """The real one starts at its first use, and then looks its own module up in the same cache."""
+    code = """
+        import stub_gpu, triton
+        target = stub_gpu.Driver.get_current_target
+
+        def start_and_get_target(driver):
+            stub_gpu.Driver.get_current_target = target
+            driver.launcher_cls(None, None)
+            return target(driver)
+
+        stub_gpu.Driver.get_current_target = start_and_get_target
+        steps("scale")
+    """
+    assert not said(script(empty, code, TRITON_PRELUDE, mode="track"))
+    assert not Store(empty).verify().problems and workloads.run(empty, "scale").idle
+
+
+def test_a_kernel_first_launched_during_anothers_tuning_is_no_losing_candidate(empty):
+    code = """
+        import kernels_triton, stub_gpu
+        tensors = stub_gpu.Tensor(), stub_gpu.Tensor()
+        kernels_triton.scale.pre_hook = lambda *a, **k: kernels_triton.fill[1,](*tensors, 4096, BLOCK=512)
+        steps("scale", "fill")
+    """
+    script(empty, code, TRITON_PRELUDE, mode="track")
+    needed = Store(empty).ls(Selector(kind=["triton-kernel"], used_by="last"))
+    assert sorted(entry.function for entry in needed) == ["fill", "scale"]
 
 
 def test_source_changed(warm, tmp_path):

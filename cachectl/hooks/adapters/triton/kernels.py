@@ -102,7 +102,8 @@ class Located(BaseException):
 
 
 def get_file(original: Hook, manager: Any, filename: str) -> Any:
-    if context.call is Located:
+    # Working it out may start the driver, which looks up a module of its own.
+    if context.call is Located and filename.endswith(".autotune.json"):
         raise Located(os.path.join(manager.cache_dir, filename))
     if request := _request("triton-module"):
         request.work.name = filename.partition(".")[0]
