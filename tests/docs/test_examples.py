@@ -1,0 +1,164 @@
+"""The commands, queries and Python lines that the manual shows are run as they stand."""
+
+import doctest
+import io
+import json
+import os
+import re
+import shutil
+import zipfile
+
+import duckdb
+import pytest
+
+from cachectl import Store
+from tests.docs import pages
+from tests.docs.conftest import RANKS
+from tests.docs.pages import Step
+from tests.support import FIXTURES, tree
+
+
+def output_of(printed, start):
+    """What the last command that starts like this printed."""
+    return [output for command, output in printed if command.startswith(start)][-1]
+
+
+def workloads_in(output):
+    """What the frameworks themselves counted, in each process."""
+    return [json.loads(line) for line in re.findall(r"^WORKLOAD (.*)", output, re.M)]
+
+
+def upload(github, bundle):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as files:
+        files.write(bundle, "kernel-cache.parquet")
+    github.upload(archive.getvalue(), day=1)
+
+
+@pytest.fixture
+def own_caches(bundle):
+    """The `gpu` root's entries, where the frameworks keep them by default."""
+    Store().import_(bundle)
+
+
+def test_an_example_that_is_wrong_fails(tmp_path):
+    (here := tmp_path / "here").mkdir()
+    pages.run([Step("x=3"), Step("echo 1 $x 5", "1 3 ..."), Step("(exit 3)  # exits 3")], here)
+    for wrong in (Step("false"), Step("true  # exits 3"), Step("echo 1 2", "1 3 ..."), Step("echo 1 2", "1")):
+        with pytest.raises(AssertionError):
+            pages.run([wrong], here)
+
+
+@pytest.mark.frameworks
+def test_readme(project, own_caches, github, bundle):
+    upload(github, bundle)
+    steps = pages.steps("README.md")
+    # `make test` is running now, and tests/test_packaging.py installs the project and runs the demo.
+    assert [step.command.partition("#")[0].strip() for step in steps[:3]] == [
+        "make demo",
+        "make test",
+        "pip install .",
+    ]
+    printed = pages.run(steps[3:], project)
+    assert "73 entries" in output_of(printed, "cachectl status")
+    assert len(Store().ls(state="kernel-cache.parquet")) == 73
+    assert "already there" in output_of(printed, "cachectl seed github:")
+    assert "Removed 6 entries" in output_of(printed, "cachectl invalidate")
+    assert len(Store().ls("vector_add")) == 8
+    assert "5 compiles" in output_of(printed, "cachectl report")
+
+
+@pytest.mark.frameworks
+def test_guide_to_developing_a_kernel(project, corpus):
+    Store().import_(corpus / "history/triton-3.4.0")
+    printed = pages.run(pages.steps("docs/guides/kernel-development.md"), project)
+    assert workloads_in(output_of(printed, "cachectl run"))[0]["compiled"] == {"scale": 3}
+    assert "Removed 1 entry" in output_of(printed, "cachectl invalidate --config")
+    assert "0 changed, 0 added, 0 removed" in output_of(printed, "cachectl diff")
+    assert {entry.name for entry in Store().ls() if entry.kind == "triton-kernel"} == {"scale", "fill"}
+
+
+@pytest.mark.frameworks
+def test_guide_to_ci(project, github):
+    steps = pages.steps("docs/guides/ci-cache.md")
+    end_of_night = 1 + next(n for n, step in enumerate(steps) if step.command.startswith("cachectl export"))
+    pages.run(steps[:end_of_night], project)
+    upload(github, project / "kernel-cache.parquet")
+    shutil.rmtree(project / "nightly-cache")
+    pages.run(steps[end_of_night:], project)
+    (tuning,) = [entry for entry in Store("job-cache").ls() if entry.kind == "triton-autotune"]
+    assert tuning.fact("validated")
+    assert "0 changed, 0 added, 0 removed, 6 the same" in (project / "kernels.md").read_text()
+
+
+@pytest.mark.frameworks
+def test_guide_to_comparing_compilers(project):
+    page = "docs/guides/comparing-compilers.md"
+    printed = pages.run(pages.steps(page), project)
+    assert workloads_in(output_of(printed, "CACHECTL_REPLAY"))[0]["winners"] == {"scale": 128}
+    (query,) = pages.blocks(page, "sql")
+    ((function, _, config_a, config_b, ratio),) = duckdb.connect().execute(query).fetchall()
+    assert (function, json.loads(config_a)["BLOCK"], json.loads(config_b)["BLOCK"]) == ("scale", 128, 256)
+    assert ratio == 1
+
+
+@pytest.mark.frameworks
+def test_guide_to_clusters(project, private_home):
+    printed = pages.run(pages.steps("docs/guides/cluster.md"), project)
+    ranks = workloads_in(output_of(printed, "CACHECTL_RUN"))
+    assert len(ranks) == RANKS and sum(sum(rank["timed"].values()) for rank in ranks) == 3
+    assert f"{RANKS} processes" in output_of(printed, "cachectl report")
+    assert len(Store().ls(state=private_home / "h200.parquet")) == 6
+    assert Store(private_home / "kernels/NVIDIA-H200").ls() == []
+
+
+@pytest.mark.frameworks
+def test_guide_to_images(project):
+    steps = pages.steps("docs/guides/inference-image.md")
+    steps = [step._replace(command=step.command.replace("/opt/", f"{project}/opt/")) for step in steps]
+    pages.run(steps, project)
+    baked = Store("opt/kernel-cache").ls()
+    assert sorted(entry.name for entry in baked if entry.kind == "triton-kernel") == ["fill", "scale"]
+
+
+@pytest.mark.slow
+def test_reference(project, own_caches, bundle):
+    shutil.copy(bundle, "kernel-cache.parquet")
+    printed = pages.run(pages.steps("docs/reference.md"), project)
+    assert "4 entries" in output_of(printed, "cachectl ls 'mm_*'")
+    assert "scale_rows" in output_of(printed, "cachectl ls --producer")
+
+
+@pytest.mark.frameworks
+def test_fixtures_page(project):
+    os.symlink(FIXTURES, "fixtures")
+    before = tree(FIXTURES)
+    printed = pages.run(pages.steps("fixtures/README.md"), project)
+    assert "73 entries" in output_of(printed, "cachectl ls")
+    (root,) = (project / "new").iterdir()
+    assert {entry.kind for entry in Store(root).ls()} >= {"triton-kernel", "triton-autotune"}
+    assert tree(FIXTURES) == before
+
+
+@pytest.mark.frameworks
+def test_python_api(project, corpus):
+    shutil.copytree(corpus / "gpu", "kernels")
+    page = "docs/python-api.md"
+    examples = doctest.DocTestParser().get_doctest("\n".join(pages.blocks(page, "pycon")), {}, page, None, 0)
+    report = io.StringIO()
+    result = doctest.DocTestRunner(verbose=False).run(examples, out=report.write)
+    assert result.attempted and not result.failed, report.getvalue()
+
+
+@pytest.mark.slow
+def test_formats(project, own_caches, bundle):
+    page = "docs/formats.md"
+    shutil.copy(bundle, "kernel-cache.parquet")
+    if steps := pages.steps(page):
+        pages.run(steps, project)
+    for code in pages.blocks(page, "python"):
+        exec(code, {})
+    answers = [duckdb.connect().execute(query).fetchall() for query in pages.blocks(page, "sql")]
+    assert answers and all(answers)
+    winner = min(entry.latency_ms for entry in Store().ls("main") if entry.config)
+    assert any(winner in row for rows in answers for row in rows)
