@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from cachectl.entry import CURATED_KINDS, Entry
 from cachectl.errors import NoMatch, UsageError
+from cachectl.formats import FORMATS
 from cachectl.locations import Locations
 from cachectl.select import Selector, no_match
 from cachectl.sources.addresses import Wanted, shown
@@ -78,11 +79,30 @@ class Store:
 
     def status(self, *, duplicates: bool = False) -> dict[str, Any]:
         """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
-        return status.status(self.live(), duplicates)
+        from cachectl.sources.compatibility import mount_warnings
+
+        for warning in mount_warnings(self.locations):
+            self.notify(warning)
+        return status.status(self.locations, duplicates, self.notify)
 
     def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
         with self.open(state) as opened:
-            return self.chooser(select)(opened.entries())
+            everything = opened.entries()
+            entries = self.chooser(select)(everything)
+        if not everything and state == "live":
+            self._explain_emptiness()
+        elif not entries and _selector(select).names:
+            self.notify(str(no_match(_selector(select), everything)))
+        return entries
+
+    def _explain_emptiness(self) -> None:
+        root = self.locations.root
+        if root and not os.path.exists(root):
+            self.notify(f"the root {root} does not exist")
+        elif root and (not os.path.isdir(root) or any(each.recognises(root) for each in FORMATS.values())):
+            self.notify(
+                f"{root} is not a root that holds tilelang/, triton/ and flaggems/; read it with --in"
+            )
 
     def show(self, id: str, *, state: Path = "live") -> details.Details:
         with self.open(state) as opened:
@@ -104,6 +124,8 @@ class Store:
 
         with self.open(state) as opened:
             entries = self._selected(opened, select)
+            if not entries and state == "live":
+                self._explain_emptiness()
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
 
     def change(
@@ -243,7 +265,7 @@ class Store:
     def delete_snapshot(self, name: str, *, dry_run: bool = False) -> Plan:
         pruner = prune.HistoryPruner(self.history, [snapshots.find(self.history, name)])
         plan = Plan("delete", name, applied=not dry_run)
-        plan.expired = pruner.plan() if dry_run else pruner.apply(self.timeout, plan.failed)
+        plan.expired = pruner.plan(self.timeout) if dry_run else pruner.apply(self.timeout, plan.failed)
         return plan
 
     def log(self) -> list[Record]:
@@ -302,7 +324,12 @@ class Store:
         pruner = None if history is None else prune.HistoryPruner.of_older(self.history, history)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            plan = Plan("prune", " ".join(selector.names), keeps_copy=False)
+            limits = {"--max-size": max_size, "--max-files": max_files, "--stale": "" if stale else None}
+            words = [
+                str(selector),
+                *(f"{flag} {value}" for flag, value in limits.items() if value is not None),
+            ]
+            plan = Plan("prune", " ".join(words).strip(), keeps_copy=False)
             if selector or stale or has_budget:
                 entries = self.chooser(selector)(live.own_entries())
                 entries = [entry for entry in entries if entry.kind not in CURATED_KINDS - selector.kinds]
@@ -310,7 +337,7 @@ class Store:
                 plan.remove = prune.over_budget(entries, size, max_files) if has_budget else entries
                 plan.notes += prune.age_notes(plan.remove, selector, has_budget)
             plan.leftovers = prune.leftovers(live) if leftovers else {}
-            plan.expired = pruner.plan() if pruner else {}
+            plan.expired = pruner.plan(self.timeout) if pruner else {}
             return plan
 
         outcome = self.change(make_plan, dry_run, confirm)

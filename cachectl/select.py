@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -48,6 +49,21 @@ class Selector:
 
     def __bool__(self) -> bool:
         return self != _EVERYTHING
+
+    def __str__(self) -> str:
+        """As it would be typed."""
+        values = {
+            name: value if name in _LISTS else [value]
+            for name, value in vars(self).items()
+            if value is not None
+        }
+        options = (
+            f"--{name.replace('_', '-')} {each}"
+            for name in values
+            if name != "names"
+            for each in values[name]
+        )
+        return " ".join([*self.names, *options])
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -102,11 +118,13 @@ def no_match(selector: Selector, entries: Sequence[Entry]) -> NoMatch:
     for wanted in selector.names:
         if wanted not in known:
             near |= dict.fromkeys(get_close_matches(wanted, known) + [n for n in known if wanted in n][:3])
-    what = " ".join(selector.names) or "the selector"
-    if any(name in known for name in selector.names):
-        what += " with these options"
     advice = f"did you mean {', '.join(near)}?" if near else "`cachectl ls` shows what is there"
-    return NoMatch(f"nothing matches {what}; {advice}")
+    for wanted in (name for name in selector.names if not near and name not in known):
+        if os.path.exists(wanted) or wanted.endswith(".parquet"):
+            advice = "a path goes after --in, --root or -o"
+        elif re.fullmatch("[0-9a-f]{3,7}", wanted):
+            advice = "an id needs at least 8 digits"
+    return NoMatch(f"nothing matches {selector}; {advice}")
 
 
 def _kinds_named(text: str) -> list[str]:

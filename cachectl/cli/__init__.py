@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments == ["--version"]:  # before anything is imported
         print(f"cachectl {__version__}")
         return 0
+    gc.set_threshold(1_000_000)  # large listings make many objects and no cycles
     try:
         code = _run(arguments)
         sys.stdout.flush()
@@ -27,16 +29,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
+def _as_meant(arguments: list[str]) -> list[str]:
+    """Habits from git: `cachectl help ls`, and `--root DIR` before the command."""
+    if not arguments or arguments[0] == "help":
+        return [*arguments[1:2], "--help"]
+    length = 2 if arguments[0] == "--root" else 1 if arguments[0].startswith("--root=") else 0
+    return arguments[length : length + 1] + arguments[:length] + arguments[length + 1 :]
+
+
 def _run(arguments: list[str]) -> int:
     import typer
 
+    from cachectl import parallel
     from cachectl.cli import output
     from cachectl.cli.app import build
     from cachectl.errors import CachectlError
     from cachectl.filesystem import describe_error
 
+    parallel.enable()
+    arguments = _as_meant(arguments)
     try:
-        code = build().main(arguments or ["--help"], "cachectl", standalone_mode=False)
+        code = build(arguments[0]).main(arguments, "cachectl", standalone_mode=False)
     except CachectlError as error:
         output.error(str(error))
         return error.exit_code
@@ -48,7 +61,7 @@ def _run(arguments: list[str]) -> int:
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error, whose class depends on Typer's version
             command = getattr(getattr(error, "ctx", None), "command_path", "cachectl")
-            output.error(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+            output.error(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
             return 2
         if os.environ.get("CACHECTL_DEBUG"):
             raise

@@ -61,13 +61,15 @@ def _cachectl(
     """
 
 
-def build() -> Any:
+def build(wanted: str | None = None) -> Any:
+    """Building a command takes a few milliseconds, so where `wanted` is one, the others are left out."""
+    named = {function.__name__.rstrip("_"): function for function in COMMANDS}
     app = typer.Typer(
         cls=_InOrder, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback()(_cachectl)
-    for function in COMMANDS:
+    for name, function in ({wanted: named[wanted]} if wanted in named else named).items():
         settings = getattr(function, "context_settings", None)
         cls = getattr(function, "command_class", None)
-        app.command(function.__name__.rstrip("_"), cls=cls, context_settings=settings)(as_command(function))
+        app.command(name, cls=cls, context_settings=settings)(as_command(function))
     return typer.main.get_command(app)

@@ -11,6 +11,7 @@ from cachectl.cli.options import DryRun, InState, Json, Names, OnConflict, Yes, 
 from cachectl.errors import UsageError
 from cachectl.select import Selector
 from cachectl.store.invalidate import covers_several_kernels
+from cachectl.store.merge import ALREADY_THERE
 from cachectl.store.plan import Plan
 from cachectl.units import count, format_size
 
@@ -42,11 +43,11 @@ def export(
     if as_json:
         output.print_json(done.to_json())
     else:
-        sizes = f"{format_size(done.size)} in {format_size(done.file_size)}"
+        sizes = f"{format_size(done.size)} packed into {format_size(done.file_size)}"
         output.say(f"Exported {count(done.entries, 'entry')} to {path}: {sizes}.")
     if done.damaged:
         output.note(f"left out {count(len(done.damaged), 'damaged entry')}; `cachectl verify` names them")
-    if state == "live" and not selector:
+    if state == "live" and done.entries and not selector:
         # A job that pointed one framework elsewhere would otherwise ship half a cache unnoticed.
         lacking = [
             store.locations.cache(f) for f in ("tilelang", "triton", "flaggems") if f not in done.families
@@ -57,7 +58,7 @@ def export(
 
 def advise_on_import(store: Store, plan: Plan) -> None:
     """Say what else the frameworks need before they use what was imported."""
-    arrived = plan.incoming + [entry for entry, _ in plan.skipped]
+    arrived = plan.incoming + [entry for entry, reason in plan.skipped if reason == ALREADY_THERE]
     if any(e.kind == "triton-autotune" for e in arrived) and os.environ.get("TRITON_CACHE_AUTOTUNING") != "1":
         plan.notes.append(
             "Triton ignores stored tunings unless TRITON_CACHE_AUTOTUNING=1 is set, as `cachectl env` does"
@@ -72,7 +73,7 @@ def advise_on_import(store: Store, plan: Plan) -> None:
 def import_(
     store: Store,
     selector: Selector,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Bundles.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Bundles.")],
     names: Annotated[
         list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
     ] = None,
@@ -106,9 +107,9 @@ def invalidate(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Drop a kernel from every layer, so that it is built and tuned again.
+    """Drop a kernel from every layer of every cache.
 
-    `cachectl undo` brings it back.
+    Its next call compiles and tunes it again. `cachectl undo` brings it back.
 
     \b
     Examples:

@@ -1,5 +1,6 @@
 """The `diff` command, for terminals and for pull requests."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,7 +11,7 @@ from cachectl.api import Store
 from cachectl.cli import output, render
 from cachectl.cli.options import Json, snapshot_names
 from cachectl.entry import Entry
-from cachectl.errors import CheckFailed, UsageError
+from cachectl.errors import CheckFailed, NoMatch, UsageError
 from cachectl.select import Selector
 from cachectl.store.diff import Changed, Diff
 from cachectl.units import format_config, format_latency
@@ -23,7 +24,7 @@ def diff(
     selector: Selector,
     a: Annotated[str, typer.Argument(metavar="A", help="The earlier state.", autocompletion=snapshot_names)],
     b: Annotated[
-        str, typer.Argument(metavar="[B]", help="The later state.", autocompletion=snapshot_names)
+        str, typer.Argument(metavar="B", help="The later state.", autocompletion=snapshot_names)
     ] = "live",
     names: Annotated[
         list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
@@ -47,6 +48,8 @@ def diff(
     """
     if markdown and as_json:
         raise UsageError("choose one of --markdown and --json")
+    if b != "live" and b.isidentifier() and not os.path.exists(b) and b not in [r.name for r in store.log()]:
+        raise NoMatch(f"{b} is neither a snapshot nor a file; to compare only that kernel, pass --name {b}")
     result = store.diff(a, b, selector, threshold=_parse_share(threshold), sources=source)
     if as_json:
         output.print_json(result.to_json())
@@ -82,7 +85,7 @@ def _config_change(change: Changed) -> str:
 
 
 def _latency_change(change: Changed) -> str:
-    if change.ratio is None:
+    if change.ratio in (None, 1):
         return ""
     return f"{format_latency(change.a.latency_ms)} -> {format_latency(change.b.latency_ms)} ({change.ratio:.2f}x)"
 
@@ -101,7 +104,9 @@ def _code_change(change: Changed) -> str:
 def _print_text(result: Diff) -> None:
     for change in result.changed:
         entry = change.b
-        output.say(f"~ {entry.id[:8]}  {entry.kind}  {entry.label}  {entry.signature or ''}".rstrip(), "bold")
+        output.say(
+            f"~ {entry.id[:8]}  {entry.kind}  {entry.label}  {render.signature_of(entry)}".rstrip(), "bold"
+        )
         speed = None if "latency" not in change.what else "red" if (change.ratio or 0) > 1 else "green"
         lines = (
             ("config", _config_change, None),

@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 from cachectl.api import Store
-from cachectl.cli import render
+from cachectl.cli import output, render
 from cachectl.cli.changing import advise_on_import
 from cachectl.cli.options import DryRun, InState, Json, Names, OnConflict, Yes, waits_for_locks
 from cachectl.select import Selector
+from cachectl.sources.addresses import shown
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="A directory, s3://BUCKET/PATH or gs://BUCKET/PATH.")]
 
@@ -33,7 +34,10 @@ def push(
       cachectl push /shared/kernels
       cachectl push s3://bucket/kernels --used-by last
     """
-    render.finish(store.push(url, selector, state=state, on_conflict=on_conflict, dry_run=dry_run), as_json)
+    plan = store.push(url, selector, state=state, on_conflict=on_conflict, dry_run=dry_run)
+    if not as_json:
+        output.say(f"To {shown(url)}")
+    render.finish(plan, as_json)
 
 
 @waits_for_locks

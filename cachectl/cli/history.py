@@ -20,9 +20,7 @@ def snapshot(
     store: Store,
     name: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[NAME]", help="A named snapshot never expires.", autocompletion=snapshot_names
-        ),
+        typer.Argument(metavar="NAME", help="A named snapshot never expires.", autocompletion=snapshot_names),
     ] = None,
     message: Annotated[str, typer.Option("-m", "--message", metavar="TEXT", help="A note for the log.")] = "",
     delete: Annotated[bool, typer.Option("--delete", help="Drop the snapshot NAME.")] = False,

@@ -29,6 +29,7 @@ _ORDERS: dict[str, Callable[[Entry], Any]] = {
     "latency": lambda entry: (-(entry.latency_ms or 0), entry.id),
 }
 _GROUPS = ("name", "function", "kind", "family", "signature", "producer", "arch", "gpu", "state")
+_SHOWN_FACTS = ("contended", "validated", "sm_count", "build")
 _BAR = 12
 
 
@@ -39,7 +40,7 @@ def status(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show each cache: where it is, what it holds, what could be freed.
+    """Show where each cache is and what it holds.
 
     \b
     Example:
@@ -129,9 +130,7 @@ def ls(
         shown = f"the first {limit} of " if limit is not None and limit < len(entries) else ""
         output.say(shown + render.total(entries), "dim")
     else:
-        output.say(
-            "Nothing matches." if selector else "No entries; `cachectl status` shows where cachectl looks."
-        )
+        output.say("No entries." if selector else "No entries; `cachectl status` shows where cachectl looks.")
 
 
 def _print_groups(entries: list[Entry], field: str, limit: int | None, as_json: bool) -> None:
@@ -206,7 +205,9 @@ def _print_details(found: Details) -> None:
         "made for": ", ".join(filter(None, [entry.arch, entry.gpu])),
         "created": iso_time(entry.created),
         "last used": iso_time(entry.last_used),
-        "observed": format_config(entry.facts),
+        "observed": format_config(
+            {name: entry.fact(name) for name in _SHOWN_FACTS if entry.fact(name) is not None}
+        ),
         "state": f"{entry.state}: {entry.problem}" if entry.problem else entry.state,
         "path": output.short_path(entry.path),
     }

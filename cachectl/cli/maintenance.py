@@ -121,9 +121,7 @@ def _print_verification(result: Verification) -> None:
 @waits_for_locks
 def lock(
     store: Store,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- CMD...", help="The command to run.")
-    ] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="CMD", help="The command to run.")] = None,
     shared: Annotated[
         bool, typer.Option("--shared", help="Let other shared holders run at the same time.")
     ] = False,

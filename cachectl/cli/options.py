@@ -43,7 +43,7 @@ Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")]
 Names = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SELECTOR]...", help="Kernel names, globs or id prefixes.", autocompletion=kernel_names
+        metavar="SELECTOR", help="Kernel names, globs or id prefixes.", autocompletion=kernel_names
     ),
 ]
 InState = Annotated[

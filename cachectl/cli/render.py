@@ -30,6 +30,11 @@ def by_name(entry: Entry) -> tuple[str, ...]:
     )
 
 
+def signature_of(entry: Entry) -> str:
+    """The signature, unless the label already says it."""
+    return entry.signature if entry.signature and entry.signature != entry.arguments else ""
+
+
 def winner(entry: Entry) -> str:
     return "  ".join(filter(None, [format_latency(entry.latency_ms), format_config(entry.config)]))
 
@@ -40,7 +45,7 @@ def print_entries(entries: Sequence[Entry], prefix: str = "") -> None:
         return
     now, kinds = time.time(), max(len(entry.kind) for entry in entries)
     lead = len(prefix) + 10
-    titles = [(plain(entry.label), plain(entry.signature or "")) for entry in entries]
+    titles = [(plain(entry.label), plain(signature_of(entry))) for entry in entries]
     room = min(output.width() - lead - kinds - 16, max(length(a) + length(b) + 2 for a, b in titles))
     if not prefix:
         output.write(styled(f"{'ID':10}{'KIND':{kinds}}  {'KERNEL':{room}}  {'SIZE':>7}  AGE", "dim"))

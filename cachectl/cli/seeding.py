@@ -18,7 +18,7 @@ def seed(
     sources: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE...",
+            metavar="SOURCE",
             help="A bundle, directory, zip, tar, URL, remote, github:OWNER/REPO or gitlab:GROUP/PROJECT.",
         ),
     ],

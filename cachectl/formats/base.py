@@ -6,6 +6,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files
@@ -46,6 +47,20 @@ class Memo:
             return None
         self.current[key] = known
         return [tuple.__new__(Entry, row) for row in known[1]]
+
+    def recall_each(
+        self, prefix: str, signatures: dict[str, tuple[int, ...]], entries: list[Entry]
+    ) -> list[str]:
+        """`recall` for a whole directory, whose children are one entry each. Returns the names not known."""
+        previous, current, make, unknown = self.previous, self.current, tuple.__new__, []
+        for name, signature in signatures.items():
+            known = previous.get(key := prefix + name)
+            if known is None or known[0] != signature:
+                unknown.append(name)
+            else:
+                current[key] = known
+                entries.append(make(Entry, known[1][0]))
+        return unknown
 
     def keep(self, key: str, signature: tuple[int, ...], entries: Sequence[Entry]) -> None:
         """`signature` starts with the change time in nanoseconds."""
@@ -158,6 +173,12 @@ def parse_json(data: bytes | str) -> Any:
         return json.loads(data)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+@lru_cache(maxsize=16)
+def parse_json_once(data: bytes) -> Any:
+    """For an entry's small files, which describing and checking both read. Do not change the result."""
+    return parse_json(data.decode())
 
 
 def as_text(value: object) -> str | None:

@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 from cachectl.entry import Files
-from cachectl.formats.base import parse_json
+from cachectl.formats.base import parse_json_once
 
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
@@ -105,7 +105,7 @@ def _check_file(name: str, data: bytes) -> None:
         raise ValueError("holds zero bytes")
     elif name.endswith(".json"):
         try:
-            parse_json(data)
+            parse_json_once(data)
         except ValueError:
             raise ValueError("is not valid JSON") from None
     elif name.endswith(".pkl"):

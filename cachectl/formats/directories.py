@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cachectl import parallel
 from cachectl.entry import Entry, File, Files, entry_id
 from cachectl.filesystem import describe_error, retrying
 from cachectl.formats import publishing
@@ -78,45 +80,40 @@ class DirectoryFormat(Format):
         """Scan the hash-named children of one directory. Returns the names of the others."""
         directory, others = os.path.join(cache.path, prefix), []
         try:
-            descriptor = retrying(lambda: os.open(directory, os.O_RDONLY | os.O_DIRECTORY), directory)
+            signatures = retrying(partial(_signatures, directory), directory)
         except FileNotFoundError:
             return []
         except OSError as error:
             scan.notes.append(f"cannot read {describe_error(error)}")
             return []
-        try:
-            for name in retrying(lambda: os.listdir(descriptor), directory):
-                key = prefix + name
-                if key in memo.previous or self.kinds_at(key):
-                    self._scan_key(cache, key, name, descriptor, memo, scan)
-                elif name.startswith(TRASH_PREFIX):
-                    scan.trash.append(directory + name)
-                else:
-                    others.append(name)
-        finally:
-            os.close(descriptor)
+        keys = []
+        for name in memo.recall_each(prefix, signatures, scan.entries):
+            if self.kinds_at(prefix + name):
+                keys.append(prefix + name)
+            elif name.startswith(TRASH_PREFIX):
+                scan.trash.append(directory + name)
+            else:
+                others.append(name)
+        for key, (rows, *rest) in zip(
+            keys, parallel.spread(partial(self._findings, cache), keys), strict=True
+        ):
+            found = list(map(Entry._make, rows))
+            scan.entries += found
+            if any(rest):
+                for own, more in zip((scan.leftovers, scan.unknown, scan.notes), rest, strict=True):
+                    own += more
+            # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
+            elif len(found) == 1 and found[0].state == "ok" and not self.loose_files(found[0].key):
+                memo.keep(key, signatures[key.removeprefix(prefix)], found)
         return others
 
-    def _scan_key(self, cache: Cache, key: str, name: str, parent: int, memo: Memo, scan: Scan) -> None:
-        try:
-            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-        except OSError:
-            self.examine(cache, key, scan)
-            return
-        signature = (status.st_ctime_ns, status.st_ino, status.st_size)
-        if known := memo.recall(key, signature):
-            scan.entries += known
-            return
-        first, others = len(scan.entries), len(scan.leftovers) + len(scan.unknown)
+    def _findings(self, cache: Cache, key: str) -> tuple[Any, ...]:
+        scan = Scan()
         self.examine(cache, key, scan)
-        found = scan.entries[first:]
-        tidy = others == len(scan.leftovers) + len(scan.unknown)
-        # A flawed entry may be mended in place, and a loose one has companions: neither moves this time.
-        if tidy and len(found) == 1 and found[0].state == "ok" and not self.loose_files(found[0].key):
-            memo.keep(key, signature, found)
+        return list(map(tuple, scan.entries)), scan.leftovers, scan.unknown, scan.notes
 
     def examine(self, cache: Cache, key: str, scan: Scan) -> None:
-        path = os.path.join(cache.path, key)
+        path = f"{cache.path}/{key}"
 
         def look() -> None:
             with self._open(path, key) as folder:
@@ -143,8 +140,7 @@ class DirectoryFormat(Format):
         loose = self.loose_files(key)
         return Folder(os.path.dirname(path), loose) if loose else Folder(path)
 
-    def _entry(self, kind: str, key: str, path: str, folder: Folder) -> Entry:
-        fields: dict[str, Any] = {}
+    def _entry(self, kind: str, key: str, path: str, folder: Folder, **fields: Any) -> Entry:
         try:
             self.describe(kind, key, folder, fields)
         except Flaw as flaw:
@@ -153,8 +149,8 @@ class DirectoryFormat(Format):
         if folder.links:
             fields.update(state="damaged", problem=f"{UNSAFE}{folder.links[0]!r} is a symbolic link")
         stats = folder.stats.values()
-        size = sum(status.st_size for status in stats)
-        created = max((status.st_mtime for status in stats), default=None)
+        size = sum([status.st_size for status in stats])
+        created = max([status.st_mtime for status in stats], default=None)
         return Entry(
             entry_id(kind, key), kind, key, path, size=size, files=len(stats), created=created, **fields
         )
@@ -183,7 +179,7 @@ class DirectoryFormat(Format):
             if folder.foreign or not (still_empty or self.classify(listed.key, folder) == listed.kind):
                 return None
             files = folder.contents()
-            entry = self._entry(listed.kind, listed.key, listed.path, folder)._replace(stamp=folder.stamp())
+            entry = self._entry(listed.kind, listed.key, listed.path, folder, stamp=folder.stamp())
             return self.portable(entry, files), files
 
     def stamp(self, entry: Entry) -> str | None:
@@ -212,3 +208,19 @@ class DirectoryFormat(Format):
 
     def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
         return publishing.Publisher(self, cache).commit(changes)
+
+
+def _signatures(directory: str) -> dict[str, tuple[int, ...]]:
+    """For each child, what moves when it is replaced or when a file appears in it, leaves it or is renamed."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    signatures: dict[str, tuple[int, ...]] = {}
+    try:
+        for name in os.listdir(descriptor):
+            try:
+                status = os.lstat(name, dir_fd=descriptor)
+                signatures[name] = (status.st_ctime_ns, status.st_ino, status.st_size)
+            except OSError:  # a closer look will tell why
+                signatures[name] = (time.time_ns(), 0, 0)
+    finally:
+        os.close(descriptor)
+    return signatures

@@ -24,8 +24,7 @@ class Folder:
         self._loaded: dict[str, bytes] = {}
         self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            for name in os.listdir(self._descriptor) if only is None else only:
-                self._sort(name, listed=only is None)
+            self._sort(os.listdir(self._descriptor) if only is None else only, listed=only is None)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -36,20 +35,21 @@ class Folder:
     def __exit__(self, *exception: object) -> None:
         os.close(self._descriptor)
 
-    def _sort(self, name: str, listed: bool) -> None:
-        if name.startswith(_SCRATCH):
-            self.scratch.append(name)
-            return
-        try:
-            status = os.stat(name, dir_fd=self._descriptor, follow_symlinks=False)
-        except FileNotFoundError:
-            if listed:
-                raise
-            return
-        if stat.S_ISREG(status.st_mode) and name.isprintable():
-            self.stats[name] = status
-        else:
-            (self.links if stat.S_ISLNK(status.st_mode) else self.foreign).append(name)
+    def _sort(self, names: Collection[str], listed: bool) -> None:
+        for name in names:
+            if name.startswith(_SCRATCH):
+                self.scratch.append(name)
+                continue
+            try:
+                status = os.lstat(name, dir_fd=self._descriptor)
+            except FileNotFoundError:
+                if listed:
+                    raise
+                continue
+            if stat.S_ISREG(status.st_mode) and name.isprintable():
+                self.stats[name] = status
+            else:
+                (self.links if stat.S_ISLNK(status.st_mode) else self.foreign).append(name)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         """A file's bytes, or with `limit` at least that many of its first bytes."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from cachectl.entry import Candidate, Entry, Files, entry_id, fingerprint, measured
 from cachectl.filesystem import list_directory
 from cachectl.formats import binaries, tilelang_params
-from cachectl.formats.base import Memo, Scan, parse_json
+from cachectl.formats.base import Memo, Scan, parse_json_once
 from cachectl.formats.directories import DirectoryFormat, Flaw, missing
 from cachectl.formats.folder import Folder
 from cachectl.locations import SHARED_DIR, Cache
@@ -110,11 +111,11 @@ class Tilelang(DirectoryFormat):
         return TUNING if _first(_TUNING_FILES, folder.stats) else KERNEL
 
     def is_filled_in_place(self, entry: Entry) -> bool:
-        return entry.key.count("/") < 2  # the layouts up to 0.1.8
+        return _version(entry.key) is None  # the layouts up to 0.1.8
 
     def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
-        version = _version(key.partition("/")[0]) if "/" in key else None
-        fields["producer"] = version and f"tilelang {version}"
+        version = _version(key)
+        fields["producer"] = version and sys.intern(f"tilelang {version}")
         if kind == BINARY:
             _describe_binary(folder, next(iter(self.loose_files(key) or ()), None), fields)
             return
@@ -147,7 +148,7 @@ class Tilelang(DirectoryFormat):
         binary = next(
             (file.data for name, file in files.items() if name.endswith(binaries.BINARY_SUFFIXES)), b""
         )
-        header = f"// {entry.producer or 'tilelang'}, {entry.arch}, nvcc {binaries.cuda_compiler(binary)}\n"
+        header = f"// tilelang {_version(entry.key)}, {entry.arch}, nvcc {binaries.cuda_compiler(binary)}\n"
         if source := _first(_DEVICE_SOURCES, files):
             return header + re.sub(r"(?m)^\s*#line .*\n", "", files[source].data.decode(errors="replace"))
         # A device binary keeps no source, but its key is a hash of that source and the compiler's options.
@@ -173,9 +174,8 @@ def _first(names: Iterable[str], present: Collection[str]) -> str | None:
     return None
 
 
-@lru_cache(maxsize=64)
-def _version(directory: str) -> str | None:
-    return directory.partition("-")[0] if directory[0].isdigit() else None
+def _version(key: str) -> str | None:
+    return key.partition("/")[0].partition("-")[0] if key.count("/") >= 2 else None
 
 
 @lru_cache(maxsize=64)
@@ -191,7 +191,7 @@ def _load(folder: Folder, name: str) -> dict[str, Any]:
     if name not in folder.stats:
         raise missing(name)
     try:
-        document = parse_json(folder.read(name))
+        document = parse_json_once(folder.read(name))
     except ValueError:
         raise Flaw(f"{name} is not valid JSON" if folder.read(name) else f"{name} is empty") from None
     if not isinstance(document, dict):
@@ -286,10 +286,10 @@ def _checksums(files: Files) -> dict[str, str]:
     """What tilelang itself recorded, from 0.1.14 on. It keeps none for tunings."""
     try:
         if "manifest.json" in files:
-            listed = parse_json(files["manifest.json"].data)["files"]
+            listed = parse_json_once(files["manifest.json"].data)["files"]
             return {name: item["sha256"] for name, item in listed.items()}
         if "metadata.json" in files:
-            return {_first(_BINARIES, files) or "": parse_json(files["metadata.json"].data)["sha256"]}
+            return {_first(_BINARIES, files) or "": parse_json_once(files["metadata.json"].data)["sha256"]}
     except (ValueError, LookupError, TypeError, AttributeError):
         return {}
     companions = [name for name in files if name.endswith(".sha256")]

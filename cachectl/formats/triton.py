@@ -7,13 +7,14 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
 from cachectl.entry import Candidate, Entry, File, Files, fingerprint, measured
-from cachectl.filesystem import is_plain_name, list_directory
-from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json
+from cachectl.filesystem import list_directory
+from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
 from cachectl.formats.directories import DirectoryFormat, Flaw, missing
 from cachectl.formats.folder import Folder
 from cachectl.locations import SHARED_DIR, Cache
@@ -23,6 +24,8 @@ KERNEL, TUNING, MODULE = "triton-kernel", "triton-autotune", "triton-module"
 _KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")  # base32; 3.2 has URL-safe base64
 # One directory can hold a module for each Python ABI, so each module is an entry of its own.
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
+_BASE32_DIGITS = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghijklmnopqrstuv")
+_VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
 _GROUP = "__grp__"
 _TUNING_SUFFIX = ".autotune.json"
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
@@ -83,7 +86,10 @@ class Triton(DirectoryFormat):
             scan.leftovers.append(folder.path)
 
     def commit_mark(self, names: Collection[str]) -> str | None:
-        return next((name for name in names if name.startswith(_GROUP)), None)
+        for name in names:
+            if name.startswith(_GROUP):
+                return name
+        return None
 
     def anchor(self, names: Collection[str]) -> str | None:
         group = self.commit_mark(names)
@@ -103,7 +109,7 @@ class Triton(DirectoryFormat):
 
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
         for name, group in _groups(files).items():
-            places = {os.path.dirname(str(path)) for path in group["child_paths"].values()}
+            places = {str(path).rpartition("/")[0] for path in group["child_paths"].values()}
             if elsewhere := sorted(place for place in places if not _is_same_directory(place, entry.path)):
                 entry = entry._replace(points_to=as_text(elsewhere[0]) or ".")
             files[name] = _pointing_to(group, "")
@@ -117,7 +123,7 @@ class Triton(DirectoryFormat):
         if problem := super().check(entry, files):
             return problem
         if (name := self.anchor(files)) and name in files:
-            stated = parse_json(files[name].data).get("hash")
+            stated = parse_json_once(files[name].data).get("hash")
             if isinstance(stated, str) and stated != _hexadecimal(entry.key):
                 return f"{name} belongs to another key"
         return None
@@ -137,7 +143,9 @@ class Triton(DirectoryFormat):
     def code(self, entry: Entry, files: Files) -> str | None:
         if entry.kind != KERNEL:
             return None
-        header = f"// {entry.producer or 'triton'}, {entry.arch}\n"
+        # Not `entry.producer`: whether a hook saw the compile must make no difference to the code.
+        version = _VERSION.search(files[name].data) if (name := self.anchor(files) or "") in files else None
+        header = f"// triton {version and version[1].decode()}, {entry.arch}\n"
         if assembly := _ending(files, (".ptx", ".amdgcn")):
             return header + _without_debug_information(files[assembly].data.decode(errors="replace"))
         source = _ending(files, ".ttir") or _ending(files, ".source")
@@ -162,7 +170,7 @@ def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) 
     if name not in stats:
         raise missing(name)
     try:
-        metadata = parse_json(folder.read(name))
+        metadata = parse_json_once(folder.read(name))
         _describe_build(metadata, folder, fields)
     except (ValueError, AttributeError):
         raise Flaw(f"{name} is not valid JSON") from None
@@ -185,13 +193,13 @@ def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) 
 def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, Any]) -> None:
     fields["name"] = as_text(metadata.get("name")) or fields["name"]
     if version := as_text(metadata.get("triton_version")):
-        fields["producer"] = f"triton {version}"
+        fields["producer"] = sys.intern(f"triton {version}")
     arch = (metadata.get("target") or {}).get("arch")
-    fields["arch"] = f"sm_{arch}" if isinstance(arch, int) else as_text(arch)
+    fields["arch"] = sys.intern(f"sm_{arch}") if isinstance(arch, int) else as_text(arch)
     parts = [_argument_types(folder)]
     if "num_warps" in metadata:
-        parts.append(as_text(f"{metadata['num_warps']} warps, {metadata.get('num_stages')} stages"))
-    fields["signature"] = "; ".join(filter(None, parts)) or None
+        parts.append(as_text(f"warps {metadata['num_warps']}, stages {metadata.get('num_stages')}"))
+    fields["signature"] = sys.intern("; ".join(filter(None, parts))) or None
 
 
 def _argument_types(folder: Folder) -> str | None:
@@ -220,7 +228,7 @@ def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
 def _parse_tuning(name: str, data: bytes) -> tuple[list[Any], list[Candidate]]:
     """The key, and the candidates with the winner first."""
     try:
-        document = parse_json(data)
+        document = parse_json_once(data)
         timed = [
             ([measured(n) for n in (timing if isinstance(timing, list) else [timing])], flat_config(config))
             for config, timing in document["configs_timings"]
@@ -234,12 +242,13 @@ def _parse_tuning(name: str, data: bytes) -> tuple[list[Any], list[Candidate]]:
     raise Flaw(f"{name} is not a valid tuning result")
 
 
+@lru_cache(maxsize=4)
 def _parse_group(data: bytes) -> dict[str, Any]:
     """`child_paths` maps names to absolute paths, or in the newer form is a list of names."""
-    group = parse_json(data)
+    group = parse_json_once(data)
     children = group.get("child_paths") if isinstance(group, dict) else None
     if not isinstance(children, dict | list) or not all(
-        isinstance(c, str) and is_plain_name(c) for c in children
+        isinstance(child, str) and "/" not in child for child in children
     ):
         raise ValueError("no child_paths")
     return dict(group)
@@ -260,7 +269,7 @@ def _groups(files: Files) -> dict[str, dict[str, Any]]:
 
 
 def _pointing_to(group: dict[str, Any], directory: str) -> File:
-    paths = {name: os.path.join(directory, name) for name in group["child_paths"]}
+    paths = {name: f"{directory}/{name}" if directory else name for name in group["child_paths"]}
     return File.of(json.dumps({**group, "child_paths": paths}).encode())
 
 
@@ -271,7 +280,9 @@ def _is_same_directory(stated: str, actual: str) -> bool:
 
 
 def _hexadecimal(key: str) -> str:
-    return (base64.b32decode(key + "====") if len(key) == 52 else base64.urlsafe_b64decode(key + "=")).hex()
+    if len(key) == 52:  # `base64.b32decode` takes longer than all the other checks together
+        return f"{int(key.translate(_BASE32_DIGITS), 32) >> 4:064x}"
+    return base64.urlsafe_b64decode(key + "=").hex()
 
 
 def _without_debug_information(assembly: str) -> str:

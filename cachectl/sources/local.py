@@ -11,6 +11,7 @@ from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
 from cachectl.formats.shared_files import SharedFileFormat
 from cachectl.locations import SHARED_DIR, Cache, Locations
+from cachectl.sources.addresses import is_remote
 from cachectl.store.bundle import MAGIC, Bundle
 from cachectl.store.live import Live
 from cachectl.store.state import State
@@ -82,6 +83,10 @@ class _Finder:
         return [Bundle(path, name=name)] if start.startswith(MAGIC) or path.endswith(".parquet") else None
 
     def _in_directory(self, path: str, name: str, depth: int) -> list[State]:
+        if is_remote(path):
+            from cachectl.sources.remote import Remote
+
+            return [Remote.at(path, self._notify)]
         root = Locations.of_root(path, name).caches
         if any(
             not os.path.islink(c.path) and _holds(c.family, c.path) for c in root if _is_compiled(c.family)

@@ -12,8 +12,8 @@ from cachectl.store import arrow, bundle_schema
 
 # zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
 _LEVEL = 9
-_PAGE_BYTES = 16 << 20
-_GROUP_BYTES = 32 << 20
+_GROUP_BYTES = 16 << 20
+_PAGE_BYTES = 2 * _GROUP_BYTES  # so that a group's contents are one page
 _GROUP_ROWS = 10_000
 
 
@@ -22,8 +22,9 @@ def packing_order(entries: Iterable[Entry]) -> list[Entry]:
 
     def likeness(entry: Entry) -> tuple[Any, ...]:
         if not entry.files:
-            return (entry.family, False, entry.key)
-        large = entry.size > 900_000  # tilelang's cython libraries, which are mostly one runtime
+            return (entry.family, 0, entry.key)
+        # tilelang's cython libraries are mostly the CUDA runtime, and their size tells which one.
+        large = entry.size if entry.family == "tilelang" and entry.size > 900_000 else 0
         return (
             entry.family,
             large,
@@ -102,7 +103,18 @@ def _table(group: list[tuple[Entry, Files]]) -> Any:
     ]
     offsets = pa.array(accumulate((len(each) for _, each in group), initial=0), pa.int32())
     file_type = schema.field(bundle_schema.CONTENTS).type.value_type
-    contents = pa.ListArray.from_arrays(offsets, pa.array(files, file_type))
+    fields = [pa.array([file[i] for file in files], field.type) for i, field in enumerate(file_type) if i < 3]
+    data = _binary_array([file[3] for file in files])
+    contents = pa.ListArray.from_arrays(
+        offsets, pa.StructArray.from_arrays([*fields, data], fields=list(file_type))
+    )
     columns = bundle_schema.to_columns([entry for entry, _ in group], local=False)
     group.clear()
     return pa.table([*columns, contents], schema=schema)
+
+
+def _binary_array(values: list[bytes]) -> Any:
+    """In one copy, where `pyarrow.array` would grow its buffer again and again."""
+    pa = arrow.load()
+    offsets = pa.array(accumulate(map(len, values), initial=0), pa.int32()).buffers()[1]
+    return pa.Array.from_buffers(pa.binary(), len(values), [None, offsets, pa.py_buffer(b"".join(values))])

@@ -6,7 +6,7 @@ A fact is tied to an entry's id and `mark`, so it does not pass to other content
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from cachectl.entry import Entry, Files
@@ -65,21 +65,29 @@ def with_facts(entry: Entry, facts: Facts) -> Entry:
     known = facts.get(_tie(entry))
     if not known:
         return entry
-    rest = dict(known)
-    function, arguments, gpu = (as_text(rest.pop(name, None)) for name in _TEXTS)
-    created, last_used = (_as_time(rest.pop(name, None)) for name in _TIMES)
-    return entry._replace(
-        function=function,
-        arguments=arguments,
-        gpu=entry.gpu or gpu,
-        created=entry.created if created is None else created,
-        last_used=last_used,
-        facts=rest or None,
-    )
+    row: list[Any] = list(entry)
+    others = None
+    for name, value in known.items():
+        if name not in _FIELDS:
+            others = {**(others or {}), name: value}
+        elif not (name == "gpu" and entry.gpu):  # what the files say wins
+            position, checked = _FIELDS[name]
+            row[position] = checked(value)
+    row[_OTHERS] = others
+    # A Triton tuning names no compiler. A module's key does not depend on one, so it belongs to none.
+    if entry.producer is None and "producer" in known and entry.kind != "triton-module":
+        row[_PRODUCER] = as_text(known["producer"])
+    return tuple.__new__(Entry, row)  # `_replace` is several times slower, and this runs for every entry
 
 
 def _as_time(value: object) -> float | None:
     return value if isinstance(value, int | float) and 0 <= value < _YEAR_9999 else None
+
+
+_FIELDS: dict[str, tuple[int, Callable[[object], object]]] = {
+    name: (Entry._fields.index(name), as_text if name in _TEXTS else _as_time) for name in (*_TEXTS, *_TIMES)
+}
+_OTHERS, _PRODUCER = map(Entry._fields.index, ("facts", "producer"))
 
 
 def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
@@ -90,8 +98,18 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
     adapter = FORMATS[entry.family]
     publication = adapter.publication(path, files)
     mark = adapter.commit_mark(files)  # only a list of the others, which may be shortened
-    sums = {name: file.sha256[:_CHECKSUM_DIGITS] for name, file in files.items() if name != mark}
-    return None if publication is None else (f"{entry.id[:32]}/{publication}", sums)
+    # One string, because a dictionary for each of 100,000 entries would take a hundred megabytes.
+    sums = "/".join(
+        f"{file.sha256[:_CHECKSUM_DIGITS]} {name}" for name, file in files.items() if name != mark
+    )
+    return None if publication is None else (f"{entry.id[:32]}/{publication}", {"sha256": sums})
+
+
+def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]:
+    """The first digits of each file's SHA-256, if they were recorded for this publication of the entry."""
+    publication = FORMATS[entry.family].publication(entry.path, files)
+    sums = as_text(recorded.get(f"{entry.id[:32]}/{publication}", {}).get("sha256")) or ""
+    return {name: digits for digits, _, name in (part.partition(" ") for part in sums.split("/")) if name}
 
 
 def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:

@@ -28,7 +28,7 @@ def related(chosen: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
 
 
 def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:
-    plan = Plan("invalidate", " ".join(selector.names))
+    plan = Plan("invalidate", f"{selector} --only tuning" if only_tuning else str(selector))
     curated = [entry for entry in matched if entry.kind in CURATED_KINDS - selector.kinds]
     matched = [entry for entry in matched if entry.kind not in CURATED_KINDS - selector.kinds]
     # What matched goes last, so that after a kill the same selector still finds the rest.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
+from typing import Any
 
-from cachectl.entry import Entry, Files, exact_digest
+from cachectl import parallel
+from cachectl.entry import Entry, File, Files, exact_digest
 from cachectl.formats import FORMATS
 from cachectl.formats.base import Memo, Scan
 from cachectl.locations import Cache, Locations
@@ -23,11 +26,12 @@ class Live(State):
         *,
         name: str = "live",
         use_index: bool = True,
+        use_facts: bool = True,
         notify: Callable[[str], None] | None = None,
     ) -> None:
         self.locations, self.name = locations, name
         self.notify = notify or (lambda note: None)
-        self._use_index = use_index
+        self._use_index, self._use_facts = use_index, use_facts
         self._scans: dict[Cache, Scan] = {}
         self._facts: dict[Cache, facts.Facts] = {}
         self._checksums: dict[Cache, facts.Facts] = {}
@@ -54,7 +58,7 @@ class Live(State):
 
     def _facts_of(self, cache: Cache) -> facts.Facts:
         if cache not in self._facts:
-            self._facts[cache] = facts.load(cache)
+            self._facts[cache] = facts.load(cache) if self._use_facts else {}
         return self._facts[cache]
 
     def entries(self) -> list[Entry]:
@@ -92,31 +96,54 @@ class Live(State):
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         """Each entry is described and checked again from its contents: the index is not trusted here."""
         for cache, run in groupby(entries, self.cache_of):
-            adapter, listed = FORMATS[cache.family], {entry.id: entry for entry in run}
-            notes: list[str] = []
-            for entry, files in adapter.read(cache, list(listed.values()), notes):
-                entry = facts.with_facts(entry, self._facts_of(cache))
-                before = listed[entry.id]
-                if entry.signature is None and entry.mark == before.mark:  # learnt from related entries
-                    entry = entry._replace(signature=before.signature)
-                if entry.state == "ok" and (
-                    problem := adapter.check(entry, files) or self._mismatch(entry, files)
-                ):
-                    entry = entry._replace(state="damaged", problem=problem)
-                yield entry._replace(digest=exact_digest(files)), files
-            for note in notes:
-                self.notify(note)
+            listed = list(run)
+            if len(listed) < parallel.MINIMUM_ITEMS or not listed[0].files:  # rows are read a file at a time
+                yield from self._read(cache, listed, self.notify)
+                continue
+            self._facts_of(cache), self._checksums_of(cache)  # once, and not in each worker
+            for found, notes in parallel.spread(partial(self._read_as_tuples, cache), listed, chunk_size=16):
+                for note in notes:
+                    self.notify(note)
+                for row, files in found:
+                    yield Entry._make(row), {name: File._make(file) for name, file in files}
 
-    def recorded_checksums(self, entry: Entry, files: Files) -> dict[str, str] | None:
-        cache = self.cache_of(entry)
+    def _read_as_tuples(self, cache: Cache, entry: Entry) -> tuple[list[Any], list[str]]:
+        notes: list[str] = []
+        found = self._read(cache, [entry], notes.append)
+        return [
+            (tuple(each), [(name, tuple(f)) for name, f in files.items()]) for each, files in found
+        ], notes
+
+    def _read(
+        self, cache: Cache, entries: list[Entry], notify: Callable[[str], None]
+    ) -> Iterator[tuple[Entry, Files]]:
+        adapter, listed = FORMATS[cache.family], {entry.id: entry for entry in entries}
+        notes: list[str] = []
+        for entry, files in adapter.read(cache, list(listed.values()), notes):
+            entry = facts.with_facts(entry, self._facts_of(cache))
+            before = listed[entry.id]
+            if entry.signature is None and entry.mark == before.mark:  # learnt from related entries
+                entry = entry._replace(signature=before.signature)
+            if entry.state == "ok" and (
+                problem := adapter.check(entry, files) or self._mismatch(entry, files)
+            ):
+                entry = entry._replace(state="damaged", problem=problem)
+            yield entry._replace(digest=exact_digest(files)), files
+        for note in notes:
+            notify(note)
+
+    def _checksums_of(self, cache: Cache) -> facts.Facts:
         if cache not in self._checksums:
             self._checksums[cache] = facts.load_checksums(cache)
-        now = facts.checksums_of(entry, files, entry.path) if self._checksums[cache] else None
-        return self._checksums[cache].get(now[0]) if now else None
+        return self._checksums[cache]
+
+    def recorded_checksums(self, entry: Entry, files: Files) -> dict[str, str]:
+        recorded = self._checksums_of(self.cache_of(entry))
+        return facts.checksums_for(entry, files, recorded) if recorded else {}
 
     def _mismatch(self, entry: Entry, files: Files) -> str | None:
-        for name, recorded in (self.recorded_checksums(entry, files) or {}).items():
-            if name in files and not files[name].sha256.startswith(str(recorded)):
+        for name, recorded in self.recorded_checksums(entry, files).items():
+            if name in files and not files[name].sha256.startswith(recorded):
                 return f"{name} does not match the checksum recorded when the entry was written"
         return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, NoMatch
@@ -122,13 +122,24 @@ class HistoryPruner:
             unneeded += _temporary_files(history.path(folder))
         return [*unneeded, *self._run_logs], mixed, needed
 
-    def plan(self) -> dict[str, int]:
-        unneeded, mixed, needed = self._survey()
-        sizes = {path: usage(path).size for path in unneeded}
-        for pack in mixed:
-            digests = pack.digests()
-            sizes[pack.path] = usage(pack.path).size * sum(d not in needed for d in digests) // len(digests)
-        return sizes
+    def plan(self, timeout: float | None) -> dict[str, int]:
+        """The bytes that `apply` would free, by path."""
+        with ExitStack() as stack:
+            if os.path.exists(
+                self._history.path(locks.FILE_NAME)
+            ):  # keeps another pruner from deleting meanwhile
+                with suppress(locks.LocksUnavailable):
+                    stack.enter_context(
+                        locks.hold(self._history.directory, History.LOCK, shared=True, timeout=timeout)
+                    )
+            unneeded, mixed, needed = self._survey()
+            sizes = {path: usage(path).size for path in unneeded}
+            for pack in mixed:
+                digests = pack.digests()
+                sizes[pack.path] = (
+                    usage(pack.path).size * sum(d not in needed for d in digests) // len(digests)
+                )
+            return sizes
 
     def apply(self, timeout: float | None, failed: list[tuple[str, str]]) -> dict[str, int]:
         """Returns the bytes freed, by path."""

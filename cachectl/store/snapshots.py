@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 
+from cachectl import parallel
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, CachectlError, NoMatch, UsageError
 from cachectl.formats import FORMATS
@@ -37,6 +38,8 @@ def find(history: History, name: str) -> Record:
 
 
 def check_name(history: History, name: str) -> None:
+    if name in ("list", "ls"):
+        raise UsageError(f"that would take a snapshot named {name}; `cachectl log` lists the snapshots")
     if name == "live" or not _NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a snapshot; use letters, digits and . _ - + @ :, but not 'live'"
@@ -105,8 +108,9 @@ def _split_by_stamp(
         with suppress(BadInput, OSError):
             saved = {entry.id: entry for entry in history.state(last).entries()}
     unchanged, unread = [], []
-    for entry in entries:
-        old = saved.pop(entry.id, None)
+    stamps = parallel.spread(lambda entry: FORMATS[entry.family].stamp(entry) if saved else None, entries)
+    for entry, stamp in zip(entries, stamps, strict=True):
+        old = saved.get(entry.id)
         if (
             last
             and old
@@ -114,7 +118,7 @@ def _split_by_stamp(
             and old.digest in stored
             and old.mark == entry.mark
             and changed_at(old.stamp) < last.time_ns - SETTLE_NS
-            and old.stamp == FORMATS[entry.family].stamp(entry)
+            and old.stamp == stamp
         ):
             read_then = ("digest", "stamp", "points_to", "state", "problem", "size")
             unchanged.append(entry._replace(**{field: getattr(old, field) for field in read_then}))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cachectl.entry import KINDS, Entry
 from cachectl.filesystem import usage
 from cachectl.installed import installed_versions, is_other_version
-from cachectl.locations import Cache
+from cachectl.locations import Cache, Locations
 from cachectl.store import prune, snapshots
 from cachectl.store.history import History
 from cachectl.store.live import Live
 
 
-def status(live: Live, duplicates: bool) -> dict[str, Any]:
+def status(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> dict[str, Any]:
+    live = Live(locations, use_facts=False, notify=notify)
     caches = [_summary(live, cache) for cache in live.locations.caches]
     totals = {
         name: sum(c[name] for c in caches) for name in ("entries", "size", "files", "damaged", "leftovers")

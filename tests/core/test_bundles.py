@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import os
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 from cachectl import Store
 from cachectl.entry import KINDS
-from cachectl.store import arrow, facts
+from cachectl.store import facts
 from tests.core.test_formats import COUNTS
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree
 
@@ -45,6 +46,7 @@ def test_a_bundle_does_not_depend_on_where_the_cache_lay(seeded, tmp_path):
         )
 
 
+@pytest.mark.skipif(not (shutil.which("zstd") or os.environ.get("CI")), reason="needs the zstd command")
 def test_a_bundle_is_at_most_six_tenths_of_tar_with_zstd(corpus, tmp_path):
     root = tmp_path / "root"
     for release in corpus.glob("history/tilelang-*"):
@@ -52,7 +54,7 @@ def test_a_bundle_is_at_most_six_tenths_of_tar_with_zstd(corpus, tmp_path):
     tar = subprocess.check_output(["tar", "--sort=name", "-cf", "-", "-C", root, "."])
     done = Store(root).export(tmp_path / "b.parquet")
     assert done.size > 10_000_000
-    assert done.file_size <= 0.6 * len(arrow.load().Codec("zstd", 3).compress(tar))
+    assert done.file_size <= 0.6 * len(subprocess.check_output(["zstd", "-3"], input=tar))
 
 
 def test_e1_a_copied_triton_cache_is_pointed_at_itself(seeded, tmp_path):
@@ -122,6 +124,12 @@ def test_g5_age_comes_from_our_metadata_not_the_archives(seeded, tmp_path):
     stripped = shutil.copytree(seeded, tmp_path / "stripped", copy_function=shutil.copyfile)
     cachectl("seed", pack("zip", stripped), "--all", "--root", tmp_path / "new")
     assert {entry.id: entry.created for entry in Store(tmp_path / "new").ls()} == created
+
+
+def test_seed_finds_a_remote_inside_an_archive(root, tmp_path):
+    cachectl("push", tmp_path / "artifact/remote", "--root", root)
+    cachectl("seed", pack("zip", tmp_path / "artifact"), "--all", "--root", tmp_path / "new")
+    assert digests(tmp_path / "new") == digests(root)
 
 
 def test_seed_with_nothing_to_get(tmp_path):

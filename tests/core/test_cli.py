@@ -11,7 +11,8 @@ from cachectl import Selector, Store
 from cachectl.store import facts
 from tests.support import COMMAND, age, cachectl, database_of, one, spawn, tree
 
-CONTRACT = "id kind key name function signature producer arch gpu config latency_ms size files path created last_used state"
+CONTRACT = "id kind key name function signature producer arch gpu config latency_ms size files path"
+CONTRACT += " created last_used state"
 
 
 def test_ls_has_the_contracts_fields(root):
@@ -195,6 +196,35 @@ def test_invalidate_asks_when_a_name_covers_different_kernels(root):
 def test_usage_errors_are_one_line_and_exit_2(arguments):
     outcome = cachectl(*arguments, code=2)
     assert outcome.out == "" and outcome.err.count("\n") == 1
+
+
+def test_likely_mistakes_get_a_hint(root, bundle, tmp_path):
+    assert "does not exist" in cachectl("ls", "--root", tmp_path / "typo").err
+    assert "--in" in cachectl("ls", "--root", root / "triton").err
+    assert "--in" in cachectl("ls", bundle, "--root", root).err
+    assert "did you mean vector_add" in cachectl("ls", "vector", "--root", root).err
+    assert "8 digits" in cachectl("show", "1a2b", "--root", root, code=1).err
+    assert "--name vector_add" in cachectl("diff", bundle, "vector_add", code=1).err
+    assert "cachectl log" in cachectl("snapshot", "list", code=2).err
+    assert len(cachectl("--root", root, "ls", "--json").json) == 73
+    assert cachectl("help", "ls").out == cachectl("ls", "--help").out
+
+
+def test_an_empty_export_never_replaces_a_bundle(bundle, tmp_path):
+    good = shutil.copy(bundle, tmp_path)
+    cachectl("export", "-o", good, code=1)
+    assert len(Store().ls(state=good)) == 73
+    cachectl("export", "-o", tmp_path / "empty.parquet")
+    assert Store().ls(state=tmp_path / "empty.parquet") == []
+
+
+def test_a_hooks_word_on_the_compiler_fills_the_gap(root):
+    facts.record(
+        Store(root).locations.cache("triton"), [(e, {"producer": "triton 3.5.0"}) for e in Store(root).ls()]
+    )
+    assert [entry.kind for entry in Store(root).ls(Selector(producer="triton 3.5"))] == [
+        "triton-autotune"
+    ] * 2
 
 
 def test_a_closed_pipe_is_no_error(root):

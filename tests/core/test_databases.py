@@ -14,7 +14,13 @@ from tests.support import cachectl, database_of, digests, one, sql, tree
 
 @contextmanager
 def held_by_another_process(path, script):
-    program = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1], isolation_level=None); db.executescript(sys.argv[2]); print(flush=True); input()"
+    program = """if 1:
+        import sqlite3, sys
+        database = sqlite3.connect(sys.argv[1], isolation_level=None)
+        database.executescript(sys.argv[2])
+        print(flush=True)
+        input()
+    """
     with subprocess.Popen(
         [sys.executable, "-c", program, path, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
@@ -32,7 +38,8 @@ def table_of(entry):
 @pytest.mark.parametrize("mode", ["IMMEDIATE", "EXCLUSIVE"])
 def test_a7_a_held_database_is_busy_never_corrupt(seeded, mode):
     before = digests(seeded)
-    unfinished = f"PRAGMA cache_size=1; BEGIN {mode}; DELETE FROM {table_of(one(seeded, 'flaggems-timings', 'mv_kernel'))}"
+    table = table_of(one(seeded, "flaggems-timings", "mv_kernel"))
+    unfinished = f"PRAGMA cache_size=1; BEGIN {mode}; DELETE FROM {table}"
     with held_by_another_process(database_of(seeded), unfinished):
         outcome = cachectl(
             "invalidate", "bmm_kernel", "scale_rows", "--root", seeded, "--timeout", 0.1, code=11

@@ -116,7 +116,7 @@ def test_sqlites_integrity_check_finds_what_a_listing_does_not(seeded):
     path = database_of(seeded)
     ((page,),) = sql(
         path,
-        "SELECT min(rootpage) FROM sqlite_master WHERE type = 'index' AND name LIKE '%amax%' AND name NOT LIKE '%bench%'",
+        "SELECT min(rootpage) FROM sqlite_master WHERE name LIKE '%index_amax%' AND name NOT LIKE '%bench%'",
     )
     data = bytearray(path.read_bytes())
     data[page * 4096 - 3] ^= 1
