@@ -21,7 +21,7 @@ _ROWS_AFTER_A_RUN = 20
 @takes_a_command
 def run(
     store: Store,
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command to run.")],
+    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The command, after --.")],
     mode: Annotated[
         str | None,
         typer.Option("--mode", metavar="MODE", help="track (default), warmup, validate, record or replay."),
@@ -33,7 +33,7 @@ def run(
         bool, typer.Option("--json", help="Print JSON; the command's own output goes to stderr.")
     ] = False,
 ) -> None:
-    """Run a command with the hooks on, then report its hits and misses.
+    """Run a command with the hooks on, then show its report.
 
     Exits with the command's code. Setting CACHECTL_MODE does the same without the report.
 
@@ -54,6 +54,8 @@ def run(
         raise CheckFailed(f"strict check failed: {outcome.strict_failure}")
     if not outcome.report["processes"]:
         output.note(NOT_HOOKED)
+    elif strict and not (outcome.report["hits"] or outcome.report["pinned"]):
+        output.note("the command loaded no kernel, so this check says nothing about the cache")
     raise typer.Exit(outcome.code)
 
 
@@ -71,10 +73,10 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def report(
     store: Store,
-    run: Annotated[str, typer.Argument(metavar="[RUN]", help="A run's id, or its start.")] = "last",
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or its start.")] = "last",
     as_json: Json = False,
 ) -> None:
-    """Show a hooked run's hits, its misses with their reasons, and its time.
+    """Show a hooked run's hits, its misses and why, and its time.
 
     \b
     Examples:
@@ -100,6 +102,8 @@ def print_report(report: dict[str, Any], limit: int | None = None) -> None:
         count(report["tunes"], "tuning") + _took(seconds["tuning"]),
     ]
     parts += [f"{report[name]:,} {name}" for name in ("recorded", "pinned") if report[name]]
+    refused = sum(miss["refused"] for miss in report["misses"])
+    parts += [f"{refused:,} refused"] if refused else []
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
     parts += [f"{seconds['waiting']:.1f} s waiting for others"] if seconds["waiting"] >= 0.05 else []
     output.say(", ".join(parts))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError, LockTimeout
@@ -20,9 +22,15 @@ from cachectl.store import facts, locks
 from cachectl.store.live import Live
 from cachectl.store.state import InMemory
 
+if TYPE_CHECKING:
+    from cachectl.store.history import Record
+
 SET_ASIDE = "set aside"
 _ANNOUNCE_SECONDS = 0.05
+_ROWS_BEFORE_LISTING = 10
 
+_row_lookups = itertools.count()
+_unsaved: dict[Cache, list[tuple[Entry, dict[str, Any]]]] = {}
 _known: dict[Cache, dict[tuple[str, str | None], list[Entry]]] = {}
 
 
@@ -71,6 +79,18 @@ def find(place: Place, fresh_facts: bool = False) -> Entry | None:
     return None if place.cache.unreachable else live.find(place.cache.family, place.key)
 
 
+def glance(place: Place) -> Entry | None:
+    """Like `find`, for noting a use. Finding a row copies its database, so after a few all are listed once."""
+    if place.cache.family == "flaggems" and next(_row_lookups) >= _ROWS_BEFORE_LISTING:
+        return _rows(place.cache).get(place.key) or find(place)
+    return find(place)
+
+
+@lru_cache(maxsize=4)
+def _rows(cache: Cache) -> dict[str, Entry]:
+    return {entry.key: entry for entry in Live(_locations(cache)).scan(cache).entries}
+
+
 def contents(place: Place) -> Files:
     entry = find(place)
     for _, files in _as_first_seen(place.cache).read([entry] if entry else []):
@@ -80,7 +100,7 @@ def contents(place: Place) -> Files:
 
 def _checked(place: Place, fresh_facts: bool = False) -> Entry | None:
     """With its contents checked: a framework hands a cut binary to the loader, which can kill the process."""
-    entry = find(place, fresh_facts)
+    entry = find(place, fresh_facts) if fresh_facts else glance(place)
     if entry and entry.files:
         read = next(_as_first_seen(place.cache).read([entry]), None)
         return read and entry._replace(state=read[0].state, problem=read[0].problem, digest=read[0].digest)
@@ -113,6 +133,23 @@ def note(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
         facts.record(cache, [(entry, seen)])
 
 
+def note_use(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
+    """Ranks that start together must not queue for this: if the file is busy, it goes in with the next."""
+    if cache.writable:
+        _unsaved.setdefault(cache, []).append((entry, seen))
+        with ExitStack() as stack, suppress(LockTimeout):
+            with suppress(locks.LocksUnavailable):
+                stack.enter_context(locks.hold(cache.shared(), "journals", timeout=0))
+            facts.record(cache, _unsaved.pop(cache, []))
+
+
+@atexit.register
+def _save_uses() -> None:
+    for cache in list(_unsaved):
+        with session.bookkeeping():
+            facts.record(cache, _unsaved.pop(cache, []))
+
+
 def note_checksums(place: Place, entry: Entry) -> None:
     """Triton keeps none, nor does tilelang for a tuning. With them, a swapped file shows as damage."""
     for read, files in _as_first_seen(place.cache).read([entry] if entry.files else []):
@@ -138,7 +175,7 @@ def _remember(cache: Cache, entry: Entry) -> None:
     _known[cache].setdefault((entry.kind, entry.function or entry.name), []).append(entry)
 
 
-def removed_by(place: Place, entry_id: str) -> str | None:
+def removed_by(place: Place, entry_id: str) -> Record | None:
     """The operation that last took this entry out of the cache."""
     locations = _locations(place.cache)
     try:
@@ -149,14 +186,14 @@ def removed_by(place: Place, entry_id: str) -> str | None:
 
 
 @lru_cache(maxsize=8)
-def _removals(locations: Locations, changed: int) -> dict[str, str | None]:
+def _removals(locations: Locations, changed: int) -> dict[str, Record | None]:
     from cachectl.store.history import History
 
     history = History(locations)
     here = history.places().items()
     records = [record for record in history.records() if record.undoable and here <= record.caches.items()]
     return {
-        step.id: None if step.after else record.operation
+        step.id: None if step.after else record
         for record in reversed(records)
         if record.removed
         for step in history.steps(record)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from cachectl.builds import installed_build
-from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.entry import TUNING_KINDS, Entry, iso_time
 from cachectl.filesystem import mount_of
 from cachectl.hooks import reasons, shelf
 from cachectl.hooks.patching import is_theirs
@@ -30,7 +30,7 @@ def hit(work: Work, place: Place, entry: Entry | None, **facts: Any) -> None:
     if entry:
         with session.bookkeeping():
             _warn_if_foreign(work, entry)
-            shelf.note(place.cache, entry, _use(work) | facts)
+            shelf.note_use(place.cache, entry, _use(work) | facts)
 
 
 @contextmanager
@@ -91,12 +91,14 @@ def accompany(work: Work, place: Place, facts: dict[str, Any] | None) -> None:
     Only the maker knows the origin. A hit on an entry of unknown origin leaves it unknown.
     """
     with session.bookkeeping():
-        if entry := shelf.find(place):
-            if facts is not None:
-                shelf.note_checksums(place, entry)
-                gpu = work.gpu()
-                facts = work.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {}) | facts
-            shelf.note(place.cache, entry, (facts or {}) | _use(work))
+        if facts is None:
+            if entry := shelf.glance(place):
+                shelf.note_use(place.cache, entry, _use(work))
+        elif entry := shelf.find(place):
+            gpu = work.gpu()
+            origin = work.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
+            shelf.note(place.cache, entry, origin | facts | _use(work))
+            shelf.note_checksums(place, entry)
 
 
 def label_kernel(kernel: object, work: Work) -> None:
@@ -134,9 +136,12 @@ def _cause(work: Work) -> Cause:
     if work.damage:
         return Cause("damaged", work.damage)
     with session.bookkeeping():
-        if work.id and (command := shelf.removed_by(work.places[0], work.id)):
-            repaired = command in (shelf.SET_ASIDE, "repair")
-            return Cause("damaged", "it was set aside") if repaired else Cause("invalidated", f"by {command}")
+        if work.id and (removal := shelf.removed_by(work.places[0], work.id)):
+            if removal.operation in (shelf.SET_ASIDE, "repair"):
+                return Cause("damaged", "it was set aside")
+            return Cause(
+                "invalidated", f"{removal.user} ran {removal.operation} at {iso_time(removal.time_ns / 1e9)}"
+            )
         sweep = work.sweep
         if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
             return sweep.cause

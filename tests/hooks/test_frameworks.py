@@ -216,6 +216,20 @@ def test_reasons_and_rebuilding_in_tilelang_and_flaggems(root, tmp_path):
     assert not Store(root).verify().problems
 
 
+def test_a_warm_run_notes_the_use_of_many_rows(root):
+    code = """
+        shapes = [f"gems_copy:{16 * n}" for n in range(1, 9)]
+        steps(*shapes)
+        import cachectl.hooks, kernels_flaggems
+        kernels_flaggems.forget()
+        cachectl.hooks.install("track")
+        steps(*shapes)
+    """
+    script(root, code, PRELUDE)
+    rows = Store(root).ls(Selector(["gems_copy"], kind=["flaggems"], used_by="last"))
+    assert len(rows) == 16 and all(row.function == "gems_copy" and row.last_used for row in rows)
+
+
 def test_a_damaged_binary_and_database_are_rebuilt(root):
     for entry in Store(root).ls("increment"):
         if entry.kind.startswith("tilelang"):

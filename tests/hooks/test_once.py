@@ -8,7 +8,7 @@ import pytest
 
 from cachectl.store import locks
 from tests import workloads
-from tests.hooks.support import TRITON_PRELUDE, printed, report, said, script, wait_until
+from tests.hooks.support import TRITON_PRELUDE, printed, report, said, script, tunings, wait_until
 
 pytestmark = pytest.mark.frameworks
 
@@ -110,6 +110,15 @@ def test_waiting_can_be_turned_off(empty, gate):
     assert (result.compiled, said(result), holder.poll()) == ({"fill": 1}, [], None)
     (gate / "go").touch()
     workloads.finish(holder)
+
+
+def test_noting_a_use_never_queues_and_is_not_lost(warm):
+    before = tunings(warm)["scale"].last_used
+    with locks.hold(str(warm / "triton" / ".cachectl"), "journals"):
+        process = workloads.start(warm, "scale", mode="track")
+        next(line for line in process.stdout if line.startswith("WORKLOAD"))  # all launched, and now exiting
+    assert process.wait() == 0 and not process.stderr.read()
+    assert tunings(warm)["scale"].last_used > before
 
 
 def test_threads_that_miss_together_compile_once(empty):

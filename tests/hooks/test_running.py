@@ -33,7 +33,7 @@ def test_json_is_alone_on_stdout(empty):
 @pytest.mark.parametrize("command", [["true"], [sys.executable, "-S", "-c", "pass"]])
 def test_strict_fails_when_no_process_was_hooked(empty, command, monkeypatch):
     monkeypatch.setenv("CACHECTL_RUN", "same")
-    cachectl("run", "--root", empty, "--strict", "--", *PYTHON, "pass")
+    assert "loaded no kernel" in cachectl("run", "--root", empty, "--strict", "--", *PYTHON, "pass").err
     assert "no process was hooked" in cachectl("run", "--root", empty, "--strict", "--", *command, code=3).err
     assert "no process was hooked" in cachectl("run", "--root", empty, "--", *command).err
 
@@ -93,6 +93,7 @@ def test_strict_exits_3_though_the_program_swallowed_the_error(warm):
     assert result.returncode == 3 and result.idle
     assert "scale(8192, 2 x float32) would be tuned (new shape)" in result.errors["scale:8192"]
     assert "fill(" in result.errors["fill:77"] and "would be compiled (new shape" in result.errors["fill:77"]
+    assert "2 refused" in result.stdout and sum(result.failures.values()) == 2
     assert "strict check failed: scale (new shape) and 1 other" in result.stderr
 
 

@@ -40,6 +40,7 @@ class Result(NamedTuple):
     timed: dict  # kernel: candidates measured
     winners: dict  # step, as it was spelt: the block size it ran with
     errors: dict  # step: the exception that `swallow=True` caught
+    failures: dict  # "step: Exception: its message up to the first path": how often it was caught
     modules: int  # Triton launchers built
     rounds: int
     returncode: int

@@ -114,7 +114,7 @@ def _install():
     JITKernel._compile_and_create_adapter, Profiler.do_bench = compile_and_count, do_bench
     if not GPU:
         stub_torch.install()
-        Profiler._get_inputs = lambda self, *args, **keywords: []
+        Profiler._get_inputs = lambda self, *args, **keywords: inputs(self._get_params(with_output=False))
 
 
 _install()

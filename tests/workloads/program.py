@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import types
+from collections import Counter
 
 import meter
 
@@ -77,7 +78,7 @@ def main():
     modules = {load(step) for step in steps}
     if options.barrier:
         meter.pause(options.barrier, "ready")
-    winners, errors, rounds = {}, {}, 0
+    winners, errors, failures, rounds = {}, {}, Counter(), 0
     deadline = time.monotonic() + options.loop
     while True:
         for step in steps:
@@ -87,6 +88,7 @@ def main():
                 if not options.swallow:
                     raise
                 errors[step] = f"{type(error).__name__}: {error}"
+                failures[f"{step}: {errors[step].partition('/')[0]}"] += 1
         rounds += 1
         if time.monotonic() >= deadline and (not options.until or os.path.exists(options.until)):
             break
@@ -94,7 +96,9 @@ def main():
             module.forget()
     winners = {step: block for step, block in winners.items() if block}
     counts = {"compiled": meter.compiled, "timed": meter.timed, "modules": len(meter.modules)}
-    line = json.dumps({**counts, "winners": winners, "errors": errors, "rounds": rounds})
+    line = json.dumps(
+        {**counts, "winners": winners, "errors": errors, "failures": failures, "rounds": rounds}
+    )
     sys.stdout.flush()
     os.write(1, f"\nWORKLOAD {line}\n".encode())
 

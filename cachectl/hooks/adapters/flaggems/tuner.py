@@ -6,6 +6,7 @@ import copy
 import hashlib
 import math
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -77,12 +78,13 @@ class _TableTuning(ConfigTuning):
         self.work.places = [self._place(self._table.table_name)]
 
     def _place(self, table: str, config: Any = None) -> Place:
-        """A table's name ends in a hash of its primary key's columns."""
+        """From 5.0 a table's name ends in a hash of its primary key's columns."""
         key = self._model.get_key_dict(self.key)
         columns = [*key, *(self._model.get_config_dict(config) if config else ())]
-        suffix = hashlib.md5("".join(columns).encode(), usedforsecurity=False).hexdigest()
+        if vars(sys.modules[type(self._model).__module__]).keys() & {"md5", "hashlib"}:
+            table += "-" + hashlib.md5("".join(columns).encode(), usedforsecurity=False).hexdigest()
         values = [int(value) if isinstance(value, bool) else value for value in key.values()]
-        return Place(self._cache, f"{self._file}/{table}-{suffix}/{dump_values(values)}")
+        return Place(self._cache, f"{self._file}/{table}/{dump_values(values)}")
 
     def traits(self) -> dict[str, Any]:
         """All that its keys know of the compiler and the GPU is in the file's name."""
