@@ -226,6 +226,15 @@ def test_values_that_json_cannot_hold_are_tuned_recorded_and_replayed(empty):
     assert printed(script(empty, code, TRITON_PRELUDE, mode="replay")) == [128, 0]
 
 
+def test_d5_a_candidate_timed_as_nan_never_wins(empty):
+    code = """
+        meter.slowdown = {64: float("nan"), 128: 2.0, 256: 1.0}.get
+        print(json.dumps(steps("scale")))
+    """
+    assert printed(script(empty, code, TRITON_PRELUDE, mode="track")) == [256]
+    assert workloads.run(empty, "scale").winners == {"scale": 256}
+
+
 def test_e2_the_cache_is_found_at_each_use(empty, tmp_path):
     code = f"""
         steps("fill")

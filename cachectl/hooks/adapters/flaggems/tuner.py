@@ -128,9 +128,7 @@ class _TableTuning(ConfigTuning):
             config = chosen.args[0]
         self.tuner.pre_hook(probe.nargs | self.kwargs | config.all_kwargs(), reset_only=True)
         self.tuner.configs_timings, self.tuner.bench_time = self.timings, getattr(probe, "bench_time", 0.0)
-        winner = as_winner(config, self.timings.get(config))
-        if winner.latency_ms is None and self.timings:
-            winner = self.fastest()
+        winner = self.chosen(config)
         if store:
             self.guarded(self._table.set, self.key, winner.native)
         return winner

@@ -102,10 +102,15 @@ class ConfigTuning(Tuning):
     def candidates(self) -> Iterable[Any]:
         return list(self.tuner.configs)
 
-    def fastest(self) -> Winner:
-        """Unlike the framework's `min`, never a NaN."""
-        timed = [as_winner(config, timing) for config, timing in self.timings.items()]
-        return min(timed, key=lambda winner: (winner.latency_ms is None, winner.latency_ms or 0))
+    def chosen(self, config: Any) -> Winner:
+        """The framework's choice, unless it failed and another did not: `min` lets a NaN win."""
+        timed = [
+            as_winner(each, timing) for each, timing in self.timings.items() if median(timing) is not None
+        ]
+        winner = as_winner(config, self.timings.get(config))
+        if winner.latency_ms is None and config in self.timings:
+            return min(timed, key=lambda each: each.latency_ms or 0, default=winner)
+        return winner
 
     def time_again(self, stored: Winner) -> Winner | None:
         timed = (as_winner(config, timing) for config, timing in self.timings.items())
@@ -171,9 +176,7 @@ class _DiskTuning(ConfigTuning):
         # Not `check_disk_cache`, which would serve a damaged file that a read-only cache cannot be rid of.
         self._sweep()
         self.timings = self.tuner.configs_timings
-        winner = as_winner(config := self.tuner.cache[self.key], self.timings[config])
-        if winner.latency_ms is None or not store:
-            winner = self.fastest()
+        winner = self.chosen(self.tuner.cache[self.key])
         if store and self.work.places:
             with session.bookkeeping():
                 manager = (triton.knobs.cache.manager_class or FileCacheManager)(self.work.places[0].key)
