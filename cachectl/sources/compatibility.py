@@ -106,10 +106,7 @@ class Judge:
     def _by_compiler(self, entry: Entry) -> str | None:
         if entry.kind == "recorded-config":  # made to be replayed under other compilers
             return None
-        # Triton's tunings do not name their release, but a hooked run notes it.
-        producer = entry.producer or (
-            str(entry.fact("producer") or "") if entry.kind == "triton-autotune" else ""
-        )
+        producer = entry.producer or ""
         if is_other_version(producer, self._installed):
             return f"made by {producer}, and {self._installed[producer.partition(' ')[0]]} is installed"
         build = entry.fact("build") if entry.kind in _TIED_TO_A_BUILD else None

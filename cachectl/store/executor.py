@@ -24,6 +24,7 @@ from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, no_progress
 
 DAMAGED = "damaged"
+_DATABASE_TIMEOUT = 30.0  # FlagGems' own transactions take milliseconds
 
 
 class Executor:
@@ -39,6 +40,7 @@ class Executor:
         """Hooks pass `wait_for_user=False`: they hold key locks, which come after the user's in the order."""
         self.locations, self.history = locations, History(locations)
         self._timeout = locks.default_timeout() if timeout is None else timeout
+        self._database_timeout = locks.default_timeout(_DATABASE_TIMEOUT) if timeout is None else timeout
         self._progress, self._wait_for_user = progress, wait_for_user
         self._notify = notify or (lambda note: None)
 
@@ -98,9 +100,9 @@ class Executor:
 
     def _workspace(self, cache: Cache, plan: Plan, stack: ExitStack) -> Workspace:
         if not any(entry.family == cache.family for entry in plan.incoming):
-            return Workspace(None, 0, self._timeout)
+            return Workspace(None, 0, self._database_timeout)
         directory = stack.enter_context(staging.staging_directory(cache))
-        return Workspace(directory, shared_access(cache.path), self._timeout)
+        return Workspace(directory, shared_access(cache.path), self._database_timeout)
 
     def _checked_contents(self, plan: Plan, outcome: Plan) -> Iterator[tuple[Entry, Files]]:
         missing = {entry.id: entry for entry in plan.incoming}
@@ -187,7 +189,7 @@ class Executor:
         """The outgoing entries that are still as planned, and the manifest of their copies."""
         live = Live(self.locations, notify=self._notify)
         if not (plan.keeps_copy and outgoing):
-            touched = {entry.id: entry for entry in outgoing if live.touched_since(entry, plan.made_ns)}
+            touched = {entry.id: entry for entry in live.touched_since(outgoing, plan.made_ns)}
             outcome.skipped += [(entry, CHANGED) for entry in touched.values()]
             return [entry for entry in outgoing if entry.id not in touched], None
         expected = {entry.id: entry for entry in outgoing}

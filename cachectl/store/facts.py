@@ -30,8 +30,12 @@ def _tie(entry: Entry) -> str:
     return f"{entry.id[:32]}/{entry.mark}"
 
 
-def load(cache: Cache) -> Facts:
-    return journal.load(cache.shared(_FACTS))
+def _ids(entries: Iterable[Entry]) -> set[bytes]:
+    return {entry.id[:32].encode() for entry in entries}
+
+
+def load(cache: Cache, entries: Iterable[Entry] | None = None) -> Facts:
+    return journal.load(cache.shared(_FACTS), None if entries is None else _ids(entries))
 
 
 def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
@@ -107,6 +111,8 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
 
 def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]:
     """The first digits of each file's SHA-256, if they were recorded for this publication of the entry."""
+    if not recorded:
+        return {}
     publication = FORMATS[entry.family].publication(entry.path, files)
     sums = as_text(recorded.get(f"{entry.id[:32]}/{publication}", {}).get("sha256")) or ""
     return {name: digits for digits, _, name in (part.partition(" ") for part in sums.split("/")) if name}
@@ -116,11 +122,10 @@ def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
     journal.append(cache.shared(_CHECKSUMS), checksums)
 
 
-def load_checksums(cache: Cache) -> Facts:
-    return journal.load(cache.shared(_CHECKSUMS))
+def load_checksums(cache: Cache, entries: Iterable[Entry]) -> Facts:
+    ids = _ids(entry for entry in entries if entry.files)
+    return journal.load(cache.shared(_CHECKSUMS), ids) if ids else {}
 
 
 def forget_checksums(cache: Cache, entries: Iterable[Entry]) -> None:
-    if gone := {entry.id[:32] for entry in entries if entry.files}:
-        recorded = load_checksums(cache)
-        journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in recorded if tie[:32] in gone))
+    journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in load_checksums(cache, entries)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -22,13 +22,17 @@ _SLACK = 1 << 20
 Values = dict[str, Any]
 
 
-def load(path: str) -> dict[str, Values]:
+def load(path: str, about: Collection[bytes] | None = None) -> dict[str, Values]:
+    """`about` leaves out, unparsed, the keys that start with none of these texts, which are of one length."""
     try:
         lines = [line for line in read_file(path).split(b"\n") if line]
     except OSError:
         return {}
     if _header(lines[0] if lines else b"").get("version", VERSION) != VERSION:
         return {}
+    if about is not None:
+        end = 2 + len(next(iter(about), b""))
+        lines = [line for line in lines if line[2:end] in about]
     try:
         updates = json.loads(b"[" + b",".join(lines) + b"]")
     except (ValueError, RecursionError):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachectl import parallel
 from cachectl.entry import Entry, File, Files, exact_digest
@@ -33,8 +32,6 @@ class Live(State):
         self.notify = notify or (lambda note: None)
         self._use_index, self._use_facts = use_index, use_facts
         self._scans: dict[Cache, Scan] = {}
-        self._facts: dict[Cache, facts.Facts] = {}
-        self._checksums: dict[Cache, facts.Facts] = {}
 
     def scan(self, cache: Cache) -> Scan:
         if cache not in self._scans:
@@ -52,14 +49,12 @@ class Live(State):
         scan = FORMATS[cache.family].scan(cache, memo)
         if self._use_index:
             index.save(cache, memo, len(scan.entries))
-        if scan.entries and (known := self._facts_of(cache)):
+        if scan.entries and (known := self._facts(cache)):
             scan.entries = [facts.with_facts(entry, known) for entry in scan.entries]
         return scan
 
-    def _facts_of(self, cache: Cache) -> facts.Facts:
-        if cache not in self._facts:
-            self._facts[cache] = facts.load(cache) if self._use_facts else {}
-        return self._facts[cache]
+    def _facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> facts.Facts:
+        return facts.load(cache, entries) if self._use_facts else {}
 
     def entries(self) -> list[Entry]:
         """Of an entry that several roots hold, the copy that the framework would use."""
@@ -84,7 +79,7 @@ class Live(State):
     def find(self, family: str, key: str) -> Entry | None:
         for cache in self.locations.caches:
             if cache.family == family and (entry := FORMATS[family].find(cache, key)):
-                return facts.with_facts(entry, self._facts_of(cache))
+                return facts.with_facts(entry, self._facts(cache, [entry]))
         return None
 
     def cache_of(self, entry: Entry) -> Cache:
@@ -97,31 +92,39 @@ class Live(State):
         """Each entry is described and checked again from its contents: the index is not trusted here."""
         for cache, run in groupby(entries, self.cache_of):
             listed = list(run)
+            reader = _Reader(cache, self._facts(cache, listed), facts.load_checksums(cache, listed))
             if len(listed) < parallel.MINIMUM_ITEMS or not listed[0].files:  # rows are read a file at a time
-                yield from self._read(cache, listed, self.notify)
+                yield from reader.read(listed, self.notify)
                 continue
-            self._facts_of(cache), self._checksums_of(cache)  # once, and not in each worker
-            for found, notes in parallel.spread(partial(self._read_as_tuples, cache), listed, chunk_size=16):
+            for found, notes in parallel.spread(reader.read_as_tuples, listed, chunk_size=16):
                 for note in notes:
                     self.notify(note)
                 for row, files in found:
                     yield Entry._make(row), {name: File._make(file) for name, file in files}
 
-    def _read_as_tuples(self, cache: Cache, entry: Entry) -> tuple[list[Any], list[str]]:
-        notes: list[str] = []
-        found = self._read(cache, [entry], notes.append)
-        return [
-            (tuple(each), [(name, tuple(f)) for name, f in files.items()]) for each, files in found
-        ], notes
+    def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
+        """The listed entries that have been written or used since then."""
+        for cache in self.locations.caches:
+            own = [entry for entry in entries if self.cache_of(entry) == cache]
+            known = self._facts(cache, own) if own else {}
+            for entry in own:
+                stamp = FORMATS[entry.family].stamp(entry)
+                if (stamp and changed_at(stamp) > time_ns) or facts.with_facts(
+                    entry, known
+                ).last_used != entry.last_used:
+                    yield entry
 
-    def _read(
-        self, cache: Cache, entries: list[Entry], notify: Callable[[str], None]
-    ) -> Iterator[tuple[Entry, Files]]:
-        adapter, listed = FORMATS[cache.family], {entry.id: entry for entry in entries}
+
+class _Reader(NamedTuple):
+    cache: Cache
+    known: facts.Facts
+    checksums: facts.Facts
+
+    def read(self, entries: list[Entry], notify: Callable[[str], None]) -> Iterator[tuple[Entry, Files]]:
+        adapter, listed = FORMATS[self.cache.family], {entry.id: entry for entry in entries}
         notes: list[str] = []
-        for entry, files in adapter.read(cache, list(listed.values()), notes):
-            entry = facts.with_facts(entry, self._facts_of(cache))
-            before = listed[entry.id]
+        for entry, files in adapter.read(self.cache, list(listed.values()), notes):
+            entry, before = facts.with_facts(entry, self.known), listed[entry.id]
             if entry.signature is None and entry.mark == before.mark:  # learnt from related entries
                 entry = entry._replace(signature=before.signature)
             if entry.state == "ok" and (
@@ -132,26 +135,16 @@ class Live(State):
         for note in notes:
             notify(note)
 
-    def _checksums_of(self, cache: Cache) -> facts.Facts:
-        if cache not in self._checksums:
-            self._checksums[cache] = facts.load_checksums(cache)
-        return self._checksums[cache]
-
-    def recorded_checksums(self, entry: Entry, files: Files) -> dict[str, str]:
-        recorded = self._checksums_of(self.cache_of(entry))
-        return facts.checksums_for(entry, files, recorded) if recorded else {}
+    def read_as_tuples(self, entry: Entry) -> tuple[list[Any], list[str]]:
+        notes: list[str] = []
+        found = self.read([entry], notes.append)
+        return [(tuple(each), [(n, tuple(f)) for n, f in files.items()]) for each, files in found], notes
 
     def _mismatch(self, entry: Entry, files: Files) -> str | None:
-        for name, recorded in self.recorded_checksums(entry, files).items():
+        for name, recorded in facts.checksums_for(entry, files, self.checksums).items():
             if name in files and not files[name].sha256.startswith(recorded):
                 return f"{name} does not match the checksum recorded when the entry was written"
         return None
-
-    def touched_since(self, entry: Entry, time_ns: int) -> bool:
-        """Whether a listed entry has been written or used since then."""
-        stamp = FORMATS[entry.family].stamp(entry)
-        last_used = facts.with_facts(entry, self._facts_of(self.cache_of(entry))).last_used
-        return (stamp is not None and changed_at(stamp) > time_ns) or last_used != entry.last_used
 
 
 def changed_at(stamp: str) -> int:

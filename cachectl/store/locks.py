@@ -39,8 +39,8 @@ class LocksUnavailable(CachectlError):
     """The lock file cannot be made, or its filesystem has no locks."""
 
 
-def default_timeout() -> float:
-    text = os.environ.get("CACHECTL_LOCK_TIMEOUT") or str(DEFAULT_TIMEOUT)
+def default_timeout(otherwise: float = DEFAULT_TIMEOUT) -> float:
+    text = os.environ.get("CACHECTL_LOCK_TIMEOUT") or str(otherwise)
     try:
         if float(text) >= 0:
             return float(text)

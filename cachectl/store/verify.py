@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cachectl.entry import Entry
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
+from cachectl.store import facts
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, State
@@ -50,6 +51,9 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         ]
         unsound = {entry.path for entry in found}
         entries = [entry for entry in entries if entry.path not in unsound] + found
+    recorded: facts.Facts = {}
+    for cache in live.locations.caches if live else ():
+        recorded |= facts.load_checksums(cache, entries)
     try:
         for entry, files in progress(state.read(entries), "Verifying", len(entries)):
             adapter = FORMATS[entry.family]
@@ -61,7 +65,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
             if problem:
                 result.problems.append(Problem(entry, entry.path, problem))
             result.checked += 1
-            if live and not (adapter.has_checksums(files) or live.recorded_checksums(entry, files)):
+            if live and not (adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)):
                 result.structure_only += 1
     except BadInput as error:
         result.problems.append(Problem(None, state.name, str(error)))
