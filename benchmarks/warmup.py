@@ -85,13 +85,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--logs", type=Path, help="keep the output of the runs in this directory")
     parser.add_argument(
-        "--prime", default="residual or transpose", help="tests to run once, untimed, as for -k"
+        "--prime", default="transpose or test_add", help="tests to run once, untimed, as for -k"
     )
     options = parser.parse_args()
     files = [str(file.resolve()) for file in options.files]
     # Whichever goes first would otherwise pay for reading the frameworks and compilers from a cold disk.
     with tempfile.TemporaryDirectory() as scratch, open(os.devnull, "w") as log:
-        Trial(Path(scratch), files, 1, log).run("pytest", files[0], *PYTEST_OPTIONS, "-k", options.prime)
+        primer = ["--no-validate", "--", *PYTEST_OPTIONS, "-k", options.prime]
+        Trial(Path(scratch), files, 1, log).run("cachectl", "warmup", *files, "-n", "2", *primer)
 
     totals = {plain: [], cachectl: []}
     print(f"{'':10}{'total':>9}{'parallel':>10}{'serial':>9}{'compiles':>10}{'tunings':>9}{'corrected':>11}")

@@ -36,7 +36,7 @@ def warmup(
     store: Store,
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH]... [-- ARGS]", help="Directories with bench_*.py files, or files."),
+        typer.Argument(metavar="PATH", help="Directories with bench_*.py files, or files."),
     ] = None,
     shard: Annotated[int, _number("--shard", least=0, help="Which shard to run, from 0.")] = 0,
     total_shards: Annotated[int, _number("--total-shards", least=1, help="How many shards there are.")] = 1,
@@ -45,7 +45,7 @@ def warmup(
         _number("-n", "--num-pytest-workers", least=1, help="pytest workers: 16, or the cores if fewer."),
     ] = None,
     max_workers: Annotated[
-        int | None, _number("--max-workers", least=1, help="Compile threads per tuning: 64, likewise.")
+        int | None, _number("--max-workers", least=1, help="Threads per tuning: 64, or the cores if fewer.")
     ] = None,
     no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the serial phase.")] = False,
     revalidate: Annotated[
@@ -56,7 +56,7 @@ def warmup(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile and tune in parallel, then check the winners on a quiet GPU.
+    """Compile a suite in parallel, then validate its winners.
 
     Arguments after `--` go to pytest. Without a PATH, they are the command to run instead of it.
     Run it again to resume: what is compiled or validated is not done twice.

@@ -69,11 +69,15 @@ def _share_tunings() -> None:
     def get_tunner(tuned: Any) -> Any:
         tuner = stock(tuned)
         if "compile_once" in vars(tuned.jit_impl):
-            work = _Tuning(_name_of(tuned.jit_impl), tuner)
-            tuner.run = lambda: _once(work, vars(tuned.jit_impl) | vars(tuned))
+            tuner.run = partial(_tune_once, tuned, tuner, tuner.run)
         return tuner
 
     AutoTuneImpl.get_tunner = get_tunner
+
+
+def _tune_once(tuned: Any, tuner: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    work = _Tuning(_name_of(tuned.jit_impl), tuner, partial(run, *args, **kwargs))
+    return _once(work, vars(tuned.jit_impl) | vars(tuned))  # the attributes may be set on either
 
 
 def _once(work: _Compile | _Tuning, keywords: Mapping[str, Any]) -> Any:
@@ -134,8 +138,8 @@ class _Compile(_Entries):
 
 
 class _Tuning(_Entries):
-    def __init__(self, name: str, tuner: Any) -> None:
-        self.name, self._tuner, self._run = name, tuner, tuner.run
+    def __init__(self, name: str, tuner: Any, run: Callable[[], Any]) -> None:
+        self.name, self._tuner, self._run = name, tuner, run
         self._key: str | None = None
 
     def build(self, offer: Offer | None) -> Any:

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from cachectl.api import Store
 from cachectl.errors import UsageError
+from cachectl.filesystem import make_directories
 from cachectl.store import runs
 from cachectl.store.export import Export
-from cachectl.store.run_ids import new_run_id
+from cachectl.store.run_ids import directory_of, new_run_id
 from cachectl.warmup import progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.machine import usable_cores
@@ -170,6 +171,8 @@ class _Run:
             self._on_progress(now)
             return now
 
+        # Hooks only warn where they cannot write, and the whole phase would be for nothing.
+        make_directories(directory_of(self._locations.store, self._id))
         publish()
         environment = runs.child_environment(self._locations, phase.mode, self._id) | variables
         # A job that checks its caches with this set must still be able to fill them.

@@ -45,7 +45,7 @@ def _is_private(directory: str) -> bool:
 def pytest_command(files: Sequence[str], workers: int, extra: Sequence[str]) -> list[str]:
     has_xdist = find_spec("xdist") is not None and not any(word.endswith("no:xdist") for word in extra)
     if find_spec("pytest") is None:
-        raise CachectlError("pytest is not installed here; run `pip install 'kernel-cachectl[warmup]'`")
+        raise CachectlError("pytest is not installed here; run `pip install pytest pytest-xdist`")
     if workers > 1 and not has_xdist:
         raise CachectlError("pytest-xdist is missing or turned off; install it, or pass -n 1")
     return [

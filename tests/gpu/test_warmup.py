@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -22,7 +23,9 @@ def test_a_warm_up_leaves_validated_winners_that_pass_strict_elsewhere(tmp_path)
     report = cachectl_in(
         tmp_path, "warmup", "--root", "a", "-n", 2, "-o", "a.parquet", "--json", *tests, **ON_GPU
     ).json
-    assert [report[name] for name in ("compiles", "tunes", "validated")] == [10, 2, 2]
+    built = Counter(miss["kind"] for miss in report["misses"])
+    assert (built["tilelang-kernel"], built["triton-kernel"]) == (4, 6)
+    assert (report["tunes"], report["validated"]) == (2, 2)
 
     cachectl_in(tmp_path, "seed", "a.parquet", "--root", "b", **ON_GPU)
     tunings = [entry for entry in Store(tmp_path / "b").ls() if entry.config]

@@ -101,6 +101,7 @@ def tuning():
     def tuned(factor, block=16):
         return scaled(factor, block)
 
+    tuned.compile_group = dist.new_group()
     if here.rank == 3:  # it has a winner of its own from an earlier job
         tuned.jit_impl.compile_once = False
         if os.fork() == 0:

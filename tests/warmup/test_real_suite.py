@@ -36,6 +36,10 @@ def total(seen, field, mode=None):
     return +sums
 
 
+def winners(root):
+    return sorted(entry.config["BLOCK"] for entry in Store(root).ls() if entry.kind == "triton-autotune")
+
+
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     directory, done = tmp_path_factory.mktemp("shards"), []
@@ -90,9 +94,12 @@ def test_a_second_warm_up_does_nothing_unless_asked_to(shards):
 def test_an_interrupted_warm_up_resumes_where_it_stopped(tmp_path):
     arguments = ["warmup", "suite/bench_b_triton.py", "--root", "root", "-n", 1]
     on_suite(tmp_path, *arguments, code=137, KILLED_AT="validate scale:2048")
-    tunings = [entry for entry in Store(tmp_path / "root").ls() if entry.kind == "triton-autotune"]
-    assert sorted(entry.config["BLOCK"] for entry in tunings) == [64, 256]
+    assert winners(tmp_path / "root") == [64, 256]
 
     outcome, seen = on_suite(tmp_path, *arguments)
     assert "Compiled 0, tuned 0, validated 1, corrected 1 winner." in outcome.out
+    assert winners(tmp_path / "root") == [256, 256]
     assert [(line["mode"], line["step"]) for line in seen if line["timed"]] == [("validate", "scale:2048")]
+
+    Store(tmp_path / "root").undo()
+    assert winners(tmp_path / "root") == [64, 256]

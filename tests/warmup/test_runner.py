@@ -133,6 +133,7 @@ def test_a_command_runs_in_both_phases_and_any_failure_ends_it(tmp_path):
         ([".", "--no-validate", "--revalidate"], 2, "exclude each other"),
         ([".", "-o", "bench_a.py/cache.parquet"], 2, "cannot write the bundle"),
         (["-n", "2", "--", "true"], 2, "leave them out for a command"),
+        ([".", "--root", "bench_a.py/root"], 1, "bench_a.py"),
         (["nowhere"], 1, "nowhere does not exist"),
         (["empty"], 1, "no bench_*.py in empty"),
         (["--", "no-such-program"], 1, "cannot run no-such-program"),

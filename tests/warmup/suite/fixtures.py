@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,11 @@ sys.path.insert(0, os.environ["WORKLOADS"])
 
 
 @pytest.fixture
-def launch():
+def launch(request):
+    if all("triton" in item.path.name for item in request.session.items):
+        # Triton imports torch only to know its tensor class, which takes longer than these tests.
+        cuda = SimpleNamespace(empty_cache=lambda: None)
+        sys.modules.setdefault("torch", SimpleNamespace(Tensor=type("Tensor", (), {}), cuda=cuda))
     import meter
     import program
 
