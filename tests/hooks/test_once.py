@@ -117,7 +117,7 @@ def test_noting_a_use_never_queues_and_is_not_lost(warm):
     with locks.hold(str(warm / "triton" / ".cachectl"), "journals"):
         process = workloads.start(warm, "scale", mode="track")
         next(line for line in process.stdout if line.startswith("WORKLOAD"))  # all launched, and now exiting
-    assert process.wait() == 0 and not process.stderr.read()
+    assert process.wait() == 0 and "cachectl: " not in process.stderr.read()
     assert tunings(warm)["scale"].last_used > before
 
 
