@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import marshal
 import os
-import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar
@@ -27,7 +27,7 @@ def enable() -> None:
 
 def spread(function: Callable[[T], Any], items: Sequence[T], chunk_size: int = 250) -> Iterator[Any]:
     """Like `map`, for a function that changes nothing and returns what `marshal` can carry."""
-    if _workers == 1 or len(items) < MINIMUM_ITEMS or threading.active_count() > 1:
+    if _workers == 1 or len(items) < MINIMUM_ITEMS:
         yield from map(function, items)
         return
     chunks = [items[start : start + chunk_size] for start in range(0, len(items), chunk_size)]
@@ -47,7 +47,10 @@ def _start(
     with suppress(OSError, AttributeError):
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     try:
-        pid = os.fork()
+        # A progress bar or a bundle's writer may be running in a thread. Workers touch neither.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork()
     except OSError:
         os.close(reader)
         os.close(writer)

@@ -11,11 +11,12 @@ from cachectl import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    owns_process, arguments = arguments is None, list(sys.argv[1:] if arguments is None else arguments)
     if arguments == ["--version"]:  # before anything is imported
         print(f"cachectl {__version__}")
         return 0
-    gc.set_threshold(1_000_000)  # large listings make many objects and no cycles
+    if owns_process:
+        _tune_process()
     try:
         code = _run(arguments)
         sys.stdout.flush()
@@ -29,6 +30,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
+def _tune_process() -> None:
+    """What would be rude in someone else's process."""
+    from cachectl import parallel
+
+    parallel.enable()
+    gc.set_threshold(1_000_000)  # large listings make many objects and no cycles
+    # pyarrow would load both if it could, for a fifth of a second and tens of megabytes.
+    for name in ("numpy", "pandas"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
 def _as_meant(arguments: list[str]) -> list[str]:
     """Habits from git: `cachectl help ls`, and `--root DIR` before the command."""
     if not arguments or arguments[0] == "help":
@@ -40,13 +52,11 @@ def _as_meant(arguments: list[str]) -> list[str]:
 def _run(arguments: list[str]) -> int:
     import typer
 
-    from cachectl import parallel
     from cachectl.cli import output
     from cachectl.cli.app import build
     from cachectl.errors import CachectlError
     from cachectl.filesystem import describe_error
 
-    parallel.enable()
     arguments = _as_meant(arguments)
     try:
         code = build(arguments[0]).main(arguments, "cachectl", standalone_mode=False)

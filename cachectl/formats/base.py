@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -201,4 +202,4 @@ def join_values(values: Iterable[object]) -> str:
 def flat_config(config: dict[str, Any]) -> dict[str, Any]:
     """A Triton config as one object: its kwargs, then the launch options that are set."""
     options = {name: value for name, value in config.items() if name != "kwargs" and value is not None}
-    return {**config.get("kwargs", {}), **options}
+    return {sys.intern(name): value for name, value in (config.get("kwargs", {}) | options).items()}

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from cachectl.entry import Candidate, Entry, File, Files, fingerprint, measured
@@ -218,28 +219,30 @@ def _summarise_arguments(declaration: bytes) -> str:
 def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
     name = _ending(folder.stats, _TUNING_SUFFIX) or ""
     fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
-    key, candidates = _parse_tuning(name, folder.read(name))
+    key, candidates = _parse_tuning(name, folder.read(name), limit=1)
     fields["signature"] = join_values(key)
     # Triton stores no winner and takes the minimum. Where every candidate failed there is none to show.
     if candidates[0].latency_ms is not None:
         fields["config"], fields["latency_ms"] = candidates[0]
 
 
-def _parse_tuning(name: str, data: bytes) -> tuple[list[Any], list[Candidate]]:
-    """The key, and the candidates with the winner first."""
+def _parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[list[Any], list[Candidate]]:
+    """The key, and the fastest candidates, winner first."""
     try:
         document = parse_json_once(data)
-        timed = [
-            ([measured(n) for n in (timing if isinstance(timing, list) else [timing])], flat_config(config))
-            for config, timing in document["configs_timings"]
-        ]
-        timed.sort(key=lambda pair: [math.inf if n is None else n for n in pair[0]])
-        candidates = [Candidate(config, timings[0]) for timings, config in timed]
-        if candidates:
-            return list(document["key"]), candidates
+        timed = [(_quantiles(timing), config) for config, timing in document["configs_timings"]]
+        timed.sort(key=itemgetter(0))
+        if timed and all(times and isinstance(config["kwargs"], dict) for times, config in timed):
+            fastest = [Candidate(flat_config(config), measured(times[0])) for times, config in timed[:limit]]
+            return list(document["key"]), fastest
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise Flaw(f"{name} is not a valid tuning result")
+
+
+def _quantiles(timing: Any) -> list[float]:
+    """Triton compares the whole list. NaN would sort anywhere, so it counts as a failure."""
+    return [n if n < math.inf else math.inf for n in (timing if isinstance(timing, list) else [timing])]
 
 
 @lru_cache(maxsize=4)

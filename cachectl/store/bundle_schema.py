@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -19,6 +20,7 @@ CONTENTS = "contents"
 LOCAL_COLUMNS = ("stamp", "points_to")
 _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
+_REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
 _YEAR_9999 = 253_370_764_800
 
@@ -76,6 +78,8 @@ def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
         values[name] = [
             n / 1e6 if n is not None and 0 <= n < _YEAR_9999 * 1e6 else None for n in values[name]
         ]
+    for name in _REPEATED:
+        values[name] = [text and sys.intern(text) for text in values[name]]
     for name in _JSON:
         values[name] = [text and _object(text) for text in values[name]]
     values["latency_ms"] = [n and measured(n) for n in values["latency_ms"]]

@@ -87,7 +87,7 @@ def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_p
 @pytest.mark.parametrize("workers_die", [False, True])
 def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
     def in_parallel():
-        parallel.MINIMUM_ITEMS, parallel._workers, parallel.enable = 2, 3, lambda: None
+        parallel.MINIMUM_ITEMS, parallel._workers = 2, 3
         forks, fork = [], os.fork
         os.fork = lambda: (forks.append(fork()), workers_die and not forks[-1] and os._exit(1), forks[-1])[2]
         cachectl("export", "--root", root, "-o", tmp_path / "b.parquet")
