@@ -119,6 +119,7 @@ class Store:
         *,
         state: Path = "live",
         files: bool = True,
+        allow_empty: bool = True,
     ) -> Export:
         from cachectl.store.export import export
 
@@ -126,6 +127,8 @@ class Store:
             entries = self._selected(opened, select)
             if not entries and state == "live":
                 self._explain_emptiness()
+            if not (entries or allow_empty):
+                raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
 
     def change(

@@ -39,7 +39,8 @@ def export(
     """
     if to != "parquet":
         raise UsageError(f"--to takes the format, parquet, not {to!r}; -o names the file")
-    done = store.export(path, selector, state=state, files=not no_files)
+    would_replace = os.path.isfile(path) and os.path.getsize(path) > 0
+    done = store.export(path, selector, state=state, files=not no_files, allow_empty=not would_replace)
     if as_json:
         output.print_json(done.to_json())
     else:

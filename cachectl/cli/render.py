@@ -106,7 +106,7 @@ def print_plan(plan: Plan, limit: int | None = None) -> None:
         names = ", ".join(list(dict.fromkeys(theirs.label for _, theirs in plan.conflicts))[:5])
         output.say(f"{count(len(plan.conflicts), 'conflict')} ({names}); --on-conflict sets the rule.")
     if plan.is_empty and not (plan.skipped or plan.failed):
-        output.say("Nothing to do.")
+        output.say("Its entries are as they were before it." if plan.undoes else "Nothing to do.")
 
 
 def finish(plan: Plan, as_json: bool) -> None:

@@ -38,10 +38,6 @@ def export(
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise CachectlError(f"{path} is not a file; name the bundle to write, as in -o kernel-cache.parquet")
-    if not entries and os.path.exists(target) and os.path.getsize(target):
-        raise CachectlError(
-            f"there is nothing to export, so {path} stays; `cachectl status` shows where cachectl looks"
-        )
     damaged, sizes, families = [], [], set()
 
     def sound() -> Iterator[tuple[Entry, Files]]:

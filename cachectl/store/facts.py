@@ -6,7 +6,7 @@ A fact is tied to an entry's id and `mark`, so it does not pass to other content
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cachectl.entry import Entry, Files
@@ -26,16 +26,34 @@ Facts = dict[str, dict[str, Any]]
 Checksums = tuple[str, dict[str, Any]]
 
 
+def _subject(entry: Entry) -> str:
+    return entry.id[: journal.SUBJECT_LENGTH]
+
+
 def _tie(entry: Entry) -> str:
-    return f"{entry.id[:32]}/{entry.mark}"
+    return f"{_subject(entry)}/{entry.mark}"
 
 
-def _ids(entries: Iterable[Entry]) -> set[bytes]:
-    return {entry.id[:32].encode() for entry in entries}
+class Reader:
+    """Asked about one entry at a time, as by hooks, it reads each file once and answers as of then."""
 
+    def __init__(self) -> None:
+        self._lookups: dict[str, journal.Lookup] = {}
 
-def load(cache: Cache, entries: Iterable[Entry] | None = None) -> Facts:
-    return journal.load(cache.shared(_FACTS), None if entries is None else _ids(entries))
+    def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
+        path = cache.shared(_FACTS)
+        return journal.load(path) if entries is None else self._about(path, entries)
+
+    def checksums(self, cache: Cache, entries: Sequence[Entry]) -> Facts:
+        return self._about(cache.shared(_CHECKSUMS), [entry for entry in entries if entry.files])
+
+    def _about(self, path: str, entries: Sequence[Entry]) -> Facts:
+        subjects = {_subject(entry).encode() for entry in entries}
+        if len(subjects) != 1:
+            return journal.load(path, subjects) if subjects else {}
+        if path not in self._lookups:
+            self._lookups[path] = journal.Lookup(path)
+        return self._lookups[path].load(subjects)
 
 
 def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
@@ -106,7 +124,7 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
     sums = "/".join(
         f"{file.sha256[:_CHECKSUM_DIGITS]} {name}" for name, file in files.items() if name != mark
     )
-    return None if publication is None else (f"{entry.id[:32]}/{publication}", {"sha256": sums})
+    return None if publication is None else (f"{_subject(entry)}/{publication}", {"sha256": sums})
 
 
 def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]:
@@ -114,7 +132,7 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
     if not recorded:
         return {}
     publication = FORMATS[entry.family].publication(entry.path, files)
-    sums = as_text(recorded.get(f"{entry.id[:32]}/{publication}", {}).get("sha256")) or ""
+    sums = as_text(recorded.get(f"{_subject(entry)}/{publication}", {}).get("sha256")) or ""
     return {name: digits for digits, _, name in (part.partition(" ") for part in sums.split("/")) if name}
 
 
@@ -122,10 +140,5 @@ def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
     journal.append(cache.shared(_CHECKSUMS), checksums)
 
 
-def load_checksums(cache: Cache, entries: Iterable[Entry]) -> Facts:
-    ids = _ids(entry for entry in entries if entry.files)
-    return journal.load(cache.shared(_CHECKSUMS), ids) if ids else {}
-
-
-def forget_checksums(cache: Cache, entries: Iterable[Entry]) -> None:
-    journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in load_checksums(cache, entries)))
+def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:
+    journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in Reader().checksums(cache, entries)))

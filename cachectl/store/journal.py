@@ -18,33 +18,52 @@ from cachectl.store import locks
 VERSION = 1
 _LOCK_SECONDS = 30
 _SLACK = 1 << 20
+_LINES_AT_ONCE = 5000
+
+# A key starts with its subject, an entry's id.
+SUBJECT_LENGTH = 32
+_SUBJECT = slice(2, 2 + SUBJECT_LENGTH)
 
 Values = dict[str, Any]
 
 
-def load(path: str, about: Collection[bytes] | None = None) -> dict[str, Values]:
-    """`about` leaves out, unparsed, the keys that start with none of these texts, which are of one length."""
+def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Values]:
+    """Everything, or only what is said of these subjects, which spares parsing the rest."""
+    lines = _lines(path)
+    return _replay(lines if subjects is None else [line for line in lines if line[_SUBJECT] in subjects])
+
+
+class Lookup:
+    """The file as it is now, for many small questions."""
+
+    def __init__(self, path: str) -> None:
+        self._lines: dict[bytes, list[bytes]] = {}
+        for line in _lines(path):
+            self._lines.setdefault(line[_SUBJECT], []).append(line)
+
+    def load(self, subjects: Collection[bytes]) -> dict[str, Values]:
+        return _replay([line for subject in subjects for line in self._lines.get(subject, ())])
+
+
+def _lines(path: str) -> list[bytes]:
     try:
         lines = [line for line in read_file(path).split(b"\n") if line]
     except OSError:
-        return {}
-    if _header(lines[0] if lines else b"").get("version", VERSION) != VERSION:
-        return {}
-    if about is not None:
-        end = 2 + len(next(iter(about), b""))
-        lines = [line for line in lines if line[2:end] in about]
-    try:
-        updates = json.loads(b"[" + b",".join(lines) + b"]")
-    except (ValueError, RecursionError):
-        updates = [_parse(line) for line in lines]
+        return []
+    return lines if lines and _header(lines[0]).get("version", VERSION) == VERSION else []
+
+
+def _replay(lines: list[bytes]) -> dict[str, Values]:
     table: dict[str, Values] = {}
-    for update in updates:
-        if type(update) is list and len(update) == 2 and type(update[0]) is str:
-            key, values = update
-            if type(values) is dict:
-                table[key] = table[key] | values if key in table else values
-            else:
-                table.pop(key, None)
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        some = lines[start : start + _LINES_AT_ONCE]
+        for update in _parse(b"[" + b",".join(some) + b"]") or map(_parse, some):
+            if type(update) is list and len(update) == 2 and type(update[0]) is str:
+                key, values = update
+                if type(values) is dict:
+                    table[key] = table[key] | values if key in table else values
+                else:
+                    table.pop(key, None)
     return table
 
 

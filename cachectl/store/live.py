@@ -31,6 +31,7 @@ class Live(State):
         self.locations, self.name = locations, name
         self.notify = notify or (lambda note: None)
         self._use_index, self._use_facts = use_index, use_facts
+        self._observed = facts.Reader()
         self._scans: dict[Cache, Scan] = {}
 
     def scan(self, cache: Cache) -> Scan:
@@ -54,7 +55,7 @@ class Live(State):
         return scan
 
     def _facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> facts.Facts:
-        return facts.load(cache, entries) if self._use_facts else {}
+        return self._observed.facts(cache, entries) if self._use_facts else {}
 
     def entries(self) -> list[Entry]:
         """Of an entry that several roots hold, the copy that the framework would use."""
@@ -92,7 +93,7 @@ class Live(State):
         """Each entry is described and checked again from its contents: the index is not trusted here."""
         for cache, run in groupby(entries, self.cache_of):
             listed = list(run)
-            reader = _Reader(cache, self._facts(cache, listed), facts.load_checksums(cache, listed))
+            reader = _Reader(cache, self._facts(cache, listed), self._observed.checksums(cache, listed))
             if len(listed) < parallel.MINIMUM_ITEMS or not listed[0].files:  # rows are read a file at a time
                 yield from reader.read(listed, self.notify)
                 continue

@@ -53,7 +53,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         entries = [entry for entry in entries if entry.path not in unsound] + found
     recorded: facts.Facts = {}
     for cache in live.locations.caches if live else ():
-        recorded |= facts.load_checksums(cache, entries)
+        recorded |= facts.Reader().checksums(cache, entries)
     try:
         for entry, files in progress(state.read(entries), "Verifying", len(entries)):
             adapter = FORMATS[entry.family]
