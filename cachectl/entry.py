@@ -84,6 +84,9 @@ class Entry(NamedTuple):
     def fact(self, name: str) -> Any:
         return self.facts.get(name) if self.facts else None
 
+    def flag(self, name: str) -> bool | None:
+        return None if (value := self.fact(name)) is None else bool(value)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "id": self.id,
@@ -105,8 +108,8 @@ class Entry(NamedTuple):
             "last_used": iso_time(self.last_used),
             "state": self.state,
             "problem": self.problem,
-            "contended": self.fact("contended"),
-            "validated": self.fact("validated"),
+            "contended": self.flag("contended"),
+            "validated": self.flag("validated"),
         }
 
 

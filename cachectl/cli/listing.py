@@ -9,6 +9,7 @@ import typer
 
 from cachectl.api import Store
 from cachectl.cli import output, render
+from cachectl.cli.entry_json import entry_json
 from cachectl.cli.options import InState, Json, Names, kernel_names
 from cachectl.entry import Entry, iso_time
 from cachectl.errors import NoMatch, UsageError
@@ -124,7 +125,7 @@ def ls(
     if group_by:
         _print_groups(entries, group_by, limit, as_json)
     elif as_json:
-        output.print_json_array(map(Entry.to_json, entries[:limit]))
+        output.print_json_array(map(entry_json, entries[:limit]))
     elif entries:
         render.print_entries(entries[:limit])
         shown = f"the first {limit} of " if limit is not None and limit < len(entries) else ""

@@ -99,12 +99,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def print_json_array(items: Iterable[Any]) -> None:
-    """In pieces, so that 100,000 entries are never in memory as one text."""
-    encode, items, separator = json.JSONEncoder(allow_nan=False, check_circular=False).encode, iter(items), ""
+def print_json_array(items: Iterable[str]) -> None:
+    """One encoded item a line, and in pieces, so that 100,000 are never in memory as one text."""
+    items, separator = iter(items), ""
     sys.stdout.write("[")
-    while piece := list(islice(items, 1000)):
-        sys.stdout.write(separator + encode(piece)[1:-1])
+    while piece := ",\n".join(islice(items, 1000)):
+        sys.stdout.write(separator + piece)
         separator = ",\n"
     print("]")
 

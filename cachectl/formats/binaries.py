@@ -30,7 +30,12 @@ class MachineCode(NamedTuple):
 
 
 def architecture(binary: bytes) -> str | None:
-    match = _ARCH.search(binary) or _PTX_ARCH.search(binary) or _AMD_ARCH.search(binary)
+    # `find` is quicker than a pattern, and a first scan does this for every binary.
+    match = (
+        _ARCH.match(binary, max(0, binary.find(b"-arch sm_")))
+        or _PTX_ARCH.search(binary)
+        or _AMD_ARCH.search(binary)
+    )
     return match[1].decode() if match else None
 
 

@@ -13,6 +13,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -55,7 +56,7 @@ def private_copy(path: str) -> Iterator[sqlite3.Connection]:
         copy = _back_up(path, "EXCLUSIVE") or _copy_files(path, stack) or _back_up(path, "NORMAL")
         if copy is None:
             raise _busy(path)
-        copy.text_factory = lambda data: data.decode("utf-8", "surrogateescape")
+        copy.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
         yield stack.enter_context(closing(copy))
 
 

@@ -56,7 +56,7 @@ def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
     for name in _JSON:
         values[name] = [None if item is None else json.dumps(item) for item in values.get(name, ())]
     for name in _FLAGS:
-        values[name] = [None if (flag := entry.fact(name)) is None else bool(flag) for entry in entries]
+        values[name] = [entry.flag(name) for entry in entries]
     pa = arrow.load()
     return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
 

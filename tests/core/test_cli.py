@@ -15,6 +15,14 @@ CONTRACT = "id kind key name function signature producer arch gpu config latency
 CONTRACT += " created last_used state"
 
 
+def test_ls_prints_what_the_api_gives(root):
+    odd = {"function": 'a"\\é', "arguments": "", "last_used": 5, "contended": 1, "validated": False}
+    facts.record(Store(root).locations.cache("triton"), [(one(root, "triton-autotune"), odd)])
+    (root / "recorded/x.json").write_text('{"m::k": {"[]": {"kwargs": {"A": NaN}}, "[1]": 5, "[2]": {}}}')
+    printed = cachectl("ls", "--root", root, "--json", "--sort", "id").json
+    assert printed == [entry.to_json() for entry in sorted(Store(root).ls())]
+
+
 def test_ls_has_the_contracts_fields(root):
     for entry in cachectl("ls", "--root", root, "--json").json:
         assert entry.keys() >= set(CONTRACT.split())
