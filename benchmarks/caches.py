@@ -41,7 +41,7 @@ class Builder:
         self._pattern = [pools[kind] for kind, share in shares.items() for _ in range(share)]
 
     def add(self, root: Path, numbers: range) -> list[Path]:
-        added = []
+        added, root = [], root.absolute()
         for number in numbers:
             pool = self._pattern[number % len(self._pattern)]
             entry, files = pool[number // len(self._pattern) % len(pool)]

@@ -97,9 +97,9 @@ def transfers(runs: int) -> dict[str, Row]:
             "export -o root.parquet", TAR, runs, lambda: (read_everything(), run(f"{CACHECTL} status"))
         )
     }
-    untar = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred && sync"
+    untar = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred"
     rows["`import`"] = compare(
-        "import root.parquet --root new && sync", untar, runs, lambda: run("rm -rf new untarred; sync")
+        "import root.parquet --root new", untar, runs, lambda: run("rm -rf new untarred; sync")
     )
     return rows
 
