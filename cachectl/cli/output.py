@@ -111,7 +111,9 @@ def print_json_array(items: Iterable[str]) -> None:
 
 def note(text: str) -> None:
     sys.stdout.flush()
-    for number, line in enumerate(wrapped(plain(text), width(sys.stderr) - 6)):
+    # In a log a note stays one line, like an error, so that it can be searched for.
+    lines = wrapped(plain(text), width(sys.stderr) - 6) if sys.stderr.isatty() else [plain(text)]
+    for number, line in enumerate(lines):
         print("     " if number else styled("note:", "yellow", sys.stderr), line, file=sys.stderr)
 
 

@@ -149,6 +149,13 @@ def test_everything_fits_80_columns(root, corpus, monkeypatch):
         assert max(map(len, cachectl(*arguments, "--root", root, code=None).out.splitlines())) <= 80
 
 
+def test_a_note_in_a_log_stays_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    assert (
+        cachectl("ls", "--root", tmp_path / "typo").err == f"note: the root {tmp_path}/typo does not exist\n"
+    )
+
+
 def on_a_terminal(*arguments, typed="", **env):
     ours, theirs = pty.openpty()
     child = spawn(
