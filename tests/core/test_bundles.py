@@ -22,6 +22,7 @@ from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tr
 
 
 @pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.slow
 def test_every_release_survives_the_round_trip(corpus, tmp_path, name):
     exported = cachectl("export", "--root", corpus / name, "-o", tmp_path / "b.parquet", "--json").json
     added = cachectl("import", tmp_path / "b.parquet", "--root", tmp_path / "new", "--json").json["added"]
@@ -90,6 +91,7 @@ def pack(kind, directory):
 @pytest.mark.parametrize(
     "shape", ["directory", "zip", "tar", "gztar", "xztar", "tar in zip", "raw zip", "home tar"]
 )
+@pytest.mark.slow
 def test_seed_finds_what_ci_hands_over(root, tmp_path, shape):
     source = tmp_path / "artifact"
     if shape == "raw zip":
@@ -230,6 +232,7 @@ values = scalars | st.tuples(scalars, scalars)
 timings = st.floats(min_value=0) | st.just(math.nan)
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(key=st.lists(values, min_size=1, max_size=4), value=values, stored=scalars, timing=timings)
 def test_d5_keys_and_values_survive_the_round_trip(key, value, stored, timing):

@@ -180,6 +180,7 @@ def tuning_bundle(directory, number, version):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_histories_agree_with_a_dictionary(corpus, tmp_path, seed):
     sources = [tuning_bundle(tmp_path, number, version) for number in range(3) for version in (1, 2)]
     sources += [corpus / "history/triton-3.4.0", corpus / "history/flaggems-5.0.2"]

@@ -71,6 +71,7 @@ def test_shared_holders_admit_each_other_but_no_change(seeded):
 
 
 @pytest.mark.parametrize("options", [[], ["--shared"]])
+@pytest.mark.slow
 def test_a4_a_cachectl_started_by_the_holder_passes(seeded, options):
     inner = [*COMMAND, "invalidate", "main", "--timeout", 0, "--root", seeded]
     cachectl(

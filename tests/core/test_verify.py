@@ -37,6 +37,7 @@ def problems(root, code=3):
 
 
 @pytest.mark.parametrize("pattern", FILES)
+@pytest.mark.slow
 def test_b1_damage_is_named_set_aside_and_can_be_brought_back(corpus, tmp_path, pattern):
     family = pattern.partition("/")[0]
     root = shutil.copytree(corpus / "gpu" / family, tmp_path / family).parent
