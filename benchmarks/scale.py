@@ -3,7 +3,7 @@
     python benchmarks/scale.py [--entries 100000] [--runs 5] [--directory DIR] [--real CACHE...]
 
 Commands run as whole processes, each in turn with its baseline, and the medians are compared.
-At the full size it takes about 20 minutes and 15 GB of disk.
+At the full size it takes about 40 minutes on two cores, and 25 GB of disk.
 """
 
 from __future__ import annotations
