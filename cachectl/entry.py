@@ -120,7 +120,7 @@ class File(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes, mode: int = 0o644) -> File:
-        return cls(data, hashlib.sha256(data).hexdigest(), mode)
+        return tuple.__new__(cls, (data, hashlib.sha256(data).hexdigest(), mode))  # quicker than `cls()`
 
 
 # An entry's contents in portable form, by file name. Rows and records are one JSON file.
@@ -146,7 +146,7 @@ def fingerprint(data: bytes) -> str:
 
 def exact_digest(files: Files) -> str:
     """Modes are left out: archives lose them, and no framework depends on them."""
-    return text_digest("".join(f"{name}\0{files[name].sha256}\n" for name in sorted(files)))
+    return text_digest("".join([f"{name}\0{files[name].sha256}\n" for name in sorted(files)]))
 
 
 def measured(value: object) -> float | None:

@@ -3,51 +3,71 @@
 from __future__ import annotations
 
 import fcntl
-import marshal
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar
 
+from cachectl.filesystem import read_file
+
 T = TypeVar("T")
+R = TypeVar("R")
 
-MINIMUM_ITEMS = 2000
+CHUNK_SIZE = 250
 _PIPE_BYTES = 1 << 20
-_MAX_WORKERS = 8
 
-_workers = 1
+_enabled = False
 
 
 def enable() -> None:
-    global _workers
+    global _enabled
+    _enabled = True
+
+
+def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:
+    """A container sees all of the host's cores, but may use only its quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    _workers = min(cores, _MAX_WORKERS)
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, b" ".join(read_file(f"{cgroup}/{name}") for name in files).split())
+        except (OSError, ValueError):  # no such controller, or a quota of "max"
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
 
 
-def spread(function: Callable[[T], Any], items: Sequence[T], chunk_size: int = 250) -> Iterator[Any]:
-    """Like `map`, for a function that changes nothing and returns what `marshal` can carry."""
-    if _workers == 1 or len(items) < MINIMUM_ITEMS:
+def spread(
+    function: Callable[[T], R], items: Sequence[T], *, chunk_size: int | None = None, max_workers: int = 8
+) -> Iterator[R]:
+    """Like `map`, for a function that changes nothing that the caller will look at."""
+    size = chunk_size or CHUNK_SIZE
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    workers = min(usable_cores(), max_workers, len(chunks)) if _enabled and len(chunks) > 1 else 1
+    if workers == 1:
         yield from map(function, items)
         return
-    chunks = [items[start : start + chunk_size] for start in range(0, len(items), chunk_size)]
     with ExitStack() as stack:
         pipes: list[IO[bytes] | None] = []
-        for number in range(_workers):
-            pipes.append(_start(function, chunks[number::_workers], pipes, stack))
+        for number in range(workers):
+            pipes.append(_start(function, chunks[number::workers], pipes, stack))
         for number, chunk in enumerate(chunks):
             # Where a worker is missing or has died, its share is done here, and any error raised here.
-            yield from _receive(pipes[number % _workers]) or map(function, chunk)
+            yield from _receive(pipes[number % workers]) or map(function, chunk)
 
 
 def _start(
     function: Callable[[T], Any], chunks: list[Sequence[T]], others: list[IO[bytes] | None], stack: ExitStack
 ) -> IO[bytes] | None:
+    import pickle  # only ever for what our own workers send
+
     reader, writer = os.pipe()
     with suppress(OSError, AttributeError):
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     try:
-        # A progress bar or a bundle's writer may be running in a thread. Workers touch neither.
+        # A progress bar or pyarrow's allocator may have a thread. Workers wait for neither.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
@@ -61,7 +81,7 @@ def _start(
                 os.close(descriptor)  # so that each worker ends when the parent stops reading
             with open(writer, "wb") as pipe:
                 for chunk in chunks:
-                    results = marshal.dumps(list(map(function, chunk)))
+                    results = pickle.dumps(list(map(function, chunk)), pickle.HIGHEST_PROTOCOL)
                     pipe.writelines([len(results).to_bytes(8, "big"), results])
                     pipe.flush()
         finally:
@@ -72,8 +92,10 @@ def _start(
 
 
 def _receive(pipe: IO[bytes] | None) -> Any:
+    import pickle
+
     if pipe is None:
         return None
     size = int.from_bytes(pipe.read(8), "big")
     data = pipe.read(size)
-    return marshal.loads(data) if data and len(data) == size else None
+    return pickle.loads(data) if data and len(data) == size else None

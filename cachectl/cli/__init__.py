@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import sys
@@ -36,6 +37,7 @@ def _tune_process() -> None:
 
     parallel.enable()
     gc.set_threshold(1_000_000)  # large listings make many objects and no cycles
+    atexit.register(gc.freeze)  # nor are there any worth looking for at the end
     # pyarrow would load both if it could, for a fifth of a second and tens of megabytes.
     for name in ("numpy", "pandas"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]

@@ -6,8 +6,10 @@ import json
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import compress
+from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files
@@ -34,40 +36,44 @@ class Scan:
 
 
 class Memo:
-    """Entries from the previous scan, valid while their directory or file looks the same."""
+    """Entries from the previous scan, valid while their directory or file looks the same.
 
-    def __init__(self, previous: dict[str, Any] | None = None) -> None:
+    Under a file's path it holds one signature for all its entries, under a directory's one for each.
+    """
+
+    def __init__(self, previous: dict[str, tuple[Any, list[Entry]]] | None = None) -> None:
         self.previous = previous or {}
-        self.current: dict[str, Any] = {}
+        self.current: dict[str, tuple[Any, list[Entry]]] = {}
         self.learned = 0
         self._settled_before = time.time_ns() - SETTLE_NS
 
-    def recall(self, key: str, signature: tuple[int, ...]) -> list[Entry] | None:
-        known = self.previous.get(key)
+    def recall(self, path: str, signature: tuple[int, ...]) -> list[Entry] | None:
+        known = self.previous.get(path)
         if known is None or known[0] != signature:
             return None
-        self.current[key] = known
-        return [tuple.__new__(Entry, row) for row in known[1]]
+        self.current[path] = known
+        return known[1]
 
-    def recall_each(
-        self, prefix: str, signatures: dict[str, tuple[int, ...]], entries: list[Entry]
-    ) -> list[str]:
-        """`recall` for a whole directory, whose children are one entry each. Returns the names not known."""
-        previous, current, make, unknown = self.previous, self.current, tuple.__new__, []
-        for name, signature in signatures.items():
-            known = previous.get(key := prefix + name)
-            if known is None or known[0] != signature:
-                unknown.append(name)
-            else:
-                current[key] = known
-                entries.append(make(Entry, known[1][0]))
-        return unknown
-
-    def keep(self, key: str, signature: tuple[int, ...], entries: Sequence[Entry]) -> None:
+    def keep(self, path: str, signature: tuple[int, ...], entries: list[Entry]) -> None:
         """`signature` starts with the change time in nanoseconds."""
         if signature[0] < self._settled_before:
-            self.current[key] = (signature, [tuple(entry) for entry in entries])
+            self.current[path] = (signature, entries)
             self.learned += len(entries)
+
+    def recall_children(self, directory: str, signatures: Mapping[str, int]) -> list[Entry]:
+        """The entries whose signatures, by key, are as before. No Python runs per entry: this is `status`."""
+        before, entries = self.previous.get(directory, ([], []))
+        same = list(map(eq, before, map(signatures.get, map(attrgetter("key"), entries))))
+        self.current[directory] = (list(compress(before, same)), list(compress(entries, same)))
+        return self.current[directory][1].copy()
+
+    def keep_child(self, directory: str, signature: int, entry: Entry) -> None:
+        """The low 64 bits of `signature` are the change time in nanoseconds."""
+        if signature % 2**64 < self._settled_before:
+            signatures, entries = self.current[directory]
+            signatures.append(signature)
+            entries.append(entry)
+            self.learned += 1
 
 
 class Change(NamedTuple):

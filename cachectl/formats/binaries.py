@@ -19,6 +19,7 @@ _ARCH = re.compile(rb"-arch (sm_\d+[af]?)")
 _PTX_ARCH = re.compile(rb"\.target (sm_\d+[af]?)")
 _AMD_ARCH = re.compile(rb"amdhsa--(gfx[0-9a-f]+)")
 _COMPILER = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
+_ZEROS = re.compile(rb"\0+")
 
 BINARY_SUFFIXES = (".so", ".cubin", ".fatbin", ".hsaco")
 _TEXT_SUFFIXES = (".cu", ".py", ".ptx", ".ttir", ".ttgir", ".llir", ".source", ".amdgcn")
@@ -126,7 +127,7 @@ def _check_file(name: str, data: bytes) -> None:
 def _check_binary(data: bytes) -> None:
     if data.startswith(_ELF + b"\x02\x01"):
         for name, begin, end in _sections(data):
-            if name.startswith(b".text") and end > begin and data.count(0, begin, end) == end - begin:
+            if name.startswith(b".text") and _ZEROS.fullmatch(data, begin, end):
                 raise ValueError("has zeros in place of its code")
     elif data.startswith(_FATBIN):
         if len(data) < 16 or sum(struct.unpack_from("<6xHQ", data)) > len(data):

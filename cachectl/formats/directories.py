@@ -8,6 +8,8 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 from cachectl import parallel
@@ -18,6 +20,8 @@ from cachectl.formats.base import TRASH_PREFIX, UNSAFE, Change, Format, Memo, Re
 from cachectl.formats.binaries import check_structure
 from cachectl.formats.folder import Folder
 from cachectl.locations import Cache
+
+_STATS_AT_ONCE = 5000  # fewer are not worth a worker
 
 
 class Flaw(Exception):
@@ -80,32 +84,39 @@ class DirectoryFormat(Format):
         """Scan the hash-named children of one directory. Returns the names of the others."""
         directory, others = os.path.join(cache.path, prefix), []
         try:
-            signatures = retrying(partial(_signatures, directory), directory)
+            signatures = retrying(partial(_signatures, directory, prefix), directory)
         except FileNotFoundError:
             return []
         except OSError as error:
             scan.notes.append(f"cannot read {describe_error(error)}")
             return []
-        keys = []
-        for name in memo.recall_each(prefix, signatures, scan.entries):
-            if self.kinds_at(prefix + name):
-                keys.append(prefix + name)
+        recalled, keys = memo.recall_children(directory, signatures), []
+        scan.entries += recalled
+        for key in filterfalse(set(map(attrgetter("key"), recalled)).__contains__, signatures):
+            name = key.removeprefix(prefix)
+            if self.kinds_at(key):
+                keys.append(key)
             elif name.startswith(TRASH_PREFIX):
                 scan.trash.append(directory + name)
             else:
                 others.append(name)
-        for key, (rows, *rest) in zip(
-            keys, parallel.spread(partial(self._findings, cache), keys), strict=True
-        ):
+        keys.sort(key=signatures.__getitem__)  # by inode, which spares a disk much seeking
+        for entry in self._examine_all(cache, keys, scan):
+            # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
+            if entry.state == "ok" and not self.loose_files(entry.key):
+                memo.keep_child(directory, signatures[entry.key], entry)
+        return others
+
+    def _examine_all(self, cache: Cache, keys: list[str], scan: Scan) -> Iterator[Entry]:
+        """Adds to `scan`, and yields the entries beside which nothing else was found."""
+        for rows, *rest in parallel.spread(partial(self._findings, cache), keys):
             found = list(map(Entry._make, rows))
             scan.entries += found
             if any(rest):
                 for own, more in zip((scan.leftovers, scan.unknown, scan.notes), rest, strict=True):
                     own += more
-            # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
-            elif len(found) == 1 and found[0].state == "ok" and not self.loose_files(found[0].key):
-                memo.keep(key, signatures[key.removeprefix(prefix)], found)
-        return others
+            else:
+                yield from found
 
     def _findings(self, cache: Cache, key: str) -> tuple[Any, ...]:
         scan = Scan()
@@ -210,17 +221,20 @@ class DirectoryFormat(Format):
         return publishing.Publisher(self, cache).commit(changes)
 
 
-def _signatures(directory: str) -> dict[str, tuple[int, ...]]:
-    """For each child, what moves when it is replaced or when a file appears in it, leaves it or is renamed."""
+def _signatures(directory: str, prefix: str) -> dict[str, int]:
+    """By key, a number that moves when a child is replaced or a file appears in it, leaves it or is renamed."""
+
+    def signature(name: str) -> int:
+        try:
+            status = os.lstat(name, dir_fd=descriptor)
+        except OSError:  # a closer look will tell why
+            return time.time_ns()
+        return (status.st_ino << 64 | status.st_size) << 64 | status.st_ctime_ns
+
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    signatures: dict[str, tuple[int, ...]] = {}
     try:
-        for name in os.listdir(descriptor):
-            try:
-                status = os.lstat(name, dir_fd=descriptor)
-                signatures[name] = (status.st_ctime_ns, status.st_ino, status.st_size)
-            except OSError:  # a closer look will tell why
-                signatures[name] = (time.time_ns(), 0, 0)
+        names = os.listdir(descriptor)
+        signatures = parallel.spread(signature, names, chunk_size=_STATS_AT_ONCE)
+        return dict(zip(map(prefix.__add__, names), signatures, strict=True))
     finally:
         os.close(descriptor)
-    return signatures

@@ -12,8 +12,9 @@ from cachectl.formats import FORMATS
 from cachectl.formats.shared_files import SharedFileFormat
 from cachectl.locations import SHARED_DIR, Cache, Locations
 from cachectl.sources.addresses import is_remote
-from cachectl.store.bundle import MAGIC, Bundle
+from cachectl.store.bundle import Bundle
 from cachectl.store.live import Live
+from cachectl.store.parquet_parts import MAGIC
 from cachectl.store.state import State
 
 _MAX_DEPTH = 6  # of directories and archives together

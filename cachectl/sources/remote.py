@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
 from cachectl.errors import BadInput, UsageError
-from cachectl.filesystem import unique_name
+from cachectl.filesystem import unique_name, write_file
 from cachectl.sources.addresses import REMOTE_MARKER
 from cachectl.sources.elf import Needs, needs_from_json, needs_of
 from cachectl.sources.http import NotFound, Say
 from cachectl.sources.storage import Storage
 from cachectl.store import arrow
 from cachectl.store.bundle import Bundle, by_digest
-from cachectl.store.bundle_writer import write_bundle, write_listing
-from cachectl.store.state import State, coded, preference
+from cachectl.store.bundle_writer import listing, write_bundle
+from cachectl.store.state import State, code_digest, preference
 
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
@@ -141,14 +141,14 @@ class Remote(State):
                 old = self._current.get(slot(entry))
                 extra = {"revision": old and old.revision + 1, "needs": needs_of(files)}
                 facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
-                listed.append(coded(entry, files)._replace(facts=facts or None))
+                listed.append(entry._replace(code=code_digest(entry, files), facts=facts or None))
                 yield entry, files
 
         name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
         with tempfile.TemporaryDirectory(prefix="cachectl-") as directory:
             pack, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
             write_bundle(pack, noted())
-            write_listing(manifest, listed)
+            write_file(manifest, listing(listed))
             if self._is_new:
                 self._storage.publish(f"{REMOTE_MARKER}{VERSION}", os.devnull)
             if listed:

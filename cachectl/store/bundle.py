@@ -13,10 +13,10 @@ from cachectl.filesystem import is_plain_name
 from cachectl.formats import FORMATS
 from cachectl.store import arrow, bundle_schema
 from cachectl.store.bundle_schema import CONTENTS
+from cachectl.store.parquet_parts import MAGIC
 from cachectl.store.state import State
 from cachectl.units import format_size
 
-MAGIC = b"PAR1"
 MAX_ENTRIES = 5_000_000
 MAX_UNPACKED = 500 * 10**9
 MAX_GROUP_UNPACKED = 2 * 10**9  # what is in memory at once

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 from cachectl.entry import Entry, Files
-from cachectl.store import arrow, bundle_schema
+from cachectl.store import arrow, bundle_schema, parquet_parts
+from cachectl.store.state import BATCH_BYTES, BATCH_ENTRIES, Batch, work_through
 
 # zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
 _LEVEL = 9
-_GROUP_BYTES = 16 << 20
-_PAGE_BYTES = 2 * _GROUP_BYTES  # so that a group's contents are one page
-_GROUP_ROWS = 10_000
+_LISTING_LEVEL = 3
+_PAGE_BYTES = 2 * BATCH_BYTES  # so that a group's contents are one page
 
 
 def packing_order(entries: Iterable[Entry]) -> list[Entry]:
@@ -38,65 +37,50 @@ def packing_order(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=likeness)
 
 
-def write_bundle(sink: Any, contents: Iterable[tuple[Entry, Files]]) -> int:
-    """Write entries with their contents to a path or a pyarrow file. Returns how many there were."""
-    return _write(
-        sink, (_table(group) for group in _groups(contents)), bundle_schema.schema(True, False), _LEVEL
-    )
+def pack(batch: Batch) -> bytes:
+    """A batch as a bundle of one row group, which `write_packed` joins with others."""
+    return _encoded([_table(batch)] if batch else [], bundle_schema.schema(True, False), _LEVEL)
 
 
-def write_listing(sink: Any, entries: Sequence[Entry], *, local: bool = False) -> int:
-    """Write a bundle without contents. The entries must have their digests."""
+def write_packed(path: str, parts: Iterable[bytes]) -> None:
+    empty = pack([])  # also loads pyarrow, once for all workers
+    with open(path, "wb") as sink:
+        parquet_parts.join(sink, chain([empty], parts))
+
+
+def write_bundle(path: str, contents: Iterable[tuple[Entry, Files]]) -> None:
+    write_packed(path, (part for _, part in work_through(pack, contents)))
+
+
+def listing(entries: Sequence[Entry], *, local: bool = False) -> bytes:
+    """A bundle without contents. The entries must have their digests."""
     schema = bundle_schema.schema(False, local)
-    groups = (entries[start : start + _GROUP_ROWS] for start in range(0, len(entries), _GROUP_ROWS))
+    groups = (entries[start : start + BATCH_ENTRIES] for start in range(0, len(entries), BATCH_ENTRIES))
     tables = (arrow.load().table(bundle_schema.to_columns(group, local), schema=schema) for group in groups)
-    return _write(sink, tables, schema, 3)
+    return _encoded(tables, schema, _LISTING_LEVEL)
 
 
-def _write(sink: Any, tables: Iterable[Any], schema: Any, level: int) -> int:
-    options = {
-        "compression": "zstd",
-        "compression_level": level,
-        "data_page_size": _PAGE_BYTES,
-        "use_dictionary": False,
-        "write_statistics": ["kind", "name"],
-        "write_page_checksum": True,
-        "store_schema": False,
-    }
-    rows = 0
-    pending: Future[None] | None = None
-    # Compression releases the GIL, so one group is written while the next is read.
-    with (
-        arrow.load("parquet").ParquetWriter(sink, schema, **options) as writer,
-        ThreadPoolExecutor(1) as pool,
-    ):
+def _encoded(tables: Iterable[Any], schema: Any, level: int) -> bytes:
+    sink = arrow.load().BufferOutputStream()
+    with arrow.load("parquet").ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        compression_level=level,
+        data_page_size=_PAGE_BYTES,
+        use_dictionary=False,
+        write_statistics=["kind", "name"],
+        write_page_checksum=True,
+        write_page_index=False,
+        store_schema=False,
+    ) as writer:
         for table in tables:
-            if pending:
-                pending.result()
-            try:
-                pending = pool.submit(writer.write_table, table)
-            except RuntimeError:  # no new threads while the interpreter exits, which is when hooks write
-                writer.write_table(table)
-            rows += table.num_rows
-        if pending:
-            pending.result()
+            writer.write_table(table)
         writer.add_key_value_metadata(schema.metadata)
-    return rows
+    return bytes(sink.getvalue())
 
 
-def _groups(contents: Iterable[tuple[Entry, Files]]) -> Iterator[list[tuple[Entry, Files]]]:
-    group, size = [], 0
-    for entry, files in contents:
-        group.append((entry, files))
-        size += sum(len(file.data) for file in files.values())
-        if size >= _GROUP_BYTES or len(group) >= _GROUP_ROWS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _table(group: list[tuple[Entry, Files]]) -> Any:
+def _table(group: Batch) -> Any:
     pa, schema = arrow.load(), bundle_schema.schema(True, False)
     files = [
         (name, file.mode, file.sha256, file.data) for _, each in group for name, file in sorted(each.items())
@@ -109,7 +93,6 @@ def _table(group: list[tuple[Entry, Files]]) -> Any:
         offsets, pa.StructArray.from_arrays([*fields, data], fields=list(file_type))
     )
     columns = bundle_schema.to_columns([entry for entry, _ in group], local=False)
-    group.clear()
     return pa.table([*columns, contents], schema=schema)
 
 

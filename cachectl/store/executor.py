@@ -193,18 +193,16 @@ class Executor:
             outcome.skipped += [(entry, CHANGED) for entry in touched.values()]
             return [entry for entry in outgoing if entry.id not in touched], None
         expected = {entry.id: entry for entry in outgoing}
-
-        def unchanged() -> Iterator[tuple[Entry, Files]]:
-            for entry, files in self._progress(live.read(outgoing), "Keeping a copy", len(outgoing)):
-                if expected.pop(entry.id).digest in (None, entry.digest):
-                    yield entry, files
-                else:
-                    staged.pop(entry.id, None)
-                    outcome.skipped.append((entry, CHANGED))
-
-        manifest, present = self.history.save(unchanged())
+        present = []
+        stored = self.history.stored_digests()
+        for entry in self.history.keep(live, outgoing, stored, self._progress, "Keeping a copy"):
+            if expected.pop(entry.id).digest in (None, entry.digest):
+                present.append(entry)
+            else:
+                staged.pop(entry.id, None)
+                outcome.skipped.append((entry, CHANGED))
         outcome.skipped += [(entry, CHANGED) for entry in expected.values() if entry.id not in staged]
-        return present, manifest
+        return present, self.history.write_manifest(present)
 
     def _commit(
         self,

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cachectl.entry import Entry, Files
+from cachectl.entry import Entry
 from cachectl.errors import CachectlError
-from cachectl.filesystem import make_directories, replacing
-from cachectl.store.bundle_writer import packing_order, write_bundle, write_listing
-from cachectl.store.state import Progress, State, coded, no_progress
+from cachectl.filesystem import make_directories, replacing, write_file
+from cachectl.store.bundle_writer import listing, pack, packing_order, write_packed
+from cachectl.store.state import Batch, Progress, State, by_entry, code_digest, no_progress
 
 
 class Export(NamedTuple):
@@ -38,21 +38,32 @@ def export(
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise CachectlError(f"{path} is not a file; name the bundle to write, as in -o kernel-cache.parquet")
-    damaged, sizes, families = [], [], set()
+    damaged: list[Entry] = []
+    sizes: list[int] = []
+    families: set[str] = set()
 
-    def sound() -> Iterator[tuple[Entry, Files]]:
-        for entry, files in progress(state.read(packing_order(entries)), "Exporting", len(entries)):
-            if entry.state == "ok":
-                sizes.append(entry.size)
-                families.add(entry.family)
-                yield entry, files
-            else:
-                damaged.append(entry)
+    def sound(entries: list[Entry]) -> list[Entry]:
+        damaged.extend(entry for entry in entries if entry.state != "ok")
+        entries = [entry for entry in entries if entry.state == "ok"]
+        sizes.extend(entry.size for entry in entries)
+        families.update(entry.family for entry in entries)
+        return entries
+
+    def parts() -> Iterator[bytes]:
+        packed = state.in_batches(_pack_sound, packing_order(entries))
+        for read, part in by_entry(progress, packed, "Exporting", len(entries)):
+            if sound(read):
+                yield part
 
     make_directories(os.path.dirname(target))
     with replacing(target) as temporary:
         if with_files:
-            write_bundle(temporary, sound())
+            write_packed(temporary, parts())
         else:  # the code digests let `diff` work without the contents
-            write_listing(temporary, [coded(*pair) for pair in sound()])
+            coded = progress(state.each(code_digest, packing_order(entries)), "Exporting", len(entries))
+            write_file(temporary, listing(sound([entry._replace(code=code) for entry, code in coded])))
     return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
+
+
+def _pack_sound(batch: Batch) -> bytes:
+    return pack([pair for pair in batch if pair[0].state == "ok"])

@@ -29,9 +29,10 @@ from cachectl.formats.base import Change
 from cachectl.locations import Locations
 from cachectl.store import arrow
 from cachectl.store.bundle import Bundle, by_digest
+from cachectl.store.bundle_writer import listing, pack, packing_order, write_packed
 from cachectl.store.locks import whoami
 from cachectl.store.plan import Plan
-from cachectl.store.state import State
+from cachectl.store.state import Batch, Progress, State, by_entry, no_progress
 
 VERSION = 1
 SNAPSHOT = "snapshot"
@@ -176,48 +177,53 @@ class History:
 
     def stored_digests(self) -> set[str]:
         digests: set[str] = set()
-        for pack in self.packs():
+        for bundle in self.packs():
             with suppress(BadInput, OSError):  # what an unreadable pack held is stored again
-                digests.update(pack.digests())
+                digests.update(bundle.digests())
         return digests
 
-    def write_pack(self, contents: Iterable[tuple[Entry, Files]]) -> None:
-        from cachectl.store.bundle_writer import write_bundle
+    def keep(
+        self,
+        state: State,
+        entries: Sequence[Entry],
+        stored: set[str],
+        progress: Progress = no_progress,
+        label: str = "Saving",
+    ) -> list[Entry]:
+        """Pack the contents whose digests are not among `stored`. Returns the entries as they were read."""
+        kept: list[Entry] = []
 
-        contents = iter(contents)
-        if first := next(contents, None):
+        def pack_lacking(batch: Batch) -> bytes | None:
+            # Each worker adds to its own copy of `stored`, so at worst they all pack a content once.
+            lacking = {pair[0].digest or "": pair for pair in batch if pair[0].digest not in stored}
+            stored.update(lacking)
+            return pack(list(lacking.values())) if lacking else None
+
+        def parts() -> Iterator[bytes]:
+            packed = state.in_batches(pack_lacking, packing_order(entries))
+            for read, part in by_entry(progress, packed, label, len(entries)):
+                kept.extend(read)
+                if part:
+                    yield part
+
+        arrow.load("parquet")  # once, for all workers
+        rest = parts()
+        if first := next(rest, None):
             self._prepare("packs")
             with replacing(self.path("packs", f"{unique_name()}.parquet")) as temporary:
-                write_bundle(temporary, chain([first], contents))
+                write_packed(temporary, chain([first], rest))
+        return kept
 
-    def save(
-        self,
-        contents: Iterable[tuple[Entry, Files]],
-        known: Sequence[Entry] = (),
-        stored: set[str] | None = None,
-    ) -> tuple[str, list[Entry]]:
-        """Pack the contents that history lacks. Returns a manifest of them and of `known`, and its entries."""
-        from cachectl.store.bundle_writer import write_listing
-
-        entries, digests = list(known), self.stored_digests() if stored is None else stored
-
-        def lacking() -> Iterator[tuple[Entry, Files]]:
-            for entry, files in contents:
-                entries.append(entry)
-                if entry.digest and entry.digest not in digests:
-                    digests.add(entry.digest)
-                    yield entry, files
-
-        self.write_pack(lacking())
-        buffer = arrow.load().BufferOutputStream()
-        write_listing(buffer, sorted(entries, key=lambda entry: entry.id), local=True)
-        listing = buffer.getvalue().to_pybytes()
-        name = f"{hashlib.sha256(listing).hexdigest()[:32]}.parquet"  # an unchanged cache shares its manifest
+    def write_manifest(self, entries: Sequence[Entry]) -> str:
+        manifest = listing(sorted(entries, key=lambda entry: entry.id), local=True)
+        name = (
+            f"{hashlib.sha256(manifest).hexdigest()[:32]}.parquet"  # an unchanged cache shares its manifest
+        )
         self._prepare("manifests")
         path = self.path("manifests", name)
-        if not os.path.exists(path) or read_file(path) != listing:
-            replace_file(path, listing)
-        return name, entries
+        if not os.path.exists(path) or read_file(path) != manifest:
+            replace_file(path, manifest)
+        return name
 
     def state(self, *records: Record) -> Saved:
         return Saved(
@@ -238,9 +244,9 @@ class Saved(State):
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         wanted, problem = by_digest(entries), None
         for _ in range(2):  # pruning history may have moved contents to a new pack meanwhile
-            for pack in self._history.packs() if wanted else ():
+            for bundle in self._history.packs() if wanted else ():
                 try:
-                    yield from pack.take(wanted)
+                    yield from bundle.take(wanted)
                 except FileNotFoundError:
                     continue
                 except BadInput as error:

@@ -7,6 +7,8 @@ import os
 import sys
 import zlib
 from contextlib import suppress
+from itertools import repeat
+from typing import Any
 
 from cachectl import __version__
 from cachectl.entry import Entry, text_digest
@@ -17,7 +19,8 @@ from cachectl.locations import Cache, index_directory
 # Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
 MINIMUM_ENTRIES = 200
 _REWRITE_SHARE = 0.02
-_LAYOUT = f"{__version__} {sys.version_info[:2]} {Entry._fields}".encode()
+_REPEATED = ("kind", "name", "signature", "producer", "arch", "gpu", "state")
+_LAYOUT = f"{__version__} {sys.version_info[:2]} columns {Entry._fields}".encode()
 
 
 def _path(cache: Cache) -> str:
@@ -30,24 +33,41 @@ def _checksum(payload: bytes) -> bytes:
 
 
 def load(cache: Cache) -> Memo:
-    with suppress(OSError, ValueError, EOFError), open(_path(cache), "rb") as file:
+    with suppress(OSError, ValueError, EOFError), open(_path(cache), "rb", buffering=0) as file:
         stated, payload = file.read(4), file.read()
         # `marshal` is quick but trusting, so it sees only whole files that this user wrote.
         if os.fstat(file.fileno()).st_uid == os.geteuid() and stated == _checksum(payload):
-            return Memo(marshal.loads(payload))
+            return Memo({path: (seen, _entries(columns)) for path, seen, columns in marshal.loads(payload)})
     return Memo()
 
 
 def save(cache: Cache, memo: Memo, entries: int) -> None:
-    outdated = memo.learned + max(0, len(memo.previous) - len(memo.current))
+    outdated = memo.learned + max(0, _count(memo.previous) - _count(memo.current))
     if entries < MINIMUM_ENTRIES or outdated <= entries * _REWRITE_SHARE:
         return
     temporary = os.path.join(index_directory(), TEMPORARY_PREFIX + unique_name())
     try:
-        payload = marshal.dumps(memo.current)
+        payload = marshal.dumps([(path, seen, _columns(held)) for path, (seen, held) in memo.current.items()])
         os.makedirs(index_directory(), mode=0o700, exist_ok=True)
         write_file(temporary, _checksum(payload) + payload)
         os.replace(temporary, _path(cache))
     except (OSError, ValueError):
         with suppress(OSError):
             os.unlink(temporary)
+
+
+def _count(known: dict[str, tuple[Any, list[Entry]]]) -> int:
+    return sum(len(entries) for _, entries in known.values())
+
+
+def _columns(entries: list[Entry]) -> list[list[Any]]:
+    """Equal values become one object, which `marshal` then stores and loads once."""
+    shared: dict[Any, Any] = {}
+    return [
+        list(map(shared.setdefault, column, column) if field in _REPEATED else column)
+        for field, column in zip(Entry._fields, zip(*entries, strict=True), strict=False)
+    ]
+
+
+def _entries(columns: list[list[Any]]) -> list[Entry]:
+    return list(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True)))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cachectl import parallel
-from cachectl.entry import Entry, File, Files, exact_digest
+from cachectl.entry import Entry, Files, exact_digest
 from cachectl.formats import FORMATS
 from cachectl.formats.base import Memo, Scan
 from cachectl.locations import Cache, Locations
-from cachectl.store import facts, index
-from cachectl.store.state import State
+from cachectl.store import facts, index, state
+from cachectl.store.state import Batch, Done, State, split, work_through
+
+T = TypeVar("T")
+
+_MAX_READERS = 4  # each holds a batch of contents, and perhaps its compressed form
 
 
 class Live(State):
@@ -91,22 +95,27 @@ class Live(State):
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         """Each entry is described and checked again from its contents: the index is not trusted here."""
-        for cache, run in groupby(entries, self.cache_of):
-            listed = list(run)
-            reader = _Reader(cache, self._facts(cache, listed), self._observed.checksums(cache, listed))
-            if len(listed) < parallel.MINIMUM_ITEMS or not listed[0].files:  # rows are read a file at a time
-                yield from reader.read(listed, self.notify)
-                continue
-            results = parallel.spread(reader.read_as_tuples, listed, chunk_size=16)
-            for before, (found, notes) in zip(listed, results, strict=True):
-                for note in notes:
-                    self.notify(note)
-                for row, files in found:
-                    # Sharing the values that the listing has halves the memory of a large read.
-                    entry = Entry._make(
-                        [old if old == new else new for old, new in zip(before, row, strict=True)]
-                    )
-                    yield entry, {name: File._make(file) for name, file in files}
+        return self.each(lambda entry, files: files, entries)
+
+    def each(self, work: Callable[[Entry, Files], T], entries: Sequence[Entry]) -> Iterator[tuple[Entry, T]]:
+        for read, results in self.in_batches(lambda batch: [work(*pair) for pair in batch], entries):
+            yield from zip(read, results, strict=True)
+
+    def in_batches(self, work: Callable[[Batch], T], entries: Sequence[Entry]) -> Iterator[Done[T]]:
+        runs = (self._run(cache, list(run)) for cache, run in groupby(entries, self.cache_of))
+        if sum([entry.size for entry in entries]) <= state.BATCH_BYTES:  # all caches share one batch
+            yield from work_through(
+                work, (pair for run in runs for pair in run.read(run.entries, self.notify))
+            )
+            return
+        for run in runs:
+            if run.entries[0].files:
+                yield from run.spread(work, self.notify)
+            else:  # rows are read a file at a time
+                yield from work_through(work, run.read(run.entries, self.notify))
+
+    def _run(self, cache: Cache, entries: list[Entry]) -> _Run:
+        return _Run(cache, entries, self._facts(cache, entries), self._observed.checksums(cache, entries))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
         """The listed entries that have been written or used since then."""
@@ -121,8 +130,11 @@ class Live(State):
                     yield entry
 
 
-class _Reader(NamedTuple):
+class _Run(NamedTuple):
+    """Entries to read from one cache, with what was observed about them."""
+
     cache: Cache
+    entries: list[Entry]
     known: facts.Facts
     checksums: facts.Facts
 
@@ -141,16 +153,30 @@ class _Reader(NamedTuple):
         for note in notes:
             notify(note)
 
-    def read_as_tuples(self, entry: Entry) -> tuple[list[Any], list[str]]:
-        notes: list[str] = []
-        found = self.read([entry], notes.append)
-        return [(tuple(each), [(n, tuple(f)) for n, f in files.items()]) for each, files in found], notes
+    def spread(self, work: Callable[[Batch], T], notify: Callable[[str], None]) -> Iterator[Done[T]]:
+        def perform(job: list[Entry]) -> tuple[list[Done[T]], list[str]]:
+            notes: list[str] = []
+            return list(work_through(work, self.read(job, notes.append))), notes
+
+        jobs = list(split(self.entries, lambda entry: entry.size))
+        results = parallel.spread(perform, jobs, chunk_size=1, max_workers=_MAX_READERS)
+        for job, (batches, notes) in zip(jobs, results, strict=True):
+            for note in notes:
+                notify(note)
+            listed = {entry.id: entry for entry in job}
+            for entries, result in batches:
+                yield [_sharing_values(entry, listed[entry.id]) for entry in entries], result
 
     def _mismatch(self, entry: Entry, files: Files) -> str | None:
         for name, recorded in facts.checksums_for(entry, files, self.checksums).items():
             if name in files and not files[name].sha256.startswith(recorded):
                 return f"{name} does not match the checksum recorded when the entry was written"
         return None
+
+
+def _sharing_values(read: Entry, listed: Entry) -> Entry:
+    """What comes from a worker is all copies, which would double the memory of a large listing."""
+    return Entry._make([old if old == new else new for old, new in zip(listed, read, strict=True)])
 
 
 def changed_at(stamp: str) -> int:

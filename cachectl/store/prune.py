@@ -156,7 +156,7 @@ class HistoryPruner:
                     freed[path] = size
                 for pack in mixed:  # last, because this alone needs free space
                     path, before = pack.path, usage(self._history.path("packs")).size
-                    self._history.write_pack(pack.read([e for e in pack.entries() if e.digest in needed]))
+                    self._history.keep(pack, [e for e in pack.entries() if e.digest in needed], set())
                     delete(path)
                     freed[path] = before - usage(self._history.path("packs")).size
             except OSError as error:  # stop here: a record that stays needs its contents

@@ -63,8 +63,6 @@ def _locked(history: History, name: str, shared: bool, timeout: float | None, li
 def take(
     live: Live, history: History, name: str | None, message: str, timeout: float | None, progress: Progress
 ) -> Record:
-    from cachectl.store.bundle_writer import packing_order
-
     if name is not None:
         check_name(history, name)
     history.require_known_version()
@@ -72,8 +70,8 @@ def take(
         record = history.new_record(SNAPSHOT, history.places(), detail=message, named=name is not None)
         stored = history.stored_digests()
         unchanged, unread = _split_by_stamp(live.own_entries(), history, stored)
-        contents = progress(live.read(packing_order(unread)), "Saving", len(unread))
-        manifest, entries = history.save(contents, unchanged, stored)
+        entries = unchanged + history.keep(live, unread, stored, progress)
+        manifest = history.write_manifest(entries)
         record = record._replace(manifest=manifest, entries=len(entries), size=sum(e.size for e in entries))
         with _locked(history, "snapshot names", False, timeout, live):
             name = _dated_name(history) if name is None else name

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from cachectl.entry import Entry, Files, exact_digest, text_digest
 from cachectl.formats import FORMATS
 
 T = TypeVar("T")
+
+# How much is in memory at once, and goes into one row group of a bundle.
+BATCH_BYTES = 16 << 20
+BATCH_ENTRIES = 10_000
+
+Batch = list[tuple[Entry, Files]]
+Done = tuple[list[Entry], T]  # a batch's entries as they were read, and what was made of their contents
 
 
 class Progress(Protocol):
@@ -19,6 +26,12 @@ class Progress(Protocol):
 
 def no_progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
     return items
+
+
+def by_entry(progress: Progress, batches: Iterable[Done[T]], label: str, total: int) -> Iterable[Done[T]]:
+    """Progress through batches, counted in entries."""
+    steps = (None if number else batch for batch in batches for number in range(len(batch[0])))
+    return filter(None, progress(steps, label, total))
 
 
 class State(ABC):
@@ -36,21 +49,46 @@ class State(ABC):
     def has_contents(self) -> bool:
         return True
 
+    def each(self, work: Callable[[Entry, Files], T], entries: Sequence[Entry]) -> Iterator[tuple[Entry, T]]:
+        """`read`, with what `work` makes of the contents in their place. It may run in another process."""
+        return ((entry, work(entry, files)) for entry, files in self.read(entries))
+
+    def in_batches(self, work: Callable[[Batch], T], entries: Sequence[Entry]) -> Iterator[Done[T]]:
+        """`each`, for work on many entries at once."""
+        return work_through(work, self.read(entries))
+
     def with_digests(self, entries: Sequence[Entry]) -> list[Entry]:
-        unread = [entry for entry in entries if entry.digest is None]
-        return [entry for entry in entries if entry.digest] + [entry for entry, _ in self.read(unread)]
+        read = self.each(lambda entry, files: None, [entry for entry in entries if entry.digest is None])
+        return [entry for entry in entries if entry.digest] + [entry for entry, _ in read]
 
     def with_code(self, entries: Sequence[Entry]) -> list[Entry]:
-        unread = [entry for entry in entries if entry.code is None]
+        read = self.each(code_digest, [entry for entry in entries if entry.code is None])
         return [entry for entry in entries if entry.code is not None] + [
-            coded(*pair) for pair in self.read(unread)
+            entry._replace(code=code) for entry, code in read
         ]
 
 
-def coded(entry: Entry, files: Files) -> Entry:
-    """The entry with its code digest, which is empty where it holds no generated code."""
+def work_through(work: Callable[[Batch], T], contents: Iterable[tuple[Entry, Files]]) -> Iterator[Done[T]]:
+    for batch in split(contents, lambda pair: sum([len(file.data) for file in pair[1].values()])):
+        yield [entry for entry, _ in batch], work(batch)
+
+
+def split(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= BATCH_BYTES or len(batch) >= BATCH_ENTRIES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def code_digest(entry: Entry, files: Files) -> str:
+    """Empty where the entry holds no generated code."""
     text = FORMATS[entry.family].code(entry, files)
-    return entry._replace(code="" if text is None else text_digest(text))
+    return "" if text is None else text_digest(text)
 
 
 class InMemory(State):

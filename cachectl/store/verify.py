@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cachectl.entry import Entry
+from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
 from cachectl.store import facts
@@ -54,19 +54,26 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
     recorded: facts.Facts = {}
     for cache in live.locations.caches if live else ():
         recorded |= facts.Reader().checksums(cache, entries)
+
+    def inspect(entry: Entry, files: Files) -> tuple[str | None, bool]:
+        """The problem, and whether the structure was all that could be checked."""
+        adapter = FORMATS[entry.family]
+        if not live:
+            return entry.problem or adapter.check(entry, files) or adapter.check_untrusted(
+                entry, files
+            ), False
+        moved = entry.points_to and f"moved or copied: its group file points to {entry.points_to}"
+        covered = adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)
+        return entry.problem or moved, not covered
+
     try:
-        for entry, files in progress(state.read(entries), "Verifying", len(entries)):
-            adapter = FORMATS[entry.family]
-            problem = entry.problem or (
-                None if live else adapter.check(entry, files) or adapter.check_untrusted(entry, files)
-            )
-            if live and entry.points_to and not problem:
-                problem = f"moved or copied: its group file points to {entry.points_to}"
+        for entry, (problem, structure_only) in progress(
+            state.each(inspect, entries), "Verifying", len(entries)
+        ):
             if problem:
                 result.problems.append(Problem(entry, entry.path, problem))
             result.checked += 1
-            if live and not (adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)):
-                result.structure_only += 1
+            result.structure_only += structure_only
     except BadInput as error:
         result.problems.append(Problem(None, state.name, str(error)))
     return result

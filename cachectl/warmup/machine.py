@@ -1,25 +1,10 @@
-"""The cores and GPUs that this process may use, found without starting CUDA."""
+"""The GPUs that this process may use, found without starting CUDA."""
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import subprocess
-from pathlib import Path
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees all of the host's cores, but may use only its quota."""
-    cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
-        except (OSError, ValueError):  # no such controller, or a quota of "max"
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def listed_gpus() -> list[str] | None:

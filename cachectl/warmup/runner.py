@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from cachectl.api import Store
 from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
+from cachectl.parallel import usable_cores
 from cachectl.store import runs
 from cachectl.store.export import Export
 from cachectl.store.run_ids import directory_of, new_run_id
 from cachectl.warmup import progress, suite
 from cachectl.warmup.child import run_child
-from cachectl.warmup.machine import usable_cores
 from cachectl.warmup.slots import create_slots
 
 DEFAULT_WORKERS = 16

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store, parallel
-from cachectl.formats import base
+from cachectl.formats import base, directories
 from cachectl.formats.folder import Folder
-from cachectl.store import facts, index, journal
+from cachectl.store import facts, index, journal, state
 from cachectl.store.live import Live
 from tests.core.test_databases import table_of
 from tests.support import cachectl, database_of, digests, in_child, one, sql
@@ -79,23 +79,32 @@ def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_p
     assert one(root, "tilelang-autotune") == tuning  # an edit in place escapes a listing
     assert kernel.id in {problem.entry.id for problem in Store(root).verify().problems}
     assert Store(root).export(tmp_path / "b.parquet").entries == 72
-    for state in (tmp_path / "b.parquet", Store(root).snapshot().name):
-        assert Store(root).ls(tuning.id, state=state)[0].config == {"bm": 7}
+    for saved in (tmp_path / "b.parquet", Store(root).snapshot().name):
+        assert Store(root).ls(tuning.id, state=saved)[0].config == {"bm": 7}
     assert tuning.id in {entry.id for entry in Store(root).invalidate(tuning.id).remove}
 
 
 @pytest.mark.parametrize("workers_die", [False, True])
 def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
     def in_parallel():
-        parallel.MINIMUM_ITEMS, parallel._workers = 2, 3
+        parallel.enable()
+        parallel.usable_cores, parallel.CHUNK_SIZE, state.BATCH_BYTES = lambda: 3, 2, 100_000
+        directories._STATS_AT_ONCE = 2
         forks, fork = [], os.fork
         os.fork = lambda: (forks.append(fork()), workers_die and not forks[-1] and os._exit(1), forks[-1])[2]
         cachectl("export", "--root", root, "-o", tmp_path / "b.parquet")
-        return cachectl("ls", "--root", root, "--json").json, len(forks)
+        cachectl("snapshot", "saved", "--root", root)
+        return answers(), len(forks)
 
-    listing, forks = in_child(in_parallel)
-    assert forks > 6 and listing == cachectl("ls", "--root", root, "--json").json
-    assert digests(root, tmp_path / "b.parquet") == digests(root)
+    def answers():
+        commands = (["ls"], ["verify"], ["status", "--duplicates"], ["diff", "saved"])
+        return [cachectl(*command, "--root", root, "--json", code=None).json for command in commands]
+
+    found, forks = in_child(in_parallel)
+    assert forks > 20 and all(found) and found == answers()
+    for copy in (tmp_path / "b.parquet", "saved"):
+        assert digests(root, copy) == digests(root)
+        assert Store(root).verify(state=copy).checked == 73
 
 
 def test_facts_survive_a_torn_line_and_stay_small(root, monkeypatch):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cachectl import parallel
 from cachectl.warmup import machine, slots
 from tests.warmup.helpers import write
 
@@ -23,7 +24,7 @@ from tests.warmup.helpers import write
 )
 def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    assert machine.usable_cores(write(tmp_path, files)) == cores
+    assert parallel.usable_cores(write(tmp_path, files)) == cores
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store
-from cachectl.warmup import machine, suite
+from cachectl.parallel import usable_cores
+from cachectl.warmup import suite
 from tests.support import COMMAND, cachectl, spawn
 from tests.warmup.helpers import cachectl_in, environment, lines_of, write
 
@@ -61,7 +62,7 @@ def test_a_parallel_phase_over_the_gpus_then_a_serial_one_in_a_fresh_process(tmp
     assert sorted(calls[:2]) == [("warmup", "gw0", "3"), ("warmup", "gw1", "6")]
     assert calls[2:] == [("validate", None, "3,6")] * 2
     assert len(set(seen(tmp_path, "pid"))) == 3
-    assert set(seen(tmp_path, "threads")) == {(str(min(64, machine.usable_cores())),)}
+    assert set(seen(tmp_path, "threads")) == {(str(min(64, usable_cores())),)}
     assert [(phase["mode"], phase["workers"], phase["tests"]) for phase in result["phases"]] == [
         ("warmup", 2, {"total": 2, "done": 2, "failed": 0}),
         ("validate", 1, {"total": 2, "done": 2, "failed": 0}),
