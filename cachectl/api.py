@@ -359,7 +359,10 @@ class Store:
                 "--repair works on the live caches only; to repair another root, pass it as --root"
             )
         with self.open(state) as opened:
-            entries = self.chooser(select)(opened.entries())
+            everything = opened.entries()
+            entries = self.chooser(select)(everything)
+            if not entries and _selector(select):  # or a mistyped name would pass for a sound kernel
+                self.notify(str(no_match(_selector(select), everything)))
             result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
             if isinstance(opened, Remote):
                 result.problems += [verify.Problem(None, *unreadable) for unreadable in opened.unreadable]

@@ -32,6 +32,8 @@ CURATED_KINDS = frozenset({"recorded-config", "benchmark"})
 # Evidence for another entry's winner: in a merge it comes from the same side as that winner.
 EVIDENCE_KINDS = frozenset({"flaggems-timings"})
 
+LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
+
 
 class Entry(NamedTuple):
     """One thing that a framework compiled, tuned or measured. `None` means unknown.

@@ -7,7 +7,7 @@ import typer
 
 from cachectl.api import Store
 from cachectl.cli import output, render
-from cachectl.cli.options import DryRun, InState, Json, Names, OnConflict, Yes, waits_for_locks
+from cachectl.cli.options import DryRun, InState, Json, NameOption, Names, OnConflict, Yes, waits_for_locks
 from cachectl.errors import UsageError
 from cachectl.select import Selector
 from cachectl.store.invalidate import covers_several_kernels
@@ -75,9 +75,7 @@ def import_(
     store: Store,
     selector: Selector,
     files: Annotated[list[str], typer.Argument(metavar="FILE", help="Bundles.")],
-    names: Annotated[
-        list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
-    ] = None,
+    names: NameOption = None,
     on_conflict: OnConflict = "keep",
     dry_run: DryRun = False,
     yes: Yes = False,

@@ -9,7 +9,7 @@ import typer
 
 from cachectl.api import Store
 from cachectl.cli import output, render
-from cachectl.cli.options import Json, snapshot_names
+from cachectl.cli.options import Json, NameOption, snapshot_names
 from cachectl.entry import Entry
 from cachectl.errors import CheckFailed, NoMatch, UsageError
 from cachectl.select import Selector
@@ -26,9 +26,7 @@ def diff(
     b: Annotated[
         str, typer.Argument(metavar="B", help="The later state.", autocompletion=snapshot_names)
     ] = "live",
-    names: Annotated[
-        list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
-    ] = None,
+    names: NameOption = None,
     threshold: Annotated[
         str, typer.Option(metavar="SHARE", help="Latencies this close are the same.")
     ] = "15%",

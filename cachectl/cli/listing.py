@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from cachectl.cli.entry_json import entry_json
 from cachectl.cli.options import InState, Json, Names, kernel_names
 from cachectl.entry import Entry, iso_time
 from cachectl.errors import NoMatch, UsageError
+from cachectl.grouping import grouped
 from cachectl.select import Selector
 from cachectl.store.details import Details
 from cachectl.store.status import totals_of
@@ -135,9 +137,7 @@ def ls(
 
 
 def _print_groups(entries: list[Entry], field: str, limit: int | None, as_json: bool) -> None:
-    members: dict[Any, list[Entry]] = {}
-    for entry in entries:
-        members.setdefault(getattr(entry, field), []).append(entry)
+    members = grouped(entries, attrgetter(field))
     groups = sorted(
         ({field: value} | totals_of(own) for value, own in members.items()), key=lambda g: -g["size"]
     )

@@ -46,6 +46,11 @@ Names = Annotated[
         metavar="SELECTOR", help="Kernel names, globs or id prefixes.", autocompletion=kernel_names
     ),
 ]
+# For commands whose arguments are states.
+NameOption = Annotated[
+    list[str] | None,
+    typer.Option("--name", metavar="NAME", help="Only these kernels.", autocompletion=kernel_names),
+]
 InState = Annotated[
     str,
     typer.Option(

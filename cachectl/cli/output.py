@@ -96,7 +96,11 @@ def short_path(path: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+    """In pieces, because `dumps` would hold several times the text of a large diff."""
+    pieces = json.JSONEncoder(indent=2, allow_nan=False).iterencode(value)
+    while text := "".join(islice(pieces, 10_000)):
+        sys.stdout.write(text)
+    print()
 
 
 def print_json_array(items: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ import typer
 from cachectl.api import Store
 from cachectl.cli import output, render
 from cachectl.cli.changing import advise_on_import
-from cachectl.cli.options import DryRun, Json, OnConflict, Yes, waits_for_locks
+from cachectl.cli.options import DryRun, Json, NameOption, OnConflict, Yes, waits_for_locks
 from cachectl.select import Selector
 
 
@@ -47,9 +47,7 @@ def seed(
         list[str] | None, typer.Option(metavar="MODEL", help="Also take tunings of this like model.")
     ] = None,
     take_all: Annotated[bool, typer.Option("--all", help="Also take what does not fit here.")] = False,
-    names: Annotated[
-        list[str] | None, typer.Option("--name", metavar="NAME", help="Only these kernels.")
-    ] = None,
+    names: NameOption = None,
     on_conflict: OnConflict = "keep",
     dry_run: DryRun = False,
     yes: Yes = False,

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest
 from cachectl.errors import BadInput
@@ -24,9 +24,8 @@ from cachectl.filesystem import (
     replace_file,
 )
 from cachectl.formats.base import CHANGED, Change, Format, Memo, Result, Scan, Workspace
+from cachectl.grouping import grouped
 from cachectl.locations import SHARED_DIR, Cache
-
-T = TypeVar("T")
 
 
 class Unreadable(Exception):
@@ -103,7 +102,7 @@ class SharedFileFormat(Format):
             return None
 
     def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
-        for path, group in _grouped(entries, lambda entry: entry.path).items():
+        for path, group in grouped(entries, lambda entry: entry.path).items():
             try:
                 yield from ((entry, self._raw(path)) for entry in group if "/" not in entry.key)
                 if keys := [entry.key for entry in group if "/" in entry.key]:
@@ -127,7 +126,7 @@ class SharedFileFormat(Format):
 
     def _by_file(self, cache: Cache, changes: Sequence[Change]) -> dict[str, list[Change]]:
         directory = self.directory(cache)
-        return _grouped(changes, lambda change: os.path.join(directory, change.entry.key.partition("/")[0]))
+        return grouped(changes, lambda change: os.path.join(directory, change.entry.key.partition("/")[0]))
 
     def prepare(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> None:
         for path, group in self._by_file(cache, changes).items():
@@ -172,10 +171,3 @@ class SharedFileFormat(Format):
     def discard(self, path: str) -> None:
         for suffix in ("", *self.companions):
             delete(path + suffix)
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
-    groups: dict[str, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups

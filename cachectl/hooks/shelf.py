@@ -18,7 +18,7 @@ from cachectl.formats.base import Change, Workspace
 from cachectl.hooks.session import session
 from cachectl.hooks.work import Place, Work
 from cachectl.locations import Cache, Locations
-from cachectl.store import facts, locks
+from cachectl.store import facts, journal, locks
 from cachectl.store.live import Live
 from cachectl.store.state import InMemory
 
@@ -139,7 +139,7 @@ def note_use(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
         _unsaved.setdefault(cache, []).append((entry, seen))
         with ExitStack() as stack, suppress(LockTimeout):
             with suppress(locks.LocksUnavailable):
-                stack.enter_context(locks.hold(cache.shared(), "journals", timeout=0))
+                stack.enter_context(locks.hold(cache.shared(), journal.LOCK, timeout=0))
             facts.record(cache, _unsaved.pop(cache, []))
 
 

@@ -103,7 +103,8 @@ class Unpacker:
 
     def _untar(self, stream: Any) -> None:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
-            for info in archive:
+            while info := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all in memory
                 self._admit(info.name, info.size, info.isfile() or info.isdir())
                 if source := archive.extractfile(info):
                     self._write(info.name, source, info.mode, info.mtime)

@@ -84,10 +84,11 @@ class Judge:
     def unloadable(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
         """Those whose libraries this machine could not load, each with the reason."""
         listed = {(entry.id, entry.gpu): entry for entry in entries if entry.kind in _WITH_LIBRARIES}
+        described: Iterable[tuple[Entry, list[Needs]]]
         if isinstance(state, Remote):
             described = ((entry, state.needs(entry)) for entry in listed.values())
         else:
-            described = ((entry, needs_of(files)) for entry, files in state.read(list(listed.values())))
+            described = state.each(lambda entry, files: needs_of(files), list(listed.values()))
         return [
             (entry, reason)
             for entry, libraries in described

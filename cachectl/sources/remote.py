@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
 from cachectl.errors import BadInput, UsageError
 from cachectl.filesystem import unique_name, write_file
+from cachectl.grouping import grouped
 from cachectl.sources.addresses import REMOTE_MARKER
 from cachectl.sources.elf import Needs, needs_from_json, needs_of
 from cachectl.sources.http import NotFound, Say
@@ -85,10 +86,7 @@ class Remote(State):
         return [version.entry for version in self._current.values()]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        by_pack: dict[str, list[Entry]] = {}
-        for entry in entries:
-            by_pack.setdefault(self._current[slot(entry)].pack, []).append(entry)
-        for pack, own in by_pack.items():
+        for pack, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
             name, wanted = f"{_PACKS}/{pack}", by_digest(own)
             try:
                 yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(

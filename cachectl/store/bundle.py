@@ -11,6 +11,7 @@ from cachectl.entry import FAMILY_OF, Entry, File, Files, entry_id, exact_digest
 from cachectl.errors import BadInput
 from cachectl.filesystem import is_plain_name
 from cachectl.formats import FORMATS
+from cachectl.grouping import grouped
 from cachectl.store import arrow, bundle_schema
 from cachectl.store.bundle_schema import CONTENTS
 from cachectl.store.parquet_parts import MAGIC
@@ -27,10 +28,7 @@ Wanted = dict[str, list[Entry]]
 
 
 def by_digest(entries: Sequence[Entry]) -> Wanted:
-    wanted: Wanted = {}
-    for entry in entries:
-        wanted.setdefault(entry.digest or "", []).append(entry)
-    return wanted
+    return grouped(entries, lambda entry: entry.digest or "")
 
 
 class Bundle(State):

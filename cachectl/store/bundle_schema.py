@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from cachectl.entry import Entry, measured
+from cachectl.entry import LATEST_TIME, Entry, measured
 from cachectl.formats.base import parse_json
 from cachectl.store import arrow
 
@@ -22,7 +22,6 @@ _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
-_YEAR_9999 = 253_370_764_800
 
 
 @cache
@@ -76,7 +75,7 @@ def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
         raise ValueError("a required value is null")
     for name in _TIMES:
         values[name] = [
-            n / 1e6 if n is not None and 0 <= n < _YEAR_9999 * 1e6 else None for n in values[name]
+            n / 1e6 if n is not None and 0 <= n < LATEST_TIME * 1e6 else None for n in values[name]
         ]
     for name in _REPEATED:
         values[name] = [text and sys.intern(text) for text in values[name]]

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachectl.entry import Entry, Files
+from cachectl.entry import LATEST_TIME, Entry, Files
 from cachectl.formats import FORMATS
 from cachectl.formats.base import as_text
 from cachectl.locations import Cache
@@ -20,7 +20,6 @@ _CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
 _TEXTS = ("function", "arguments", "gpu")
 _TIMES = ("created", "last_used")
 _CHECKSUM_DIGITS = 16
-_YEAR_9999 = 253_370_764_800
 
 Facts = dict[str, dict[str, Any]]
 Checksums = tuple[str, dict[str, Any]]
@@ -103,7 +102,7 @@ def with_facts(entry: Entry, facts: Facts) -> Entry:
 
 
 def _as_time(value: object) -> float | None:
-    return value if isinstance(value, int | float) and 0 <= value < _YEAR_9999 else None
+    return value if isinstance(value, int | float) and 0 <= value < LATEST_TIME else None
 
 
 _FIELDS: dict[str, tuple[int, Callable[[object], object]]] = {

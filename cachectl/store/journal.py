@@ -10,12 +10,15 @@ import json
 import os
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
+from operator import itemgetter
 from typing import Any
 
 from cachectl.filesystem import make_directories, read_file, replace_file, write_all
+from cachectl.grouping import grouped
 from cachectl.store import locks
 
 VERSION = 1
+LOCK = "journals"  # one for all the journals of a directory
 _LOCK_SECONDS = 30
 _SLACK = 1 << 20
 _LINES_AT_ONCE = 5000
@@ -37,9 +40,7 @@ class Lookup:
     """The file as it is now, for many small questions."""
 
     def __init__(self, path: str) -> None:
-        self._lines: dict[bytes, list[bytes]] = {}
-        for line in _lines(path):
-            self._lines.setdefault(line[_SUBJECT], []).append(line)
+        self._lines = grouped(_lines(path), itemgetter(_SUBJECT))
 
     def load(self, subjects: Collection[bytes]) -> dict[str, Values]:
         return _replay([line for subject in subjects for line in self._lines.get(subject, ())])
@@ -75,7 +76,7 @@ def append(path: str, updates: Iterable[tuple[str, Values | None]]) -> None:
     with ExitStack() as stack:
         locked = False
         with suppress(locks.LocksUnavailable):
-            stack.enter_context(locks.hold(directory, "journals", timeout=_LOCK_SECONDS))
+            stack.enter_context(locks.hold(directory, LOCK, timeout=_LOCK_SECONDS))
             locked = True
         if not os.path.exists(path):
             _rewrite(path, {})

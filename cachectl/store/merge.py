@@ -9,6 +9,7 @@ from cachectl.entry import EVIDENCE_KINDS, Entry, Files
 from cachectl.errors import CachectlError, UsageError
 from cachectl.formats import FORMATS
 from cachectl.formats.base import UNSAFE
+from cachectl.grouping import grouped
 from cachectl.store.diff import differences
 from cachectl.store.executor import DAMAGED, refusal
 from cachectl.store.live import Live
@@ -92,10 +93,8 @@ def _unusable(entry: Entry, live: Live) -> str | None:
 
 
 def _by_state(offers: Sequence[_Offer]) -> dict[State, list[Entry]]:
-    groups: dict[State, list[Entry]] = {}
-    for entry, state in offers:
-        groups.setdefault(state, []).append(entry)
-    return groups
+    groups = grouped(offers, lambda offer: offer.state)
+    return {state: [offer.entry for offer in own] for state, own in groups.items()}
 
 
 def _look_closer(live: Live, offers: dict[str, list[_Offer]], chosen: _Chosen) -> dict[str, Entry]:

@@ -17,7 +17,6 @@ from cachectl.errors import BadInput, NoMatch
 from cachectl.filesystem import list_directory, read_file
 from cachectl.locations import Locations
 from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
-from cachectl.store.run_ids import new_run_id as new_run_id
 
 Event = dict[str, Any]
 

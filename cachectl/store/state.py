@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from cachectl.entry import Entry, Files, exact_digest, text_digest
 from cachectl.formats import FORMATS
+from cachectl.grouping import grouped
 
 T = TypeVar("T")
 
@@ -122,7 +123,7 @@ class Combined(State):
     """Several states as one, with the best version of each entry for each GPU model."""
 
     def __init__(self, states: Sequence[State], name: str) -> None:
-        self.name, self._states = name, states
+        self.name = name
         self._best: dict[tuple[str, str | None], tuple[Entry, State]] = {}
         for state in states:
             for entry in state.entries():
@@ -134,8 +135,5 @@ class Combined(State):
         return [entry for entry, _ in self._best.values()]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        wanted: dict[State, list[Entry]] = {}
-        for entry in entries:
-            wanted.setdefault(self._best[entry.id, entry.gpu][1], []).append(entry)
-        for state, own in wanted.items():
+        for state, own in grouped(entries, lambda entry: self._best[entry.id, entry.gpu][1]).items():
             yield from state.read(own)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from cachectl.entry import KINDS, Entry
 from cachectl.filesystem import usage
+from cachectl.grouping import grouped
 from cachectl.installed import installed_versions, is_other_version
 from cachectl.locations import Cache, Locations
 from cachectl.store import prune, snapshots
@@ -42,9 +44,7 @@ def status(locations: Locations, duplicates: bool, notify: Callable[[str], None]
 
 def _summary(live: Live, cache: Cache) -> dict[str, Any]:
     scan = live.scan(cache)
-    groups: dict[tuple[str, str | None], list[Entry]] = {}
-    for entry in scan.entries:
-        groups.setdefault((entry.kind, entry.producer), []).append(entry)
+    groups = grouped(scan.entries, attrgetter("kind", "producer"))
     kinds = [
         {"kind": kind, "producer": producer} | totals_of(groups[kind, producer])
         for kind, producer in sorted(groups, key=lambda pair: (KINDS.index(pair[0]), pair[1] or ""))
