@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 
@@ -11,7 +12,7 @@ from cachectl import Store
 from cachectl.store import runs
 from tests import workloads
 from tests.hooks.support import report, tunings
-from tests.support import COMMAND, age, cachectl, spawn
+from tests.support import COMMAND, FIXTURES, age, cachectl, spawn
 
 PYTHON = [sys.executable, "-c"]
 
@@ -65,6 +66,15 @@ def test_logs_are_found_by_age_and_prefix_and_survive_a_torn_line(empty, monkeyp
     assert runs.older_than(str(store), time.time() - 60) == [str(log.parent)]
     cachectl("prune", "--root", empty, "--history", "1m", "-y")
     assert os.listdir(store / "runs") == ["new-1"]
+
+
+def test_the_released_log_format_opens_whole(empty):
+    shutil.copytree(FIXTURES / "formats/runs-v1", empty / ".cachectl/runs")
+    found = report(empty, "sample")
+    counts = {name: found[name] for name in ("processes", "hits", "compiles", "tunes", "corrected")}
+    assert counts == {"processes": 2, "hits": 5, "compiles": 5, "tunes": 1, "corrected": 1}
+    assert found["validations"][0]["new"]["config"]["BLOCK"] == 256
+    assert len(runs.needed_by(str(empty / ".cachectl"), "sample")) == 5
 
 
 def test_a_newer_log_format_is_refused(empty):
