@@ -43,7 +43,12 @@ def load(cache: Cache) -> Memo:
 
 def save(cache: Cache, memo: Memo, entries: int) -> None:
     outdated = memo.learned + max(0, _count(memo.previous) - _count(memo.current))
-    if entries < MINIMUM_ENTRIES or outdated <= entries * _REWRITE_SHARE:
+    if outdated <= entries * _REWRITE_SHARE:
+        return
+    if entries < MINIMUM_ENTRIES:
+        if memo.previous:  # or an emptied cache would go on loading all that it once held
+            with suppress(OSError):
+                os.unlink(_path(cache))
         return
     temporary = os.path.join(index_directory(), TEMPORARY_PREFIX + unique_name())
     try:

@@ -6,10 +6,12 @@ which drops it. A line torn by a kill or a full disk is passed over.
 
 from __future__ import annotations
 
+import io
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -33,7 +35,7 @@ Values = dict[str, Any]
 def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Values]:
     """Everything, or only what is said of these subjects, which spares parsing the rest."""
     lines = _lines(path)
-    return _replay(lines if subjects is None else [line for line in lines if line[_SUBJECT] in subjects])
+    return _replay(lines if subjects is None else (line for line in lines if line[_SUBJECT] in subjects))
 
 
 class Lookup:
@@ -46,18 +48,20 @@ class Lookup:
         return _replay([line for subject in subjects for line in self._lines.get(subject, ())])
 
 
-def _lines(path: str) -> list[bytes]:
+def _lines(path: str) -> Iterator[bytes]:
     try:
-        lines = [line for line in read_file(path).split(b"\n") if line]
+        lines = io.BytesIO(read_file(path))
     except OSError:
-        return []
-    return lines if lines and _header(lines[0]).get("version", VERSION) == VERSION else []
+        return iter(())
+    written = filter(None, (line.rstrip(b"\n") for line in lines))
+    first = next(written, b"")
+    return chain([first], written) if _header(first).get("version", VERSION) == VERSION else iter(())
 
 
-def _replay(lines: list[bytes]) -> dict[str, Values]:
+def _replay(lines: Iterable[bytes]) -> dict[str, Values]:
     table: dict[str, Values] = {}
-    for start in range(0, len(lines), _LINES_AT_ONCE):
-        some = lines[start : start + _LINES_AT_ONCE]
+    lines = iter(lines)
+    while some := list(islice(lines, _LINES_AT_ONCE)):
         for update in _parse(b"[" + b",".join(some) + b"]") or map(_parse, some):
             if type(update) is list and len(update) == 2 and type(update[0]) is str:
                 key, values = update
@@ -101,7 +105,9 @@ def _rewrite(path: str, table: dict[str, Values]) -> None:
 
 def _dump(updates: Iterable[tuple[str, Values | None]]) -> bytes:
     encode = json.JSONEncoder(separators=(",", ":")).encode
-    return "".join(encode(update) + "\n" for update in updates).encode()
+    lines = io.BytesIO()
+    lines.writelines(f"{encode(update)}\n".encode() for update in updates)
+    return lines.getvalue()
 
 
 def _parse(line: bytes) -> Any:

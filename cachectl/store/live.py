@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 from cachectl import parallel
@@ -17,6 +17,7 @@ from cachectl.store.state import Batch, Done, State, split, work_through
 
 T = TypeVar("T")
 
+_RUN_ENTRIES = 20_000  # whose facts and checksums are in memory at once
 _MAX_READERS = 4  # each holds a batch of contents, and perhaps its compressed form
 
 
@@ -102,7 +103,7 @@ class Live(State):
             yield from zip(read, results, strict=True)
 
     def in_batches(self, work: Callable[[Batch], T], entries: Sequence[Entry]) -> Iterator[Done[T]]:
-        runs = (self._run(cache, list(run)) for cache, run in groupby(entries, self.cache_of))
+        runs = self._runs(entries)
         if sum([entry.size for entry in entries]) <= state.BATCH_BYTES:  # all caches share one batch
             yield from work_through(
                 work, (pair for run in runs for pair in run.read(run.entries, self.notify))
@@ -114,8 +115,10 @@ class Live(State):
             else:  # rows are read a file at a time
                 yield from work_through(work, run.read(run.entries, self.notify))
 
-    def _run(self, cache: Cache, entries: list[Entry]) -> _Run:
-        return _Run(cache, entries, self._facts(cache, entries), self._observed.checksums(cache, entries))
+    def _runs(self, entries: Sequence[Entry]) -> Iterator[_Run]:
+        for cache, own in groupby(entries, self.cache_of):
+            while some := list(islice(own, _RUN_ENTRIES)):
+                yield _Run(cache, some, self._facts(cache, some), self._observed.checksums(cache, some))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
         """The listed entries that have been written or used since then."""

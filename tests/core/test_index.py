@@ -10,7 +10,7 @@ import pytest
 from cachectl import Store, parallel
 from cachectl.formats import base, directories
 from cachectl.formats.folder import Folder
-from cachectl.store import facts, index, journal, state
+from cachectl.store import facts, index, journal, live, state
 from cachectl.store.live import Live
 from tests.core.test_databases import table_of
 from tests.support import cachectl, database_of, digests, in_child, one, sql
@@ -64,6 +64,12 @@ def test_other_programs_add_replace_and_remove_entries(root, indexed, corpus):
     assert_same_without_index(root)
 
 
+def test_an_emptied_cache_loses_its_index(root, indexed):
+    shutil.rmtree(root / "triton")
+    assert len(Store(root).ls()) == 65
+    assert sum(file.exists() for file in indexed) == 2
+
+
 def test_a_change_within_one_timestamp_tick(root, monkeypatch):
     """Rewriting a file in place leaves its directory's times as they are, just as a change in the same tick would."""
     monkeypatch.setattr(index, "MINIMUM_ENTRIES", 1)
@@ -88,6 +94,7 @@ def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_p
 def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
     def in_parallel():
         parallel.enable()
+        live._RUN_ENTRIES = 25
         parallel.usable_cores, parallel.CHUNK_SIZE, state.BATCH_BYTES = lambda: 3, 2, 100_000
         directories._STATS_AT_ONCE = 2
         forks, fork = [], os.fork
