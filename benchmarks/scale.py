@@ -3,7 +3,7 @@
     python benchmarks/scale.py [--entries 100000] [--runs 5] [--directory DIR] [--real CACHE...]
 
 Commands run as whole processes, each in turn with its baseline, and the medians are compared.
-At the full size it takes about 40 minutes on two cores, and 25 GB of disk.
+At the full size it takes about an hour on two cores, and 15 GB in DIR.
 """
 
 from __future__ import annotations
@@ -12,56 +12,32 @@ import argparse
 import os
 import shlex
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import caches
+from measuring import CACHECTL, Row, compare, print_table, print_timings, run
 
 PYTHON = shlex.quote(sys.executable)
-CACHECTL = shlex.quote(str(Path(sys.executable).with_name("cachectl")))
 DU, TAR = "du -s root", "tar -cf - root | zstd -3 -T0 > root.tar.zst"
+UNTAR = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred"
 SETTLE_SECONDS = 2.1  # the index and snapshots trust nothing younger
-
-
-class Row(NamedTuple):
-    seconds: float
-    baseline: float
-    megabytes: int
-    runs: int
-
-
-def run(command: str) -> tuple[float, int]:
-    """Seconds, and the peak memory of the largest process in megabytes."""
-    started = time.perf_counter()
-    child = subprocess.Popen(command, shell=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    errors = child.stderr.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{command} failed: {errors.decode()}")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 // 10**6
-
-
-def compare(arguments: str, baseline: str, runs: int, before: Callable[[], object] = lambda: None) -> Row:
-    ours, theirs = [], []
-    for _ in range(runs):
-        before()
-        theirs.append(run(baseline)[0])
-        ours.append(run(f"{CACHECTL} {arguments}"))
-    seconds, megabytes = zip(*ours, strict=True)
-    row = Row(statistics.median(seconds), statistics.median(theirs), max(megabytes), runs)
-    print(f"{arguments}: {row}", file=sys.stderr)
-    return row
-
-
-def read_everything() -> None:
-    """So that neither side pays for the disk."""
-    run("tar -cf - root | cat")
+# Each needs what the ones before it leave. They run on an imported root, where every entry has facts.
+MEMORY_COMMANDS = (
+    "ls --json",
+    "verify",
+    "export -o again.parquet",
+    "seed root.parquet",
+    "diff root.parquet",
+    "snapshot all",
+    "push remote",
+    "invalidate --yes '*'",
+    "restore all --yes",
+    "prune --max-size 0 --yes",
+    "pull remote",
+)
 
 
 def remove(*paths: str) -> None:
@@ -69,7 +45,7 @@ def remove(*paths: str) -> None:
 
 
 def listings(builder: caches.Builder, entries: int, runs: int) -> dict[str, Row]:
-    read_everything()
+    run("tar -cf - root | cat")  # into the page cache, as far as it fits
     time.sleep(SETTLE_SECONDS)
     rows = {"first scan, no index": compare("status", DU, runs, lambda: remove("index"))}
     rows["`status`"] = compare("status", DU, runs)
@@ -79,35 +55,35 @@ def listings(builder: caches.Builder, entries: int, runs: int) -> dict[str, Row]
     rows["`ls --json`, 1% changed"] = compare("ls --json", DU, runs)
     for path in added:
         shutil.rmtree(path)
-    run(f"{CACHECTL} invalidate kernel_7")
-    rows["`invalidate` of one kernel"] = compare(
-        "invalidate kernel_7", DU, runs, lambda: run(f"{CACHECTL} undo")
-    )
-    run(f"{CACHECTL} undo")
+    rows["`invalidate` of one kernel"] = compare("invalidate kernel_{run}", DU, runs)
+    for _ in range(runs):
+        run(f"{CACHECTL} undo")
     time.sleep(SETTLE_SECONDS)
-    rows["first `snapshot`"] = compare("snapshot", TAR, 1, read_everything)
+    rows["first `snapshot`"] = compare("snapshot", TAR, 1)
     rows["`snapshot`, unchanged"] = compare("snapshot", DU, runs)
     remove("root/.cachectl", "root/*/.cachectl")
     return rows
 
 
 def transfers(runs: int) -> dict[str, Row]:
-    rows = {
-        "`export`": compare(
-            "export -o root.parquet", TAR, runs, lambda: (read_everything(), run(f"{CACHECTL} status"))
-        )
+    run(f"{CACHECTL} status")
+    return {
+        "`export`": compare("export -o root.parquet", TAR, runs),
+        "`import`": compare(
+            "import root.parquet --root new", UNTAR, runs, lambda: run("rm -rf new untarred; sync")
+        ),
     }
-    untar = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred"
-    rows["`import`"] = compare(
-        "import root.parquet --root new", untar, runs, lambda: run("rm -rf new untarred; sync")
-    )
-    return rows
 
 
 def after_import(runs: int) -> dict[str, Row]:
     """Every entry of an imported or hooked cache has observed facts, which a listing has to read too."""
     run(f"{CACHECTL} status --root new")
     return {"`ls --json`, facts on every entry": compare("ls --json --root new", "du -s new", runs)}
+
+
+def memory() -> list[list[str]]:
+    usages = [(each, run(f"{CACHECTL} {each} --root new", sample_memory=True)) for each in MEMORY_COMMANDS]
+    return [[f"`{each}`", f"{used.largest_mb} MB", f"{used.together_mb} MB"] for each, used in usages]
 
 
 def database(real: Path, runs: int) -> dict[str, Row]:
@@ -154,27 +130,6 @@ def bundle_sizes(roots: list[Path]) -> list[list[str]]:
     return rows
 
 
-def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"\n## {title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-def print_timings(title: str, rows: dict[str, Row], smaller: dict[str, Row] | None = None) -> None:
-    cells = [
-        [
-            work + (" (one run)" if row.runs == 1 else ""),
-            f"{row.seconds:.2f} s",
-            f"{row.baseline:.2f} s",
-            f"{row.seconds / row.baseline:.2f}",
-            f"{row.megabytes} MB",
-            f"{row.seconds / smaller[work].seconds:.1f}" if smaller and work in smaller else "",
-        ]
-        for work, row in rows.items()
-    ]
-    print_table(title, ["Work", "cachectl", "Baseline", "Ratio", "Memory", "Growth"], cells)
-
-
 def measure(entries: int, runs: int, more_real: list[Path]) -> None:
     real, tenth = caches.real_caches(Path("real")), entries // 10
     builder = caches.Builder(real)
@@ -186,16 +141,19 @@ def measure(entries: int, runs: int, more_real: list[Path]) -> None:
     print_timings("A million timing rows", database(real, runs))
 
     builder.add(Path("root"), range(tenth))
-    small = listings(builder, tenth, runs) | transfers(1) | after_import(runs)
+    small = listings(builder, tenth, runs) | transfers(runs) | after_import(runs)
     print_timings(f"{tenth:,} entries", small)
     if shutil.which("strace"):
         print_table("System calls", ["Work", "Calls per entry"], system_calls(tenth))
     builder.add(Path("root"), range(tenth, 2 * tenth))
     print_timings(f"{2 * tenth:,} entries", transfers(runs))
+    remove("new")
     builder.add(Path("root"), range(2 * tenth, entries))
     print_timings(
-        f"{entries:,} entries", listings(builder, entries, runs) | transfers(1) | after_import(runs), small
+        f"{entries:,} entries", listings(builder, entries, runs) | transfers(runs) | after_import(runs), small
     )
+    remove("root")
+    print_table(f"Memory at {entries:,} entries", ["Command", "Largest process", "All processes"], memory())
 
 
 def main() -> None:
