@@ -24,8 +24,10 @@ PYTHON = shlex.quote(sys.executable)
 DU, TAR = "du -s root", "tar -cf - root | zstd -3 -T0 > root.tar.zst"
 UNTAR = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred"
 SETTLE_SECONDS = 2.1  # the index and snapshots trust nothing younger
-# Each needs what the ones before it leave. They run on an imported root, where every entry has facts.
+# The first has no index, and each needs what the ones before it leave.
+# They run on an imported root, where every entry has facts.
 MEMORY_COMMANDS = (
+    "status",
     "ls --json",
     "verify",
     "export -o again.parquet",
@@ -152,7 +154,7 @@ def measure(entries: int, runs: int, more_real: list[Path]) -> None:
     print_timings(
         f"{entries:,} entries", listings(builder, entries, runs) | transfers(runs) | after_import(runs), small
     )
-    remove("root")
+    remove("root", "index")
     print_table(f"Memory at {entries:,} entries", ["Command", "Largest process", "All processes"], memory())
 
 

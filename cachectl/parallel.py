@@ -40,12 +40,17 @@ def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:
 
 
 def spread(
-    function: Callable[[T], R], items: Sequence[T], *, chunk_size: int | None = None, max_workers: int = 8
+    function: Callable[[T], R],
+    items: Sequence[T],
+    *,
+    chunk_size: int | None = None,
+    per_core: int = 1,
+    max_workers: int = 8,
 ) -> Iterator[R]:
     """Like `map`, for a function that changes nothing that the caller will look at."""
     size = chunk_size or CHUNK_SIZE
     chunks = [items[start : start + size] for start in range(0, len(items), size)]
-    workers = min(usable_cores(), max_workers, len(chunks)) if _enabled and len(chunks) > 1 else 1
+    workers = min(usable_cores() * per_core, max_workers, len(chunks)) if _enabled and len(chunks) > 1 else 1
     if workers == 1:
         yield from map(function, items)
         return

@@ -21,6 +21,7 @@ from cachectl.formats.binaries import check_structure
 from cachectl.formats.folder import Folder
 from cachectl.locations import Cache
 
+_SCANNERS_PER_CORE = 4  # on a cold disk or a network they mostly wait
 _STATS_AT_ONCE = 5000  # fewer are not worth a worker
 
 
@@ -109,7 +110,7 @@ class DirectoryFormat(Format):
 
     def _examine_all(self, cache: Cache, keys: list[str], scan: Scan) -> Iterator[Entry]:
         """Adds to `scan`, and yields the entries beside which nothing else was found."""
-        for rows, *rest in parallel.spread(partial(self._findings, cache), keys):
+        for rows, *rest in parallel.spread(partial(self._findings, cache), keys, per_core=_SCANNERS_PER_CORE):
             found = list(map(Entry._make, rows))
             scan.entries += found
             if any(rest):
