@@ -11,6 +11,7 @@ from cachectl import parallel
 from cachectl.entry import Entry, Files, exact_digest
 from cachectl.formats import FORMATS
 from cachectl.formats.base import Memo, Scan
+from cachectl.formats.directories import DirectoryFormat
 from cachectl.locations import Cache, Locations
 from cachectl.store import facts, index, state
 from cachectl.store.state import Batch, Done, State, split, work_through
@@ -110,14 +111,14 @@ class Live(State):
             )
             return
         for run in runs:
-            if run.entries[0].files:
+            if _has_directories(run.cache):
                 yield from run.spread(work, self.notify)
-            else:  # rows are read a file at a time
+            else:
                 yield from work_through(work, run.read(run.entries, self.notify))
 
     def _runs(self, entries: Sequence[Entry]) -> Iterator[_Run]:
         for cache, own in groupby(entries, self.cache_of):
-            while some := list(islice(own, _RUN_ENTRIES)):
+            while some := list(islice(own, _RUN_ENTRIES if _has_directories(cache) else None)):
                 yield _Run(cache, some, self._facts(cache, some), self._observed.checksums(cache, some))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
@@ -175,6 +176,11 @@ class _Run(NamedTuple):
             if name in files and not files[name].sha256.startswith(recorded):
                 return f"{name} does not match the checksum recorded when the entry was written"
         return None
+
+
+def _has_directories(cache: Cache) -> bool:
+    """Rows and records are not divided: a file is read once, so that all are of the same moment."""
+    return isinstance(FORMATS[cache.family], DirectoryFormat)
 
 
 def _sharing_values(read: Entry, listed: Entry) -> Entry:

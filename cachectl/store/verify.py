@@ -59,17 +59,15 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         """The problem, and whether the structure was all that could be checked."""
         adapter = FORMATS[entry.family]
         if not live:
-            return entry.problem or adapter.check(entry, files) or adapter.check_untrusted(
-                entry, files
-            ), False
+            problem = entry.problem or adapter.check(entry, files) or adapter.check_untrusted(entry, files)
+            return problem, False
         moved = entry.points_to and f"moved or copied: its group file points to {entry.points_to}"
         covered = adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)
         return entry.problem or moved, not covered
 
     try:
-        for entry, (problem, structure_only) in progress(
-            state.each(inspect, entries), "Verifying", len(entries)
-        ):
+        inspected = progress(state.each(inspect, entries), "Verifying", len(entries))
+        for entry, (problem, structure_only) in inspected:
             if problem:
                 result.problems.append(Problem(entry, entry.path, problem))
             result.checked += 1
