@@ -123,7 +123,8 @@ class Bundle(State):
 
     def digests(self) -> list[str]:
         with self._open() as file:
-            return list(file.read(["digest"], use_threads=False)["digest"].to_pylist())
+            # By group, because older pyarrow cannot `read` a file that has none.
+            return [digest for group in range(file.num_row_groups) for digest in _digests(file, group)]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         if entries and not self.has_contents:
@@ -138,7 +139,7 @@ class Bundle(State):
             return
         with self._open() as file:
             for group in range(file.num_row_groups):
-                digests = file.read_row_group(group, ["digest"], use_threads=False)["digest"].to_pylist()
+                digests = _digests(file, group)
                 if wanted.keys().isdisjoint(digests):
                     continue
                 contents = file.read_row_group(group, [CONTENTS], use_threads=False)[CONTENTS]
@@ -164,6 +165,10 @@ class Bundle(State):
         if exact_digest(files) != entry.digest:
             raise self._refusal(f"is damaged: the files of entry {entry.id[:8]} do not match its checksum")
         return files
+
+
+def _digests(file: Any, group: int) -> list[str]:
+    return list(file.read_row_group(group, ["digest"], use_threads=False)["digest"].to_pylist())
 
 
 def _unpacked_size(chunk: Any, group: int, source: Any) -> int:

@@ -33,11 +33,16 @@ from tests.support import COMMAND, cachectl, database_of, digests, one, tree
 
 pytestmark = pytest.mark.frameworks
 
-TILELANG = Version(version("tilelang"))
 TUNED = ("double", "scale", "gems_copy", "gems_square")
 STORED = (*TUNED, "increment", "fill", "unchecked")
-NEVER_STORED = ("clear", "offset") if Version("0.1.13") <= TILELANG else ("clear",)
 EVERYTHING = (*STORED, "clear", "offset", "single")
+
+
+def tilelang_is_at_least(release):
+    """Asked inside tests, so that this file can be collected where no framework is installed."""
+    return Version(version("tilelang")) >= Version(release)
+
+
 WITH_WINNERS = (*TUNED, "unchecked", "clear", "offset")
 
 
@@ -75,7 +80,8 @@ def test_the_report_agrees_with_the_frameworks_own_counts(cold):
     assert seen["tunes"] == len(result.timed) == len(WITH_WINNERS)
     assert seen["seconds"]["compiling"] > 0 and seen["seconds"]["tuning"] > 0
     unusual = {(miss["name"], miss["reason"]) for miss in seen["misses"] if miss["reason"] != "first time"}
-    assert unusual == {(name, "not cacheable") for name in NEVER_STORED}
+    never_stored = ("clear", "offset") if tilelang_is_at_least("0.1.13") else ("clear",)
+    assert unusual == {(name, "not cacheable") for name in never_stored}
 
 
 def test_names_and_the_gpu_survive_export_and_import(root, tmp_path):
@@ -90,7 +96,7 @@ def test_names_and_the_gpu_survive_export_and_import(root, tmp_path):
     )
     assert "double(4096)" in cachectl("ls", "--root", tmp_path / "new").out
     removed = Store(tmp_path / "new").invalidate("increment").remove
-    layers = {"tilelang-kernel", "tilelang-binary"} if Version("0.1.12") <= TILELANG else {"tilelang-kernel"}
+    layers = {"tilelang-kernel", "tilelang-binary"} if tilelang_is_at_least("0.1.12") else {"tilelang-kernel"}
     assert {(entry.kind, entry.label) for entry in removed} == {(kind, "increment(4096)") for kind in layers}
     assert tuning.id in {entry.id for entry in Store(tmp_path / "new").invalidate("double").remove}
 
