@@ -46,8 +46,12 @@ def spread(
     chunk_size: int | None = None,
     per_core: int = 1,
     max_workers: int = 8,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[R]:
-    """Like `map`, for a function that changes nothing that the caller will look at."""
+    """Like `map`, for a function that changes nothing that the caller will look at.
+
+    `meanwhile` runs here while the workers begin, if there are any.
+    """
     size = chunk_size or CHUNK_SIZE
     chunks = [items[start : start + size] for start in range(0, len(items), size)]
     workers = min(usable_cores() * per_core, max_workers, len(chunks)) if _enabled and len(chunks) > 1 else 1
@@ -58,6 +62,7 @@ def spread(
         pipes: list[IO[bytes] | None] = []
         for number in range(workers):
             pipes.append(_start(function, chunks[number::workers], pipes, stack))
+        meanwhile()
         for number, chunk in enumerate(chunks):
             # Where a worker is missing or has died, its share is done here, and any error raised here.
             yield from _receive(pipes[number % workers]) or map(function, chunk)

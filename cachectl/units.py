@@ -58,3 +58,9 @@ def format_config(config: Mapping[str, object] | None) -> str:
 def count(number: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") and noun[-2] not in "aeou" else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def plain(text: object) -> str:
+    """With escape codes spelt out, so that it cannot act on a terminal."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

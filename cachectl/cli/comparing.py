@@ -14,7 +14,7 @@ from cachectl.entry import Entry
 from cachectl.errors import CheckFailed, NoMatch, UsageError
 from cachectl.select import Selector
 from cachectl.store.diff import Changed, Diff
-from cachectl.units import format_config, format_latency
+from cachectl.units import format_config, format_latency, plain
 
 _MARKDOWN_ROWS = 50  # a pull request comment holds 65,536 characters
 
@@ -115,7 +115,7 @@ def _print_text(result: Diff) -> None:
             if text := describe(change):
                 output.say(f"{label:9}{text}", style, indent=4)
         for line in result.sources.get(entry.id, "").expandtabs().splitlines():
-            output.write("    " + output.styled(output.plain(line), {"+": "green", "-": "red"}.get(line[:1])))
+            output.write("    " + output.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1])))
     render.print_entries(result.added, "+ ")
     render.print_entries(result.removed, "- ")
     output.say(_summary(result))
@@ -125,7 +125,7 @@ def _cell(text: str | None) -> str:
     """As a code span, where no markup, HTML, link or @mention acts."""
     if not text:
         return ""
-    text = output.plain(text).replace("\\|", "\\ |").replace("|", "\\|")
+    text = plain(text).replace("\\|", "\\ |").replace("|", "\\|")
     fence = "`" * (_longest_backticks(text) + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
@@ -158,6 +158,4 @@ def _print_markdown(result: Diff) -> None:
         _print_table(title, [*header, "Winner"], [[*identity(e), _cell(render.winner(e))] for e in entries])
     for text in list(result.sources.values())[:_MARKDOWN_ROWS]:
         fence = "`" * max(3, _longest_backticks(text) + 1)
-        output.write(
-            "\n".join(["", f"{fence}diff", *map(output.plain, text.expandtabs().splitlines()), fence])
-        )
+        output.write("\n".join(["", f"{fence}diff", *map(plain, text.expandtabs().splitlines()), fence]))

@@ -18,7 +18,7 @@ from cachectl.grouping import grouped
 from cachectl.select import Selector
 from cachectl.store.details import Details
 from cachectl.store.status import totals_of
-from cachectl.units import count, format_config, format_latency, format_size
+from cachectl.units import count, format_config, format_latency, format_size, plain
 
 # Sizes and times sort largest and newest first, and what is unknown last.
 _ORDERS: dict[str, Callable[[Entry], Any]] = {
@@ -191,7 +191,7 @@ def _print_file(found: Details, name: str) -> None:
         raise UsageError(f"{name} is binary; send it to a file with >")
     else:
         for line in data.decode(errors="replace").expandtabs().splitlines():
-            output.write(output.plain(line))
+            output.write(plain(line))
 
 
 def _print_details(found: Details) -> None:

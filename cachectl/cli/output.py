@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TextIO, TypeVar
 
+from cachectl.units import plain
+
 T = TypeVar("T")
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
@@ -26,11 +28,6 @@ _ADVICE = {
     errno.EACCES: "; check its permissions, or use another --root",
     errno.EROFS: "; use another --root",
 }
-
-
-def plain(text: object) -> str:
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def length(text: str) -> int:

@@ -11,11 +11,11 @@ from contextlib import redirect_stdout
 import typer
 
 from cachectl.cli import output
-from cachectl.cli.output import length, pad, plain, styled
+from cachectl.cli.output import length, pad, styled
 from cachectl.entry import KINDS, Entry
 from cachectl.errors import CachectlError
 from cachectl.store.plan import Plan
-from cachectl.units import count, format_age, format_config, format_latency, format_size
+from cachectl.units import count, format_age, format_config, format_latency, format_size, plain
 
 _PREVIEW_ROWS = 20
 

@@ -6,7 +6,7 @@ import json
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from operator import attrgetter, eq
@@ -35,20 +35,21 @@ class Scan:
         self.notes: list[str] = []
 
 
+# Under a file's path, one signature for all its entries. Under a directory's, one for each.
+Known = dict[str, tuple[Any, list[Entry]]]
+
+
 class Memo:
-    """Entries from the previous scan, valid while their directory or file looks the same.
+    """Entries from the previous scan, valid while their directory or file looks the same."""
 
-    Under a file's path it holds one signature for all its entries, under a directory's one for each.
-    """
-
-    def __init__(self, previous: dict[str, tuple[Any, list[Entry]]] | None = None) -> None:
-        self.previous = previous or {}
-        self.current: dict[str, tuple[Any, list[Entry]]] = {}
+    def __init__(self, load: Callable[[], Known] = dict) -> None:
+        self.previous = lru_cache(load)  # put off, so that workers can begin to look at the files
+        self.current: Known = {}
         self.learned = 0
         self._settled_before = time.time_ns() - SETTLE_NS
 
     def recall(self, path: str, signature: tuple[int, ...]) -> list[Entry] | None:
-        known = self.previous.get(path)
+        known = self.previous().get(path)
         if known is None or known[0] != signature:
             return None
         self.current[path] = known
@@ -62,7 +63,7 @@ class Memo:
 
     def recall_children(self, directory: str, signatures: Mapping[str, int]) -> list[Entry]:
         """The entries whose signatures, by key, are as before. No Python runs per entry: this is `status`."""
-        before, entries = self.previous.get(directory, ([], []))
+        before, entries = self.previous().get(directory, ([], []))
         same = list(map(eq, before, map(signatures.get, map(attrgetter("key"), entries))))
         self.current[directory] = (list(compress(before, same)), list(compress(entries, same)))
         return self.current[directory][1].copy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
@@ -85,7 +85,7 @@ class DirectoryFormat(Format):
         """Scan the hash-named children of one directory. Returns the names of the others."""
         directory, others = os.path.join(cache.path, prefix), []
         try:
-            signatures = retrying(partial(_signatures, directory, prefix), directory)
+            signatures = retrying(partial(_signatures, directory, prefix, memo.previous), directory)
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -222,7 +222,7 @@ class DirectoryFormat(Format):
         return publishing.Publisher(self, cache).commit(changes)
 
 
-def _signatures(directory: str, prefix: str) -> dict[str, int]:
+def _signatures(directory: str, prefix: str, meanwhile: Callable[[], object]) -> dict[str, int]:
     """By key, a number that moves when a child is replaced or a file appears in it, leaves it or is renamed."""
 
     def signature(name: str) -> int:
@@ -235,7 +235,7 @@ def _signatures(directory: str, prefix: str) -> dict[str, int]:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         names = os.listdir(descriptor)
-        signatures = parallel.spread(signature, names, chunk_size=_STATS_AT_ONCE)
+        signatures = parallel.spread(signature, names, chunk_size=_STATS_AT_ONCE, meanwhile=meanwhile)
         return dict(zip(map(prefix.__add__, names), signatures, strict=True))
     finally:
         os.close(descriptor)

@@ -19,7 +19,7 @@ from cachectl.filesystem import describe_error
 from cachectl.formats.benchmark import record_key
 from cachectl.hooks import benchmark_baselines as baselines
 from cachectl.hooks.benchmark_report import Comparison, Record, fails, report_lines
-from cachectl.units import count
+from cachectl.units import count, plain
 
 REPORT_ATTRIBUTE = "cachectl_benchmarks"
 
@@ -122,11 +122,6 @@ class BenchmarkSession:
         if fails(self._comparisons, self._threshold) and not self._accept:
             lines += ["", "This fails the run. If the results are right, pass --benchmark-accept."]
         for line in lines + self._notes:
-            terminalreporter.write_line(_plain(line))
+            terminalreporter.write_line(plain(line))
         for line in self._errors:
-            terminalreporter.write_line(_plain(f"error: {line}"), red=True)
-
-
-def _plain(text: str) -> str:
-    """A baseline's text must not act on the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+            terminalreporter.write_line(plain(f"error: {line}"), red=True)

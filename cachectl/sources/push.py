@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from cachectl.entry import EVIDENCE_KINDS, Entry, Files
+from cachectl.entry import EVIDENCE_KINDS, Entry
 from cachectl.errors import CachectlError, UsageError
-from cachectl.formats import FORMATS
 from cachectl.sources.remote import Remote, Slot, side, slot
-from cachectl.store.bundle_writer import packing_order
 from cachectl.store.diff import differences
 from cachectl.store.executor import DAMAGED
 from cachectl.store.merge import ALREADY_THERE, POLICIES
@@ -84,16 +82,9 @@ def send(plan: Plan, remote: Remote, progress: Progress) -> Plan:
     """Carry out a plan from `plan_push`, and return it as it turned out."""
     state, planned = plan.source, plan.incoming
     assert state is not None
-
-    def sound() -> Iterator[tuple[Entry, Files]]:
-        for entry, files in progress(state.read(packing_order(planned)), "Packing", len(planned)):
-            # What an import would refuse must not get in: it would stop every pull.
-            if entry.state == "ok" and not FORMATS[entry.family].check_untrusted(entry, files):
-                yield entry, files
-            else:
-                plan.skipped.append((entry, DAMAGED))
-
-    sent = {slot(entry) for entry in remote.publish(sound())}
+    listed, damaged = remote.publish(state, planned, progress)
+    sent = set(map(slot, listed))
+    plan.skipped += [(entry, DAMAGED) for entry in damaged]
     plan.add = [entry for entry in plan.add if slot(entry) in sent]
     plan.replace = [pair for pair in plan.replace if slot(pair[1]) in sent]
     plan.applied = True

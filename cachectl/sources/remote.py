@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -18,15 +18,16 @@ from typing import Any, NamedTuple
 from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
 from cachectl.errors import BadInput, UsageError
 from cachectl.filesystem import unique_name, write_file
+from cachectl.formats import FORMATS
 from cachectl.grouping import grouped
 from cachectl.sources.addresses import REMOTE_MARKER
 from cachectl.sources.elf import Needs, needs_from_json, needs_of
 from cachectl.sources.http import NotFound, Say
 from cachectl.sources.storage import Storage
-from cachectl.store import arrow
+from cachectl.store import arrow, bundle_writer
 from cachectl.store.bundle import Bundle, by_digest
-from cachectl.store.bundle_writer import listing, write_bundle
-from cachectl.store.state import State, code_digest, preference
+from cachectl.store.bundle_writer import listing, packing_order, write_packed
+from cachectl.store.state import Batch, Progress, State, by_entry, code_digest, preference
 
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
@@ -122,37 +123,56 @@ class Remote(State):
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
                 entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
-                return [
-                    _version(entry._replace(path=f"{self.name}/{_PACKS}/{name}"), name) for entry in entries
-                ]
+                pack = f"{self.name}/{_PACKS}/{name}"
+                return [_version(entry._replace(path=pack), name) for entry in entries]
             except BadInput as error:
                 problem = _with_advice(error)
         self.unreadable.append((path, problem))
         return []
 
-    def publish(self, contents: Iterable[tuple[Entry, Files]]) -> list[Entry]:
-        """Add these entries in place of the versions seen here. Returns those that were sent."""
+    def publish(
+        self, state: State, entries: Sequence[Entry], progress: Progress
+    ) -> tuple[list[Entry], list[Entry]]:
+        """Add these entries in place of the versions seen here. Returns those sent, and the damaged."""
         listed: list[Entry] = []
+        damaged: list[Entry] = []
 
-        def noted() -> Iterator[tuple[Entry, Files]]:
-            for entry, files in contents:
-                old = self._current.get(slot(entry))
-                extra = {"revision": old and old.revision + 1, "needs": needs_of(files)}
-                facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
-                listed.append(entry._replace(code=code_digest(entry, files), facts=facts or None))
-                yield entry, files
+        def parts() -> Iterator[bytes]:
+            packed = state.in_batches(_pack_sound, packing_order(entries))
+            for read, (part, learnt) in by_entry(progress, packed, "Packing", len(entries)):
+                listed.extend(self._as_listed(read[at], *learnt[at]) for at in learnt)
+                damaged.extend(entry for at, entry in enumerate(read) if at not in learnt)
+                yield part
 
         name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
         with tempfile.TemporaryDirectory(prefix="cachectl-") as directory:
             pack, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
-            write_bundle(pack, noted())
+            write_packed(pack, parts())
             write_file(manifest, listing(listed))
             if self._is_new:
                 self._storage.publish(f"{REMOTE_MARKER}{VERSION}", os.devnull)
             if listed:
                 self._storage.publish(f"{_PACKS}/{name}", pack)
                 self._storage.publish(f"{_MANIFESTS}/{name}", manifest)
-        return listed
+        return listed, damaged
+
+    def _as_listed(self, entry: Entry, code: str, needs: list[Needs]) -> Entry:
+        old = self._current.get(slot(entry))
+        extra = {"revision": old and old.revision + 1, "needs": needs}
+        facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
+        return entry._replace(code=code, facts=facts or None)
+
+
+def _pack_sound(batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]]:
+    """Also what each packed entry's contents tell the manifest, by its position in the batch."""
+    # What an import would refuse must not get in: it would stop every pull.
+    sound = {
+        at: (entry, files)
+        for at, (entry, files) in enumerate(batch)
+        if entry.state == "ok" and not FORMATS[entry.family].check_untrusted(entry, files)
+    }
+    learnt = {at: (code_digest(entry, files), needs_of(files)) for at, (entry, files) in sound.items()}
+    return bundle_writer.pack(list(sound.values())), learnt
 
 
 def _with_advice(error: BadInput) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
-from cachectl.entry import Entry, Files
+from cachectl.entry import Entry
 from cachectl.store import arrow, bundle_schema, parquet_parts
-from cachectl.store.state import BATCH_BYTES, BATCH_ENTRIES, Batch, work_through
+from cachectl.store.state import BATCH_BYTES, BATCH_ENTRIES, Batch
 
 # zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
 _LEVEL = 9
@@ -46,10 +46,6 @@ def write_packed(path: str, parts: Iterable[bytes]) -> None:
     empty = pack([])  # also loads pyarrow, once for all workers
     with open(path, "wb") as sink:
         parquet_parts.join(sink, chain([empty], parts))
-
-
-def write_bundle(path: str, contents: Iterable[tuple[Entry, Files]]) -> None:
-    write_packed(path, (part for _, part in work_through(pack, contents)))
 
 
 def listing(entries: Sequence[Entry], *, local: bool = False) -> bytes:

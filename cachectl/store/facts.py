@@ -22,7 +22,7 @@ _TIMES = ("created", "last_used")
 _CHECKSUM_DIGITS = 16
 
 Facts = dict[str, dict[str, Any]]
-Checksums = tuple[str, dict[str, Any]]
+Checksums = tuple[str, str]  # what they are tied to, and the files' sums
 
 
 def _subject(entry: Entry) -> str:
@@ -123,7 +123,7 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
     sums = "/".join(
         f"{file.sha256[:_CHECKSUM_DIGITS]} {name}" for name, file in files.items() if name != mark
     )
-    return None if publication is None else (f"{_subject(entry)}/{publication}", {"sha256": sums})
+    return None if publication is None else (f"{_subject(entry)}/{publication}", sums)
 
 
 def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]:
@@ -136,7 +136,7 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
 
 
 def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
-    journal.append(cache.shared(_CHECKSUMS), checksums)
+    journal.append(cache.shared(_CHECKSUMS), ((tie, {"sha256": sums}) for tie, sums in checksums))
 
 
 def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from cachectl import __version__
 from cachectl.entry import Entry, text_digest
 from cachectl.filesystem import TEMPORARY_PREFIX, unique_name, write_file
-from cachectl.formats.base import Memo
+from cachectl.formats.base import Known, Memo
 from cachectl.locations import Cache, index_directory
 
 # Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
@@ -32,21 +32,21 @@ def _checksum(payload: bytes) -> bytes:
     return zlib.crc32(payload, zlib.crc32(_LAYOUT)).to_bytes(4, "big")
 
 
-def load(cache: Cache) -> Memo:
+def load(cache: Cache) -> Known:
     with suppress(OSError, ValueError, EOFError), open(_path(cache), "rb", buffering=0) as file:
         stated, payload = file.read(4), file.read()
         # `marshal` is quick but trusting, so it sees only whole files that this user wrote.
         if os.fstat(file.fileno()).st_uid == os.geteuid() and stated == _checksum(payload):
-            return Memo({path: (seen, _entries(columns)) for path, seen, columns in marshal.loads(payload)})
-    return Memo()
+            return {path: (seen, _entries(columns)) for path, seen, columns in marshal.loads(payload)}
+    return {}
 
 
 def save(cache: Cache, memo: Memo, entries: int) -> None:
-    outdated = memo.learned + max(0, _count(memo.previous) - _count(memo.current))
+    outdated = memo.learned + max(0, _count(memo.previous()) - _count(memo.current))
     if outdated <= entries * _REWRITE_SHARE:
         return
     if entries < MINIMUM_ENTRIES:
-        if memo.previous:  # or an emptied cache would go on loading all that it once held
+        if memo.previous():  # or an emptied cache would go on loading all that it once held
             with suppress(OSError):
                 os.unlink(_path(cache))
         return
@@ -61,7 +61,7 @@ def save(cache: Cache, memo: Memo, entries: int) -> None:
             os.unlink(temporary)
 
 
-def _count(known: dict[str, tuple[Any, list[Entry]]]) -> int:
+def _count(known: Known) -> int:
     return sum(len(entries) for _, entries in known.values())
 
 

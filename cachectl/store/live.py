@@ -52,7 +52,7 @@ class Live(State):
             scan = Scan()
             scan.notes.append(f"{cache.unreachable}, so that database is left out")
             return scan
-        memo = index.load(cache) if self._use_index else Memo()
+        memo = Memo(lambda: index.load(cache)) if self._use_index else Memo()
         scan = FORMATS[cache.family].scan(cache, memo)
         if self._use_index:
             index.save(cache, memo, len(scan.entries))

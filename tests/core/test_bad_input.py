@@ -16,7 +16,7 @@ from cachectl.entry import File, entry_id, exact_digest
 from cachectl.sources import archives
 from cachectl.store import arrow
 from cachectl.store import bundle as bundle_module
-from cachectl.store.bundle_writer import write_bundle
+from cachectl.store.bundle_writer import pack, write_packed
 from tests.support import cachectl, database_of, one, sql, tree
 
 
@@ -30,6 +30,10 @@ def refused(tmp_path):
             assert tree(tmp_path, own_files=True) == before
 
     return check
+
+
+def write_bundle(path, contents):
+    write_packed(path, [pack(list(contents))])
 
 
 @pytest.fixture

@@ -101,6 +101,7 @@ def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
         os.fork = lambda: (forks.append(fork()), workers_die and not forks[-1] and os._exit(1), forks[-1])[2]
         cachectl("export", "--root", root, "-o", tmp_path / "b.parquet")
         cachectl("snapshot", "saved", "--root", root)
+        cachectl("push", tmp_path / "remote", "--root", root)
         return answers(), len(forks)
 
     def answers():
@@ -109,7 +110,7 @@ def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
 
     found, forks = in_child(in_parallel)
     assert forks > 20 and all(found) and found == answers()
-    for copy in (tmp_path / "b.parquet", "saved"):
+    for copy in (tmp_path / "b.parquet", "saved", tmp_path / "remote"):
         assert digests(root, copy) == digests(root)
         assert Store(root).verify(state=copy).checked == 73
 
