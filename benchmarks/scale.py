@@ -3,7 +3,7 @@
     python benchmarks/scale.py [--entries 100000] [--runs 5] [--directory DIR] [--real CACHE...]
 
 Commands run as whole processes, each in turn with its baseline, and the medians are compared.
-At the full size it takes about an hour on two cores, and 15 GB in DIR.
+At the full size it takes 15 GB in DIR, and on two cores half an hour in /dev/shm; far longer on a disk.
 """
 
 from __future__ import annotations

@@ -216,9 +216,8 @@ class History:
 
     def write_manifest(self, entries: Sequence[Entry]) -> str:
         manifest = listing(sorted(entries, key=lambda entry: entry.id), local=True)
-        name = (
-            f"{hashlib.sha256(manifest).hexdigest()[:32]}.parquet"  # an unchanged cache shares its manifest
-        )
+        # Named by its content, so that the snapshots of an unchanged cache share it.
+        name = f"{hashlib.sha256(manifest).hexdigest()[:32]}.parquet"
         self._prepare("manifests")
         path = self.path("manifests", name)
         if not os.path.exists(path) or read_file(path) != manifest:
