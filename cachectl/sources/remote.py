@@ -24,9 +24,9 @@ from cachectl.sources.addresses import REMOTE_MARKER
 from cachectl.sources.elf import Needs, needs_from_json, needs_of
 from cachectl.sources.http import NotFound, Say
 from cachectl.sources.storage import Storage
-from cachectl.store import arrow, bundle_writer
+from cachectl.store import arrow
 from cachectl.store.bundle import Bundle, by_digest
-from cachectl.store.bundle_writer import listing, packing_order, write_packed
+from cachectl.store.bundle_writer import listing, pack, packing_order, write_packed
 from cachectl.store.state import Batch, Progress, State, by_entry, code_digest, preference
 
 VERSION = 1
@@ -87,8 +87,8 @@ class Remote(State):
         return [version.entry for version in self._current.values()]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        for pack, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
-            name, wanted = f"{_PACKS}/{pack}", by_digest(own)
+        for pack_name, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
+            name, wanted = f"{_PACKS}/{pack_name}", by_digest(own)
             try:
                 yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(
                     wanted
@@ -123,8 +123,8 @@ class Remote(State):
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
                 entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
-                pack = f"{self.name}/{_PACKS}/{name}"
-                return [_version(entry._replace(path=pack), name) for entry in entries]
+                pack_path = f"{self.name}/{_PACKS}/{name}"
+                return [_version(entry._replace(path=pack_path), name) for entry in entries]
             except BadInput as error:
                 problem = _with_advice(error)
         self.unreadable.append((path, problem))
@@ -146,13 +146,13 @@ class Remote(State):
 
         name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
         with tempfile.TemporaryDirectory(prefix="cachectl-") as directory:
-            pack, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
-            write_packed(pack, parts())
+            pack_path, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
+            write_packed(pack_path, parts())
             write_file(manifest, listing(listed))
             if self._is_new:
                 self._storage.publish(f"{REMOTE_MARKER}{VERSION}", os.devnull)
             if listed:
-                self._storage.publish(f"{_PACKS}/{name}", pack)
+                self._storage.publish(f"{_PACKS}/{name}", pack_path)
                 self._storage.publish(f"{_MANIFESTS}/{name}", manifest)
         return listed, damaged
 
@@ -172,7 +172,7 @@ def _pack_sound(batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]
         if entry.state == "ok" and not FORMATS[entry.family].check_untrusted(entry, files)
     }
     learnt = {at: (code_digest(entry, files), needs_of(files)) for at, (entry, files) in sound.items()}
-    return bundle_writer.pack(list(sound.values())), learnt
+    return pack(list(sound.values())), learnt
 
 
 def _with_advice(error: BadInput) -> str:
@@ -185,11 +185,11 @@ def _is_ours(name: str) -> bool:
     return re.fullmatch(r"\w[\w-]*\.parquet", name) is not None
 
 
-def _version(entry: Entry, pack: str) -> _Version:
+def _version(entry: Entry, pack_name: str) -> _Version:
     facts = dict(entry.facts or {})
     revision, needs = facts.pop("revision", 0), facts.pop("needs", ())
     return _Version(
-        entry._replace(facts=facts or None), pack, revision if isinstance(revision, int) else 0, needs
+        entry._replace(facts=facts or None), pack_name, revision if isinstance(revision, int) else 0, needs
     )
 
 

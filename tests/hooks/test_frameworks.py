@@ -36,14 +36,12 @@ pytestmark = pytest.mark.frameworks
 TUNED = ("double", "scale", "gems_copy", "gems_square")
 STORED = (*TUNED, "increment", "fill", "unchecked")
 EVERYTHING = (*STORED, "clear", "offset", "single")
+WITH_WINNERS = (*TUNED, "unchecked", "clear", "offset")
 
 
 def tilelang_is_at_least(release):
     """Asked inside tests, so that this file can be collected where no framework is installed."""
     return Version(version("tilelang")) >= Version(release)
-
-
-WITH_WINNERS = (*TUNED, "unchecked", "clear", "offset")
 
 
 @pytest.fixture(scope="module")
