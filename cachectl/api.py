@@ -10,11 +10,23 @@ from typing import TYPE_CHECKING, Any, cast
 from cachectl.entry import CURATED_KINDS, Entry
 from cachectl.errors import NoMatch, UsageError
 from cachectl.formats import FORMATS
+from cachectl.installed import installed_versions
 from cachectl.locations import Locations
-from cachectl.select import Selector, no_match
+from cachectl.select import Selector, is_id, no_match
 from cachectl.sources.addresses import Wanted, shown
 from cachectl.sources.resolve import open_state
-from cachectl.store import details, diff, invalidate, locks, prune, snapshots, status, verify
+from cachectl.store import (
+    details,
+    diff,
+    invalidate,
+    locks,
+    prune,
+    snapshots,
+    status,
+    upkeep,
+    verify,
+    versions,
+)
 from cachectl.store.executor import Executor
 from cachectl.store.history import History, Record
 from cachectl.store.live import Live
@@ -87,7 +99,7 @@ class Store:
 
     def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
         with self.open(state) as opened:
-            everything = opened.entries()
+            everything = versions.mark_superseded(opened.entries())
             entries = self.chooser(select)(everything)
         if not everything and state == "live":
             self._explain_emptiness()
@@ -109,8 +121,17 @@ class Store:
             return details.details(opened, id)
 
     def env(self) -> dict[str, str | None]:
-        """Variables that point the frameworks at these caches. None means: unset it."""
-        return self.locations.environment()
+        """Variables that point the frameworks at these caches, and turn the hooks on. None means: unset it."""
+        variables = self.locations.environment() | {
+            "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
+        }
+        # Triton's own switch crashes some programs, unless the hooks are there to guard it.
+        if "triton" in installed_versions():
+            return variables | {"TRITON_CACHE_AUTOTUNING": "1"}
+        self.notify(
+            "Triton is not installed beside cachectl; it uses stored tunings only in a Python that has both"
+        )
+        return variables
 
     def export(
         self,
@@ -295,15 +316,31 @@ class Store:
         threshold: float = diff.DEFAULT_THRESHOLD,
         sources: bool = False,
     ) -> diff.Diff:
-        """`sources` adds the diff of the generated code."""
-        with self.open(a) as old, self.open(b) as new:
-            in_a, in_b = old.entries(), new.entries()
-            chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
-            in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
-            result = diff.compare(old, in_a, new, in_b, threshold)
+        """Compares what is current on each side, or two entries by id. `sources` adds the code's diff."""
+        with ExitStack() as stack:
+            old: State
+            new: State
+            if pair := self._entries_with_ids(a, b):
+                old = new = self.live()
+                result = diff.compare_pairs(old, new, [pair], threshold, diff.Diff())
+            else:
+                old, new = (stack.enter_context(self.open(state)) for state in (a, b))
+                in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
+                chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
+                in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
+                result = diff.compare(old, in_a, new, in_b, threshold)
             if sources:
                 result.sources.update(diff.source_diffs(old, new, result.changed))
             return result
+
+    def _entries_with_ids(self, *words: Path) -> tuple[Entry, Entry] | None:
+        """A snapshot or a file of the same name comes first."""
+        ids = [word for word in words if isinstance(word, str) and is_id(word) and not os.path.exists(word)]
+        if len(ids) < 2 or any(record.name in ids for record in self.log()):
+            return None
+        live = self.live()
+        old, new = (live.with_digests(self._selected(live, id))[0] for id in ids)
+        return old, new
 
     def prune(
         self,
@@ -344,6 +381,9 @@ class Store:
             return plan
 
         outcome = self.change(make_plan, dry_run, confirm)
+        for cache in self.locations.caches:
+            if cache.writable and not dry_run:
+                upkeep.tidy(cache, force=True)
         if pruner and not dry_run:
             outcome.expired = pruner.apply(self.timeout, outcome.failed)
         return outcome

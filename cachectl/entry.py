@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from cachectl.names import KernelName
+
 KINDS = (
     "tilelang-kernel",
     "tilelang-autotune",
@@ -72,6 +74,9 @@ class Entry(NamedTuple):
     stamp: str | None = None  # the files' sizes and times when they were read
     points_to: str | None = None  # where its absolute paths lead, if not to itself
 
+    # Known from the other entries of its state: see `store/versions.py`.
+    superseded: bool = False
+
     @property
     def family(self) -> str:
         return FAMILY_OF[self.kind]
@@ -82,6 +87,38 @@ class Entry(NamedTuple):
         if self.function and self.arguments is not None:
             return f"{self.function}({self.arguments})"
         return self.function or self.name or "?"
+
+    @property
+    def module(self) -> str | None:
+        return self._text("module") or self._replay_name()[0]
+
+    @property
+    def qualname(self) -> str | None:
+        return self._text("qualname") or self._replay_name()[1]
+
+    @property
+    def source(self) -> str | None:
+        """Where the function is defined, as `file:line`."""
+        return self._text("location")
+
+    @property
+    def kernel(self) -> KernelName:
+        if not self.facts:
+            return KernelName(self.function or self.name)
+        twin = self.fact("twin") if isinstance(self.fact("twin"), int) else 0
+        return KernelName(self.function or self.name, self.module, self.qualname, self.source, twin)
+
+    def _text(self, name: str) -> str | None:
+        value = self.fact(name)
+        return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else None
+
+    def _replay_name(self) -> tuple[str | None, str | None]:
+        """Tunings that are older than the facts `module` and `qualname` may hold both in `replay`."""
+        name = self.fact("replay") if self.kind == "tilelang-autotune" else None
+        if not (isinstance(name, list) and name and isinstance(name[0], str) and name[0].isprintable()):
+            return None, None
+        module, _, qualname = name[0].partition("::")
+        return module, qualname or None
 
     def fact(self, name: str) -> Any:
         return self.facts.get(name) if self.facts else None
@@ -96,6 +133,9 @@ class Entry(NamedTuple):
             "key": self.key,
             "name": self.name,
             "function": self.function,
+            "module": self.module,
+            "qualname": self.qualname,
+            "source": self.source,
             "arguments": self.arguments,
             "signature": self.signature,
             "producer": self.producer,
@@ -112,6 +152,7 @@ class Entry(NamedTuple):
             "problem": self.problem,
             "contended": self.flag("contended"),
             "validated": self.flag("validated"),
+            "superseded": self.superseded,
         }
 
 

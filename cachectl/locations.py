@@ -64,7 +64,6 @@ class Locations(NamedTuple):
         variables: dict[str, str | None] = {
             "TILELANG_CACHE_DIR": ":".join(c.path for c in self.caches if c.family == "tilelang"),
             "TRITON_CACHE_DIR": self.cache("triton").path,
-            "TRITON_CACHE_AUTOTUNING": "1",
         }
         if flaggems.file:
             variables["FLAGGEMS_DB_URL"] = f"sqlite:///{os.path.join(flaggems.path, flaggems.file)}"

@@ -1,30 +1,144 @@
-"""Running the user's command as a shell would."""
+"""Running the user's command as if no process stood between it and whoever sends signals."""
 
 from __future__ import annotations
 
+import os
 import signal
 import subprocess
+import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any
 
 from cachectl.errors import CachectlError
 
+# What people and schedulers send to a job. Faults, and the signals of job control, are each process's own.
+_NAMED = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU URG WINCH PWR".split()  # noqa: SIM905
+FOR_THE_JOB = frozenset(
+    [*(getattr(signal, f"SIG{name}") for name in _NAMED), *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
+)
+
+# A signal does not say whether it was sent to us alone or to our whole group, as Ctrl-C and `scancel` are.
+# So an idle process stands in the group with those signals blocked, and says whether it got one too.
+_WITNESS = """
+import os, signal
+while number := os.read(0, 1):
+    os.write(1, b"y" if signal.sigtimedwait(number, 0.1) else b"n")
+"""
+
 
 def run_to_the_end(command: Sequence[str], env: Mapping[str, str]) -> int:
-    """Returns its exit code, or 128 plus the signal that ended it. Signals to us are left to the command."""
-    try:
-        child = subprocess.Popen(command, env=env, close_fds=False)
-    except OSError as error:
-        raise CachectlError(f"cannot run {command[0]}: {error.strerror}") from None
+    """Returns its exit code, or 128 plus the signal that ended it."""
+    with started(command, FOR_THE_JOB, env=env, close_fds=False) as child:
+        return exit_code(child.wait())
 
-    def forward(number: int, frame: object) -> None:
-        if number != signal.SIGINT:  # the terminal has already sent Ctrl-C to the command too
-            child.send_signal(number)
 
+def exit_code(returncode: int) -> int:
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+@contextmanager
+def started(
+    command: Sequence[str], signals: Collection[int], **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a command. Until the block ends, each of these signals reaches it once, and does not end us."""
+    if threading.current_thread() is not threading.main_thread():  # only that one can handle signals
+        yield _start(command, options)
+        return
+    received: SimpleQueue[int | None] = SimpleQueue()
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                stack.callback(signal.signal, number, signal.signal(number, forward))
-        code = child.wait()
-    return code if code >= 0 else 128 - code
+
+        def catch(numbers: Collection[int]) -> None:
+            for number in numbers:
+                before = signal.signal(number, lambda number, frame: received.put(number))
+                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+
+        # The command inherits what is ignored, as under `nohup`, only while it is still ignored here.
+        ignored = {number for number in signals if signal.getsignal(number) == signal.SIG_IGN}
+        catch(set(signals) - ignored)
+        child = _start(command, options)
+        catch(ignored)
+        witness = _start_witness(signals, stack)
+        forwarder = threading.Thread(target=_forward, args=(received, child, witness), daemon=True)
+        with _blocked(signals):  # inherited by the thread, so that signals go on waking the main one
+            forwarder.start()
+        stack.callback(forwarder.join)
+        stack.callback(received.put, None)
+        yield child
+
+
+def _start(command: Sequence[str], options: Mapping[str, Any]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, **options)
+    except OSError as error:
+        raise CachectlError(f"cannot run {command[0]}: {error.strerror}; check the command") from None
+
+
+def _start_witness(signals: Collection[int], stack: ExitStack) -> subprocess.Popen[bytes] | None:
+    command, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
+    with suppress(OSError), _blocked(signals):
+        witness = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0))
+        stack.callback(witness.kill)
+        return witness
+    return None
+
+
+@contextmanager
+def _blocked(signals: Collection[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _forward(
+    received: SimpleQueue[int | None], child: subprocess.Popen[bytes], witness: subprocess.Popen[bytes] | None
+) -> None:
+    while (number := received.get()) is not None:
+        with suppress(ProcessLookupError, PermissionError):
+            if not (_has_seen(witness, number) and os.getpgid(child.pid) == os.getpgrp()):
+                child.send_signal(number)
+
+
+def _has_seen(witness: subprocess.Popen[bytes] | None, number: int) -> bool:
+    with suppress(OSError):
+        if witness and witness.stdin and witness.stdout:
+            witness.stdin.write(bytes([number]))
+            return witness.stdout.read(1) == b"y"
+    return False
+
+
+class Descendants:
+    """A process's children and theirs. Once seen, one stays known even if its parent ends."""
+
+    def __init__(self, pid: int) -> None:
+        self._known = {process for process in _processes() if process[0] == pid}
+        self.look()
+
+    def look(self) -> None:
+        running = _processes()
+        self._known &= running.keys()
+        while True:
+            pids = {pid for pid, _ in self._known}
+            if not (children := {each for each, parent in running.items() if parent in pids} - self._known):
+                return
+            self._known |= children
+
+    def kill(self) -> None:
+        self.look()
+        for pid, _ in self._known:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _processes() -> dict[tuple[int, bytes], int]:
+    """The parent of each process, by its pid and start time, which tells it from a later one with that pid."""
+    found = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            found[int(pid), fields[19]] = int(fields[1])
+    return found

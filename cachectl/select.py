@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import time
@@ -11,6 +12,8 @@ from fnmatch import fnmatchcase
 
 from cachectl.entry import FAMILY_OF, KINDS, Entry
 from cachectl.errors import NoMatch, UsageError
+from cachectl.grouping import grouped
+from cachectl.names import KernelName
 from cachectl.units import parse_age
 
 _ID_PREFIX = re.compile(r"[0-9a-f]{8,64}")
@@ -109,11 +112,23 @@ def base_arch(arch: str | None) -> str | None:
     return arch.rstrip("af") if arch and arch.startswith("sm_") else arch
 
 
+def is_id(text: str) -> bool:
+    """Whether it could be an entry's id, or enough of the start of one."""
+    return bool(_ID_PREFIX.fullmatch(text))
+
+
+def names_in(entries: Sequence[Entry]) -> set[str]:
+    """The names to offer a person: of symbols, of functions, and of the functions that enclose them."""
+    kernels = {entry.kernel for entry in entries}
+    symbols = {entry.name for entry in entries if entry.name}
+    return symbols.union(*(kernel.plain_names() for kernel in kernels))
+
+
 def no_match(selector: Selector, entries: Sequence[Entry]) -> NoMatch:
     """The error for a selector that found nothing, with names that come close."""
     from difflib import get_close_matches
 
-    known = sorted({name for entry in entries for name in (entry.name, entry.function) if name})
+    known = sorted(names_in(entries))
     near: dict[str, None] = {}
     for wanted in selector.names:
         if wanted not in known:
@@ -132,27 +147,41 @@ def _kinds_named(text: str) -> list[str]:
 
 
 def _named(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
-    known = {entry.name for entry in entries} | {entry.label for entry in entries if entry.function}
-    known |= {entry.function for entry in entries}
-    names: set[str] = set()
-    ids: set[str] = set()
+    """A pattern means a name or a call, or else an id, or else a glob, or else a module."""
+    by_kernel = grouped(entries, lambda entry: (entry.name, entry.kernel))
+    chosen: set[int] = set()
     for pattern in patterns:
-        if pattern in known:
-            names.add(pattern)
-        elif _ID_PREFIX.fullmatch(pattern):
-            found = {entry.id for entry in entries if entry.id.startswith(pattern)}
-            if len(found) > 1:
-                raise NoMatch(f"{len(found)} ids start with {pattern}; give more digits")
-            ids |= found
-        else:
-            names.update(name for name in known if name and fnmatchcase(name, pattern))
-    return [
-        entry
-        for entry in entries
-        if entry.name in names
-        or entry.id in ids
-        or (entry.function and (entry.function in names or entry.label in names))
-    ]
+        found = _matching(by_kernel, pattern, operator.eq)
+        if not found and is_id(pattern):
+            found = [entry for entry in entries if entry.id.startswith(pattern)]
+            if (number := len({entry.id for entry in found})) > 1:
+                raise NoMatch(f"{number} ids start with {pattern}; give more digits")
+        elif not found:
+            found = _matching(by_kernel, pattern, fnmatchcase) or [
+                entry for (_, kernel), own in by_kernel.items() if kernel.is_in(pattern) for entry in own
+            ]
+        chosen.update(map(id, found))
+    return [entry for entry in entries if id(entry) in chosen]
+
+
+def _matching(
+    by_kernel: dict[tuple[str | None, KernelName], list[Entry]],
+    pattern: str,
+    fits: Callable[[str, str], bool],
+) -> list[Entry]:
+    found = []
+    # `mm*` must not reach every kernel of the module `mm`, so only a pattern with a dot sees dotted names.
+    is_qualified = not {".", ":"}.isdisjoint(pattern.partition("(")[0])
+    for (symbol, kernel), own in by_kernel.items():
+        names = kernel.plain_names() | (kernel.qualified_names() if is_qualified else set())
+        if any(fits(name, pattern) for name in filter(None, {symbol, *names})):
+            found += own
+        elif "(" in pattern or "*" in pattern:
+            with_arguments = (entry for entry in own if entry.function and entry.arguments is not None)
+            found += (
+                e for e in with_arguments if any(fits(f"{name}({e.arguments})", pattern) for name in names)
+            )
+    return found
 
 
 def _has_words(value: str | None, wanted: str) -> bool:

@@ -60,9 +60,16 @@ def export(
 def advise_on_import(store: Store, plan: Plan) -> None:
     """Say what else the frameworks need before they use what was imported."""
     arrived = plan.incoming + [entry for entry, reason in plan.skipped if reason == ALREADY_THERE]
-    if any(e.kind == "triton-autotune" for e in arrived) and os.environ.get("TRITON_CACHE_AUTOTUNING") != "1":
+    kinds = set() if os.environ.get("CACHECTL_MODE") else {entry.kind for entry in arrived}
+    if "triton-autotune" in kinds and os.environ.get("TRITON_CACHE_AUTOTUNING") != "1":
         plan.notes.append(
-            "Triton ignores stored tunings unless TRITON_CACHE_AUTOTUNING=1 is set, as `cachectl env` does"
+            "Triton ignores stored tunings unless the hooks are on, as after `cachectl env`, "
+            "or TRITON_CACHE_AUTOTUNING=1 is set"
+        )
+    if "tilelang-autotune" in kinds:
+        plan.notes.append(
+            "without the hooks, a stored tilelang tuning runs its old code after an edit to a helper; "
+            "use `cachectl run` or `cachectl env`"
         )
     files = {entry.key.partition("/")[0] for entry in plan.incoming if entry.family == "flaggems"}
     for name in sorted(files) if not store.locations.cache("flaggems").file else ():

@@ -12,7 +12,7 @@ from cachectl.cli import output, render
 from cachectl.cli.options import Json, NameOption, snapshot_names
 from cachectl.entry import Entry
 from cachectl.errors import CheckFailed, NoMatch, UsageError
-from cachectl.select import Selector
+from cachectl.select import Selector, is_id
 from cachectl.store.diff import Changed, Diff
 from cachectl.units import format_config, format_latency, plain
 
@@ -37,7 +37,8 @@ def diff(
 ) -> None:
     """Compare two states: code, winners and latencies, worst first.
 
-    A state is a snapshot, bundle, root, cache, single file or remote, or `live`.
+    A state is a snapshot, bundle, root, cache, single file or remote, or `live`. Superseded entries are
+    left out. A and B may also be the ids of two entries.
 
     \b
     Examples:
@@ -46,7 +47,8 @@ def diff(
     """
     if markdown and as_json:
         raise UsageError("choose one of --markdown and --json")
-    if b != "live" and b.isidentifier() and not os.path.exists(b) and b not in [r.name for r in store.log()]:
+    is_word = b != "live" and b.isidentifier() and not (is_id(a) and is_id(b))
+    if is_word and not os.path.exists(b) and b not in [record.name for record in store.log()]:
         raise NoMatch(f"{b} is neither a snapshot nor a file; to compare only that kernel, pass --name {b}")
     result = store.diff(a, b, selector, threshold=_parse_share(threshold), sources=source)
     if as_json:
@@ -90,21 +92,28 @@ def _latency_change(change: Changed) -> str:
 
 def _code_change(change: Changed) -> str:
     a, b = change.a, change.b
-    if "code" not in change.what:
-        return ""
     if a.state != b.state:
         return f"{a.state} -> {b.state}"
-    return (
-        "differs" if a.producer == b.producer else f"{a.producer or 'unknown'} -> {b.producer or 'unknown'}"
+    code = "differs" if "code" in change.what else "the same" if a.code and b.code else ""
+    if "compiler" not in change.what:
+        return code if "code" in change.what else ""
+    compiler = (
+        "another compiler"
+        if a.producer == b.producer
+        else f"{a.producer or 'unknown'} -> {b.producer or 'unknown'}"
     )
+    return ", ".join(filter(None, [code, compiler]))
+
+
+def _names(result: Diff) -> render.Names:
+    return render.names_of([*(change.b for change in result.changed), *result.added, *result.removed])
 
 
 def _print_text(result: Diff) -> None:
+    names = _names(result)
     for change in result.changed:
-        entry = change.b
-        output.say(
-            f"~ {entry.id[:8]}  {entry.kind}  {entry.label}  {render.signature_of(entry)}".rstrip(), "bold"
-        )
+        entry, title = change.b, f"{render.label_of(change.b, names)}  {render.signature_of(change.b)}"
+        output.say(f"~ {entry.id[:8]}  {entry.kind}  {title}".rstrip(), "bold")
         speed = None if "latency" not in change.what else "red" if (change.ratio or 0) > 1 else "green"
         lines = (
             ("config", _config_change, None),
@@ -116,8 +125,8 @@ def _print_text(result: Diff) -> None:
                 output.say(f"{label:9}{text}", style, indent=4)
         for line in result.sources.get(entry.id, "").expandtabs().splitlines():
             output.write("    " + output.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1])))
-    render.print_entries(result.added, "+ ")
-    render.print_entries(result.removed, "- ")
+    render.print_entries(result.added, "+ ", names)
+    render.print_entries(result.removed, "- ", names)
     output.say(_summary(result))
 
 
@@ -144,8 +153,10 @@ def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]
 
 
 def _print_markdown(result: Diff) -> None:
+    names = _names(result)
+
     def identity(entry: Entry) -> list[str]:
-        return [_cell(entry.label), entry.kind, _cell(entry.signature)]
+        return [_cell(render.label_of(entry, names)), entry.kind, _cell(entry.signature)]
 
     output.write(f"**Kernel caches:** {_summary(result)}")
     header = ["Kernel", "Kind", "Signature"]

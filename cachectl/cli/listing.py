@@ -31,7 +31,19 @@ _ORDERS: dict[str, Callable[[Entry], Any]] = {
     "last_used": lambda entry: (-(entry.last_used or 0), entry.id),
     "latency": lambda entry: (-(entry.latency_ms or 0), entry.id),
 }
-_GROUPS = ("name", "function", "kind", "family", "signature", "producer", "arch", "gpu", "state")
+_GROUPS = (
+    "name",
+    "function",
+    "kernel",
+    "module",
+    "kind",
+    "family",
+    "signature",
+    "producer",
+    "arch",
+    "gpu",
+    "state",
+)
 _SHOWN_FACTS = ("contended", "validated", "sm_count", "build")
 _BAR = 12
 
@@ -137,8 +149,9 @@ def ls(
 
 
 def _print_groups(entries: list[Entry], field: str, limit: int | None, as_json: bool) -> None:
-    members = grouped(entries, attrgetter(field))
-    groups = sorted(
+    names = render.names_of(entries) if field == "kernel" else {}
+    members = grouped(entries, (lambda entry: names[entry.kernel]) if names else attrgetter(field))
+    groups: list[dict[str, Any]] = sorted(
         ({field: value} | totals_of(own) for value, own in members.items()), key=lambda g: -g["size"]
     )
     if as_json:
@@ -200,6 +213,8 @@ def _print_details(found: Details) -> None:
     fields = {
         "id": entry.id,
         "name": entry.name if entry.function else None,
+        "function": entry.qualname and f"{entry.module}.{entry.qualname}",
+        "source": entry.source and output.short_path(entry.source),
         "signature": entry.signature,
         "winner" if entry.config else "latency": render.winner(entry),
         "made by": entry.producer or "unknown",
@@ -210,6 +225,7 @@ def _print_details(found: Details) -> None:
             {name: entry.fact(name) for name in _SHOWN_FACTS if entry.fact(name) is not None}
         ),
         "state": f"{entry.state}: {entry.problem}" if entry.problem else entry.state,
+        "version": "superseded" if entry.superseded else None,
         "path": output.short_path(entry.path),
     }
     output.table([(name, value) for name, value in fields.items() if value], indent=2)
@@ -255,7 +271,7 @@ def _print_candidates(found: Details) -> None:
 def env(store: Store, as_json: Json = False) -> None:
     """Print shell lines that point the frameworks at these caches.
 
-    They also set TRITON_CACHE_AUTOTUNING=1, without which Triton neither stores nor reads tunings.
+    They also turn the hooks on, so that Triton stores its tunings, and no stored tuning runs old code.
 
     \b
     Example:

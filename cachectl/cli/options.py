@@ -18,7 +18,7 @@ from cachectl.api import Store
 from cachectl.cli import output
 from cachectl.entry import FAMILIES, KINDS
 from cachectl.errors import CachectlError
-from cachectl.select import Selector
+from cachectl.select import Selector, names_in
 from cachectl.store.merge import POLICIES
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -34,7 +34,7 @@ def _completing(words: Callable[[Store], Any]) -> Callable[[typer.Context, str],
     return complete
 
 
-kernel_names = _completing(lambda store: (name for e in store.ls() for name in (e.name, e.function)))
+kernel_names = _completing(lambda store: names_in(store.ls()))
 snapshot_names = _completing(lambda store: (record.name for record in store.log()))
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

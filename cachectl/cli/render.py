@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 
 import typer
@@ -14,15 +14,19 @@ from cachectl.cli import output
 from cachectl.cli.output import length, pad, styled
 from cachectl.entry import KINDS, Entry
 from cachectl.errors import CachectlError
+from cachectl.names import KernelName, short_names
 from cachectl.store.plan import Plan
 from cachectl.units import count, format_age, format_config, format_latency, format_size, plain
 
 _PREVIEW_ROWS = 20
 
+Names = dict[KernelName, str]
+
 
 def by_name(entry: Entry) -> tuple[str, ...]:
     return (
         entry.function or entry.name or "",
+        str(entry.kernel.identity) if entry.facts else "",
         entry.kind,
         entry.arguments or "",
         entry.signature or "",
@@ -39,13 +43,24 @@ def winner(entry: Entry) -> str:
     return "  ".join(filter(None, [format_latency(entry.latency_ms), format_config(entry.config)]))
 
 
-def print_entries(entries: Sequence[Entry], prefix: str = "") -> None:
+def label_of(entry: Entry, names: Names) -> str:
+    """`Entry.label`, with the kernel's name as `names_of` gave it."""
+    name = names[entry.kernel]
+    return f"{name}({entry.arguments})" if entry.function and entry.arguments is not None else name
+
+
+def names_of(entries: Iterable[Entry]) -> Names:
+    return short_names(entry.kernel for entry in entries)
+
+
+def print_entries(entries: Sequence[Entry], prefix: str = "", names: Names | None = None) -> None:
     """One line an entry. A winner, a problem, or a signature that does not fit goes on the next."""
     if not entries:
         return
+    names = names or names_of(entries)
     now, kinds = time.time(), max(len(entry.kind) for entry in entries)
     lead = len(prefix) + 10
-    titles = [(plain(entry.label), plain(signature_of(entry))) for entry in entries]
+    titles = [(plain(label_of(entry, names)), plain(signature_of(entry))) for entry in entries]
     room = min(output.width() - lead - kinds - 16, max(length(a) + length(b) + 2 for a, b in titles))
     if not prefix:
         output.write(styled(f"{'ID':10}{'KIND':{kinds}}  {'KERNEL':{room}}  {'SIZE':>7}  AGE", "dim"))
@@ -53,13 +68,14 @@ def print_entries(entries: Sequence[Entry], prefix: str = "") -> None:
         below: list[tuple[str, str | None]] = []
         if length(label) > room:
             below.append((label, "bold"))
-            label = (entry.function or entry.name or "").encode("ascii", "replace").decode()
+            label = names[entry.kernel].encode("ascii", "replace").decode()
             label = plain(label)[: room - 3] + "..."
         if length(label) + length(signature) + 2 > room:
             below.append((signature, None))
             signature = ""
         below += [
             (winner(entry), "cyan"),
+            ("superseded" if entry.superseded else "", "dim"),
             (f"{entry.state}: {entry.problem}" if entry.state != "ok" else "", "red"),
         ]
         title = styled(label, "bold") + pad(f"  {signature}" if signature else "", room - length(label))

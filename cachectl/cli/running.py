@@ -13,6 +13,8 @@ from cachectl.api import Store
 from cachectl.cli import output
 from cachectl.cli.options import Json, takes_a_command
 from cachectl.errors import CheckFailed
+from cachectl.names import short_names
+from cachectl.store import runs
 from cachectl.units import count, format_config, format_latency
 
 _ROWS_AFTER_A_RUN = 20
@@ -83,8 +85,6 @@ def report(
       cachectl report
       cachectl report nightly-1234 --json
     """
-    from cachectl.store import runs
-
     found = runs.report(store.locations.store, run)
     if as_json:
         output.print_json(found)
@@ -107,8 +107,13 @@ def print_report(report: dict[str, Any], limit: int | None = None) -> None:
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
     parts += [f"{seconds['waiting']:.1f} s waiting for others"] if seconds["waiting"] >= 0.05 else []
     output.say(", ".join(parts))
-    _print_misses(report["misses"], limit)
-    _print_validations(report, limit)
+    names = short_names(map(runs.kernel_of, report["misses"] + report["validations"]))
+    misses, validations = (
+        [item | {"name": names[runs.kernel_of(item)]} for item in report[part]]
+        for part in ("misses", "validations")
+    )
+    _print_misses(misses, limit)
+    _print_validations(report | {"validations": validations}, limit)
     for warning in report["warnings"]:
         output.say(f"Warning: {warning}", "yellow")
 

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import compress
+from itertools import compress, islice
 from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ CHANGED = "changed meanwhile"
 TRASH_PREFIX = ".cachectl-trash-"
 # Something changed this recently could change again without its timestamp moving.
 SETTLE_NS = 2_000_000_000
+_QUICK_SCAN_IDS = 1000
 
 
 class Scan:
@@ -117,6 +118,14 @@ class Format(ABC):
         """One entry, without listing the cache."""
 
     @abstractmethod
+    def ids(self, cache: Cache) -> Iterator[str]:
+        """Every entry's id and perhaps some more, at far less cost than `scan`. Raises if it cannot tell."""
+
+    def is_quick_to_scan(self, cache: Cache) -> bool:
+        """Whether a running job can afford to wait for `scan`."""
+        return next(islice(self.ids(cache), _QUICK_SCAN_IDS, None), None) is None
+
+    @abstractmethod
     def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
         """Contents in portable form, each with its entry described afresh. Vanished entries are left out."""
 
@@ -164,8 +173,13 @@ class Format(ABC):
         return None
 
     def code(self, entry: Entry, files: Files) -> str | None:
-        """What was generated and by what, free of all that a mere rebuild changes."""
+        """What was generated, free of all that a mere rebuild changes. The first line says by what."""
         return None
+
+    def instructions(self, entry: Entry, files: Files) -> str | None:
+        """`code`, without all that only names the compiler."""
+        code = self.code(entry, files)
+        return code and code.partition("\n")[2]
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []

@@ -1,6 +1,6 @@
 """Opening an SQLite file that running jobs depend on.
 
-FlagGems fails after five seconds behind a lock, so reads work on a copy and writes are short.
+FlagGems fails after five seconds behind a lock, so long reads work on a copy, and all else is short.
 This process never opens the file except through SQLite: closing any other descriptor of it
 would drop the locks that FlagGems holds in the same process.
 """
@@ -18,7 +18,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from cachectl.errors import LockTimeout
-from cachectl.filesystem import unique_name
+from cachectl.filesystem import read_file, unique_name
 from cachectl.formats.base import Workspace
 from cachectl.formats.shared_files import Unreadable
 
@@ -28,6 +28,7 @@ JOURNALS = ("-wal", "-journal")
 _ATTEMPT_SECONDS = 0.5
 _COPY_ATTEMPTS = 5
 _TIMESTAMP_TICK_NS = 20_000_000
+_TEXT = partial(str, encoding="utf-8", errors="surrogateescape")
 
 
 def quoted(name: str) -> str:
@@ -47,26 +48,58 @@ def signature(path: str) -> tuple[int, ...]:
 @contextmanager
 def private_copy(path: str) -> Iterator[sqlite3.Connection]:
     """A consistent copy, made without creating a file beside the original."""
-    if not os.access(path, os.R_OK):
-        os.stat(path)
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    _require_readable(path)
     with _plain_errors(path), ExitStack() as stack:
-        # A read-only connection cannot take the exclusive lock that a WAL file needs in this mode,
-        # so it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
         copy = _back_up(path, "EXCLUSIVE") or _copy_files(path, stack) or _back_up(path, "NORMAL")
         if copy is None:
             raise _busy(path)
-        copy.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+        copy.text_factory = _TEXT
         yield stack.enter_context(closing(copy))
+
+
+@contextmanager
+def brief_view(path: str) -> Iterator[sqlite3.Connection]:
+    """For a few rows: the file itself, in one transaction that keeps writers waiting. Else a copy."""
+    _require_readable(path)
+    with _plain_errors(path), ExitStack() as stack:
+        locking_mode = "NORMAL" if _is_open_here_in_wal_mode(path) else "EXCLUSIVE"
+        try:
+            view = stack.enter_context(_reading(path, locking_mode))
+        except sqlite3.OperationalError:
+            view = stack.enter_context(private_copy(path))
+        yield view
+
+
+def _is_open_here_in_wal_mode(path: str) -> bool:
+    """Then this process is a job that writes to `-shm` anyway, as every reader in that mode does."""
+    shared_memory = os.path.realpath(path) + "-shm"
+    return os.path.exists(shared_memory) and os.fsencode(shared_memory) in read_file("/proc/self/maps")
+
+
+def _require_readable(path: str) -> None:
+    if not os.access(path, os.R_OK):
+        os.stat(path)
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+
+@contextmanager
+def _reading(path: str, locking_mode: str) -> Iterator[sqlite3.Connection]:
+    """A read-only connection cannot take the lock that a WAL file needs in the mode EXCLUSIVE.
+
+    So there it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
+    """
+    with closing(_connect(path, "ro")) as source:
+        source.text_factory = _TEXT
+        source.execute(f"PRAGMA locking_mode={locking_mode}")
+        source.execute("BEGIN")
+        source.execute("SELECT count(*) FROM sqlite_master").fetchall()  # takes the lock, or fails now
+        yield source
 
 
 def _back_up(path: str, locking_mode: str) -> sqlite3.Connection | None:
     copy = sqlite3.connect("")
     try:
-        with closing(_connect(path, "ro")) as source:
-            source.execute(f"PRAGMA locking_mode={locking_mode}")
-            source.execute("BEGIN")
-            source.execute("SELECT count(*) FROM sqlite_master").fetchall()  # or `backup` waits without end
+        with _reading(path, locking_mode) as source:
             source.backup(copy)
     except sqlite3.Error as error:
         copy.close()

@@ -26,6 +26,7 @@ _FILE_NAME = re.compile(r"TunedConfig(?:_(.+)_triton)?_(\d+)_(\d+)\.db")
 _CODE_LEFTOVER = re.compile(r"pid_\d+.*\.py$|\.tmp$")
 _BYTES_PER_VALUE = 8  # rows have no size of their own
 _BYTES_PER_TRANSACTION = 1_000_000
+_KEYS_WITHOUT_A_COPY = 16
 
 
 class FlagGems(SharedFileFormat):
@@ -77,15 +78,20 @@ class FlagGems(SharedFileFormat):
         return entries
 
     def read_from(self, path: str, keys: Sequence[str]) -> Iterator[tuple[Entry, Files]]:
+        if len(keys) <= _KEYS_WITHOUT_A_COPY:
+            with database.brief_view(path) as view:
+                found = [_read_one(path, view, key) for key in keys]
+            yield from filter(None, found)
+            return
         with database.private_copy(path) as copy:
             tables = {table.name: table for table in Table.all_in(copy)}
             places = {key: _split(key) for key in keys}
             kernels = {tables[name].kernel for name, _ in places.values() if name in tables}
             entries = _entries(path, copy, [table for table in tables.values() if table.kernel in kernels])
-            found = {entry.key: entry for entry in entries}
+            by_key = {entry.key: entry for entry in entries}
             for key, (name, values) in places.items():
-                if key in found:
-                    yield found[key], tables[name].pack(tables[name].rows(copy, values))
+                if key in by_key:
+                    yield by_key[key], tables[name].pack(tables[name].rows(copy, values))
 
     def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
         listed = {entry.path for entry in scan.entries if "/" not in entry.key}
@@ -225,12 +231,24 @@ def _entry(path: str, table: Table, row: Row, row_count: int) -> Entry:
     )
 
 
-def _entries(path: str, copy: sqlite3.Connection, tables: Collection[Table]) -> list[Entry]:
+def _read_one(path: str, connection: sqlite3.Connection, key: str) -> tuple[Entry, Files] | None:
+    name, values = _split(key)
+    table = Table.named(connection, name)
+    # A winner's latency is in its kernel's tables of timings.
+    others = [] if table.is_timings else Table.all_in(connection, starting_with=table.kernel)
+    tables = [table, *(other for other in others if other.is_timings and other.kernel == table.kernel)]
+    entry = next((each for each in _entries(path, connection, tables, values) if each.key == key), None)
+    return entry and (entry, table.pack(table.rows(connection, values)))
+
+
+def _entries(
+    path: str, copy: sqlite3.Connection, tables: Collection[Table], key_start: Row = ()
+) -> list[Entry]:
     found = [
         (_entry(path, table, row, row_count), table, row)
         for table in tables
         if table.is_flaggems
-        for row, row_count in table.summaries(copy)
+        for row, row_count in table.summaries(copy, key_start)
     ]
     timings: dict[str, list[tuple[Entry, Table, Row]]] = {}
     for entry, table, row in found:

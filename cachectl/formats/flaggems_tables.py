@@ -62,9 +62,10 @@ class Table:
         return cls(name, [Column(*row) for row in database.execute(query, [name])])
 
     @classmethod
-    def all_in(cls, database: sqlite3.Connection) -> list[Table]:
+    def all_in(cls, database: sqlite3.Connection, starting_with: str = "") -> list[Table]:
         query = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0 ORDER BY name"
-        return [cls.named(database, name) for (name,) in database.execute(query).fetchall()]
+        names = [name for (name,) in database.execute(query).fetchall() if name.startswith(starting_with)]
+        return [cls.named(database, name) for name in names]
 
     def _check_names(self) -> str | None:
         if not re.fullmatch(r"\w[\w.-]*", self.name) or self.name.lower().startswith("sqlite_"):
@@ -100,13 +101,16 @@ class Table:
     def _matching(self, positions: Sequence[int]) -> str:
         return " AND ".join(f"{quoted(self.names[i])} IS ?" for i in positions)
 
-    def summaries(self, database: sqlite3.Connection) -> list[tuple[Row, int]]:
-        """For each key, its only or fastest row and the number of its rows."""
+    def summaries(self, database: sqlite3.Connection, key_start: Row = ()) -> list[tuple[Row, int]]:
+        """For each key that starts with these values, its only or fastest row and the number of its rows."""
+        if len(key_start) > len(self.key_at):
+            return []
+        rows = f"{quoted(self.name)} WHERE {self._matching(self.key_at[: len(key_start)]) or 1}"
         if not self.is_timings:
-            return [(row, 1) for row in database.execute(f"SELECT * FROM {quoted(self.name)}")]
+            return [(row, 1) for row in database.execute(f"SELECT * FROM {rows}", key_start)]
         keys = ", ".join(quoted(self.names[i]) for i in self.key_at)
-        query = f"SELECT *, count(*), min(p50) FROM {quoted(self.name)} GROUP BY {keys}"
-        return [(row[:-2], row[-2]) for row in database.execute(query)]
+        query = f"SELECT *, count(*), min(p50) FROM {rows} GROUP BY {keys}"
+        return [(row[:-2], row[-2]) for row in database.execute(query, key_start)]
 
     def rows(self, database: sqlite3.Connection, key: Row) -> list[Row]:
         order = ", ".join(quoted(column.name) for column in self.columns if column.primary)

@@ -6,7 +6,7 @@ import codecs
 import json
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest, fingerprint
@@ -25,6 +25,14 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"is not UTF-8 (line {line})") from None
+
+
+def save(path: str, text: str, original: bytes | None) -> bytes:
+    """Keeps the line ends that the file had. Returns what was written."""
+    newline = "\r\n" if original and b"\r\n" in original else "\n"
+    data = text.replace("\n", newline).encode("utf-8", "backslashreplace")
+    replace_file(path, data)
+    return data
 
 
 class RecordFormat(SharedFileFormat):
@@ -60,8 +68,14 @@ class RecordFormat(SharedFileFormat):
         """The reverse of `make_entry`."""
         return parse_json(files[_CONTENT].data)
 
-    def _load(self, path: str, text: str) -> dict[str, tuple[Entry, Files]]:
-        made = (self.make_entry(path, record) for record in self.parse(text))
+    def _load(
+        self, path: str, text: str, keys: Iterable[str] | None = None
+    ) -> dict[str, tuple[Entry, Files]]:
+        records = self.parse(text)
+        if keys is not None:
+            wanted = {key.partition("/")[2] for key in keys}
+            records = [record for record in records if as_text(self.key_of(record)) in wanted]
+        made = (self.make_entry(path, record) for record in records)
         return {entry.key: (entry, files) for entry, files in made}
 
     def recognises(self, path: str) -> bool:
@@ -80,7 +94,7 @@ class RecordFormat(SharedFileFormat):
         return [entry for entry, _ in self._load(path, decode(read_file(path))).values()]
 
     def read_from(self, path: str, keys: Sequence[str]) -> Iterator[tuple[Entry, Files]]:
-        found = self._load(path, decode(read_file(path)))
+        found = self._load(path, decode(read_file(path)), keys)
         return (found[key] for key in keys if key in found)
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
@@ -96,7 +110,7 @@ class RecordFormat(SharedFileFormat):
     def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
         original = read_file(path) if os.path.exists(path) else None
         text = "" if original is None else decode(original)
-        current = {} if original is None else self._load(path, text)
+        current = {} if original is None else self._load(path, text, (c.entry.key for c in changes))
         updates, results = {}, []
         for change in changes:
             there = current.get(change.entry.key)
@@ -109,8 +123,7 @@ class RecordFormat(SharedFileFormat):
             updates[self.key_of(record)] = record if change.new else None
             results.append(Result(change))
         if updates and (text := self.rewrite(text, updates)):
-            newline = "\r\n" if original and b"\r\n" in original else "\n"
-            replace_file(path, text.replace("\n", newline).encode("utf-8", "backslashreplace"))
+            save(path, text, original)
         elif updates:
             delete(path)
         return iter(results)

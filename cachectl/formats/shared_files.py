@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest
@@ -26,6 +27,8 @@ from cachectl.filesystem import (
 from cachectl.formats.base import CHANGED, Change, Format, Memo, Result, Scan, Workspace
 from cachectl.grouping import grouped
 from cachectl.locations import SHARED_DIR, Cache
+
+_QUICK_SCAN_BYTES = 500_000
 
 
 class Unreadable(Exception):
@@ -88,6 +91,14 @@ class SharedFileFormat(Format):
             except OSError as error:
                 scan.notes.append(f"cannot read {describe_error(error)}")
         return scan
+
+    def ids(self, cache: Cache) -> Iterator[str]:
+        for path in self.paths(cache, Scan()):
+            with suppress(Foreign):
+                yield from (entry.id for entry in self.list_file(path, Memo(), Scan()))
+
+    def is_quick_to_scan(self, cache: Cache) -> bool:
+        return sum(map(os.path.getsize, self.paths(cache, Scan()))) <= _QUICK_SCAN_BYTES
 
     def unreadable_entry(self, path: str, problem: str) -> Entry:
         name, kind = os.path.basename(path), self.file_kind

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -77,6 +77,13 @@ class Tilelang(DirectoryFormat):
                 scan.leftovers += [] if os.path.exists(path.removesuffix(".sha256")) else [path]
             elif name not in _HARMLESS:
                 scan.unknown.append(path)
+
+    def ids(self, cache: Cache, prefix: str = "") -> Iterator[str]:
+        for child in list_directory(os.path.join(cache.path, prefix)):
+            key = prefix + child.name
+            yield from (entry_id(kind, key) for kind in self.kinds_at(key))
+            if _CONTAINER.fullmatch(f"{key}/"):
+                yield from self.ids(cache, f"{key}/")
 
     def recognises(self, path: str) -> bool:
         for child in list_directory(path):
@@ -153,6 +160,10 @@ class Tilelang(DirectoryFormat):
             return header + re.sub(r"(?m)^\s*#line .*\n", "", files[source].data.decode(errors="replace"))
         # A device binary keeps no source, but its key is a hash of that source and the compiler's options.
         return f"{header}// key {entry.key.rpartition('/')[2]}\n"
+
+    def instructions(self, entry: Entry, files: Files) -> str | None:
+        # A device binary's key covers the release too, but its mark is a hash of its machine code alone.
+        return entry.mark if entry.kind == BINARY and entry.mark else super().instructions(entry, files)
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return [Candidate(entry.config, entry.latency_ms)] if entry.config else []  # losers are not kept

@@ -8,12 +8,12 @@ import math
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from cachectl.entry import Candidate, Entry, File, Files, fingerprint, measured
+from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint, measured
 from cachectl.filesystem import list_directory
 from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
 from cachectl.formats.directories import DirectoryFormat, Flaw, missing
@@ -27,7 +27,9 @@ _KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")  # base32
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
 _BASE32_DIGITS = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghijklmnopqrstuv")
 _VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
+_ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
 _GROUP = "__grp__"
+_FILE_STEM_LENGTH = 150
 _TUNING_SUFFIX = ".autotune.json"
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 _STAGE_SUFFIXES = (".source", ".ttir", ".ttgir", ".llir", ".ptx", ".amdgcn", ".json", *_BINARY_SUFFIXES)
@@ -46,6 +48,13 @@ class Triton(DirectoryFormat):
         others = self.scan_keys(cache, "", memo, scan)
         scan.unknown += [os.path.join(cache.path, name) for name in others if name != SHARED_DIR]
         return scan
+
+    def ids(self, cache: Cache) -> Iterator[str]:
+        for child in list_directory(cache.path):
+            if _KEY.fullmatch(child.name):
+                yield from (entry_id(kind, child.name) for kind in (KERNEL, TUNING))
+                modules = (file.name for file in list_directory(child.path) if file.name.endswith(".so"))
+                yield from (entry_id(MODULE, f"{child.name}/{name}") for name in modules)
 
     def recognises(self, path: str) -> bool:
         return any(
@@ -152,6 +161,10 @@ class Triton(DirectoryFormat):
         source = _ending(files, ".ttir") or _ending(files, ".source")
         return header + (_LOCATION.sub("", files[source].data.decode(errors="replace")) if source else "")
 
+    def instructions(self, entry: Entry, files: Files) -> str | None:
+        text = super().instructions(entry, files)
+        return text and _ASSEMBLER_VERSION.sub("", text)
+
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _ending(files, _TUNING_SUFFIX)
         return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
@@ -192,7 +205,10 @@ def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) 
 
 
 def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, Any]) -> None:
-    fields["name"] = as_text(metadata.get("name")) or fields["name"]
+    symbol = as_text(metadata.get("name")) or fields["name"]
+    if fields["name"] not in (symbol, symbol[:_FILE_STEM_LENGTH]):
+        fields["function"] = fields["name"]  # `jit(repr=...)` renames the symbol, but not the files
+    fields["name"] = symbol
     if version := as_text(metadata.get("triton_version")):
         fields["producer"] = sys.intern(f"triton {version}")
     arch = (metadata.get("target") or {}).get("arch")

@@ -34,7 +34,11 @@ class Request:
         if self.building:
             return None
         place, entry = shelf.inspect(self.work)
-        if self.work.damage or (loaded := tracking.load_or_bypass(self.work, load)) is None:
+        if (
+            self.work.damage
+            or self.work.outdated
+            or (loaded := tracking.load_or_bypass(self.work, load)) is None
+        ):
             raise Absent
         self.found = place, entry
         return loaded
@@ -77,8 +81,9 @@ def _look(request: Request, call: Callable[[], T]) -> list[T]:
 
 def _build(request: Request, call: Callable[[], T]) -> T:
     request.building = True
-    with compile_slot(), tracking.miss(request.work):
-        shelf.set_aside_damaged(request.work)
+    with compile_slot(), tracking.miss(request.work) as miss:
+        shelf.set_aside_unusable(request.work)
         result = call()
     tracking.made(request.work)
+    tracking.revise_reason(request.work, miss)
     return result

@@ -4,10 +4,15 @@ Messages go through the process group's key-value store rather than its collecti
 every backend, needs no GPU memory, and a wait that runs out is an exception, where NCCL would abort the job.
 
     root                                  every other rank
-    build, then post the offer    ---->   wait for the offer
+    build                         <----   post a random greeting
+    reply with the round's prefix ---->   confirm under that prefix
+    post the offer                ---->   wait for the offer
     wait for all answers          <----   answer whether it lacks the offered entries
     post the bundle, if any does  ---->   unpack it, if it asked
                                           build, which is now a cache hit
+
+torchrun keeps its store over a restart, and nothing that the ranks know counts restarts alike on all nodes.
+The greetings make sure that no rank takes a message of an earlier life for one of this.
 """
 
 from __future__ import annotations
@@ -17,20 +22,25 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from cachectl.filesystem import unique_name
 from cachectl.hooks import gpu
 from cachectl.hooks.session import session, summary
 
 TIMEOUT_VARIABLE = "CACHECTL_COMPILE_TIMEOUT"
 _CHUNK_BYTES = 4 * 2**20  # a TCPStore refuses values over 8 MiB
 _LONGEST_POLL_SECONDS = 0.05
-_in_round = threading.Lock()
+_SILENT_WAIT_SECONDS = 10
+_thread = threading.local()
+_rounds: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()  # by group
 
 Result = TypeVar("Result")
 Offer = dict[str, Any]
@@ -48,10 +58,19 @@ class Work(Protocol[Result]):
     def unpack(self, bundle: bytes) -> None: ...
 
 
+@contextmanager
+def part_of_a_round() -> Iterator[None]:
+    """What a build needs in its turn, such as a tuner's candidates, is no round of its own on this thread."""
+    before, _thread.in_round = getattr(_thread, "in_round", False), True
+    try:
+        yield
+    finally:
+        _thread.in_round = before
+
+
 def build_once(work: Work[Result], group: Any, root: int, timeout: float | None) -> Result:
     """Every rank of the group calls this, in the same order. `root` is a rank within the group."""
-    # What a build needs in its turn, such as a tuner's candidates on their threads, is no round of its own.
-    if _in_round.locked() or not (dist.is_available() and dist.is_initialized()):
+    if getattr(_thread, "in_round", False) or not (dist.is_available() and dist.is_initialized()):
         return work.build(None)
     group = dist.group.WORLD if group is None else group
     rank, size = dist.get_rank(group), dist.get_world_size(group)
@@ -62,7 +81,7 @@ def build_once(work: Work[Result], group: Any, root: int, timeout: float | None)
     if size == 1:
         return work.build(None)
     board = _Board(group, work.name, timeout)
-    with _in_round:
+    with part_of_a_round():
         return _lead(work, board) if rank == root else _follow(work, board, root)
 
 
@@ -72,6 +91,7 @@ def _lead(work: Work[Result], board: _Board) -> Result:
     except BaseException as error:
         failure = f"{type(error).__name__}: {error}"
         with suppress(RuntimeError):  # the root's own failure matters more than a lost rank
+            board.gather(patient=isinstance(error, Exception))
             board.post("offer", {"failure": failure})
             board.leave(linger=isinstance(error, Exception))
         if isinstance(error, Exception):
@@ -79,6 +99,7 @@ def _lead(work: Work[Result], board: _Board) -> Result:
         raise
 
     offer = _attempt(work, "describe", lambda: work.offer(result))
+    board.gather()
     board.post("offer", {"gpu": _gpu_model(), "offer": offer})
     answers = board.read({other: f"lacks/{other}" for other in board.others})
     if offer is not None and any(answers):
@@ -88,6 +109,7 @@ def _lead(work: Work[Result], board: _Board) -> Result:
 
 
 def _follow(work: Work[Result], board: _Board, root: int) -> Result:
+    board.join(root)
     (message,) = board.read({root: "offer"})
     if "failure" in message:
         with suppress(RuntimeError):
@@ -147,9 +169,34 @@ class _Board:
         self._store = dist.distributed_c10d._get_process_group_store(group)
         self._name = name
         self._timeout = _timeout_seconds(group, self._store, timeout)
-        # torchrun keeps its store over a restart, when the ranks' counts may differ.
-        prefix = f"cachectl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._prefix = f"{prefix}/{self._call('add', f'{prefix}/rounds/{self.rank}', 1)}"
+        self._lobby = self._prefix = f"cachectl/{next(_rounds.setdefault(group, count()))}"
+
+    def gather(self, patient: bool = True) -> None:
+        """The root gives the round a new prefix, and tells each rank. A greeting may be of an earlier life."""
+        self._prefix, answered = f"cachectl/{unique_name()}", set[str]()
+        greetings = [f"{self._lobby}/greeting/{rank}" for rank in self.others]
+
+        def answer() -> None:
+            for key in greetings:
+                if (
+                    self._call("check", [key])
+                    and (greeting := self._call("get", key).decode()) not in answered
+                ):
+                    self._call("set", f"{self._lobby}/reply/{greeting}", self._prefix)
+                    answered.add(greeting)
+
+        answer()
+        if patient:
+            self._wait({rank: f"joined/{rank}" for rank in self.others}, meanwhile=answer)
+            for key in (*greetings, *(f"{self._lobby}/reply/{greeting}" for greeting in answered)):
+                self._call("delete_key", key)
+
+    def join(self, root: int) -> None:
+        greeting = unique_name()
+        self._call("set", self._key(f"greeting/{self.rank}"), greeting)
+        self._wait({root: f"reply/{greeting}"})
+        self._prefix = self._call("get", self._key(f"reply/{greeting}")).decode()
+        self.post(f"joined/{self.rank}", True)
 
     def post(self, key: str, value: Any) -> None:
         self._call("set", self._key(key), json.dumps(value))
@@ -176,22 +223,33 @@ class _Board:
             self._wait({other: f"left/{other}" for other in self.others})
             sent = self._call("check", [self._key("chunks")])
             chunks = int(self._call("get", self._key("chunks"))) if sent else 0
-            keys = ["offer", "chunks", f"lacks/{self.rank}", *(f"chunk/{number}" for number in range(chunks))]
-            keys += [f"{message}/{other}" for other in self.others for message in ("lacks", "left")]
+            keys = ["offer", "chunks", *(f"chunk/{number}" for number in range(chunks))]
+            ranks = [self.rank, *self.others]
+            keys += [f"{message}/{rank}" for rank in ranks for message in ("joined", "lacks", "left")]
             for key in keys:
                 self._call("delete_key", self._key(key))
 
-    def _wait(self, key_by_rank: dict[int, str]) -> None:
+    def _wait(self, key_by_rank: dict[int, str], meanwhile: Callable[[], None] = lambda: None) -> None:
         # Polling leaves the store's connection free for other threads, and lets Ctrl-C through.
         keys = {rank: self._key(key) for rank, key in key_by_rank.items()}
-        deadline, pause = time.monotonic() + self._timeout, 0.001
+        started, pause = time.monotonic(), 0.001
+
+        def awaited() -> str:
+            silent = ", ".join(str(rank) for rank, key in keys.items() if not self._call("check", [key]))
+            return f"waiting for rank {silent} to handle {self._name}"
+
         while not self._call("check", list(keys.values())):
-            if time.monotonic() > deadline:
-                silent = ", ".join(str(rank) for rank, key in keys.items() if not self._call("check", [key]))
+            waited = time.monotonic() - started
+            if waited > self._timeout:
                 raise RuntimeError(
-                    f"compile_once: timed out after {self._timeout:g} s waiting for rank {silent} to handle "
-                    f"{self._name}; if it is alive and makes the same call, raise {TIMEOUT_VARIABLE}"
+                    f"compile_once: timed out after {self._timeout:g} s {awaited()}; "
+                    f"if it is alive and makes the same call, raise {TIMEOUT_VARIABLE}"
                 )
+            if _SILENT_WAIT_SECONDS < waited < _SILENT_WAIT_SECONDS + 1:
+                session.say_once(
+                    "compile_once", f"compile_once is {awaited()}; without it each rank builds its own"
+                )
+            meanwhile()
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
 

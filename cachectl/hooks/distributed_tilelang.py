@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.hooks.adapters.tilelang import places
-from cachectl.hooks.distributed_protocol import Offer, build_once
+from cachectl.hooks.distributed_protocol import Offer, build_once, part_of_a_round
 from cachectl.hooks.work import as_json
 from cachectl.locations import Locations
 from cachectl.store.bundle import Bundle
@@ -140,26 +141,28 @@ class _Compile(_Entries):
 class _Tuning(_Entries):
     def __init__(self, name: str, tuner: Any, run: Callable[[], Any]) -> None:
         self.name, self._tuner, self._run = name, tuner, run
-        self._key: str | None = None
 
     def build(self, offer: Offer | None) -> Any:
-        tuner, make_key = self._tuner, self._tuner.generate_cache_key
-
-        def generate_cache_key(*args: Any) -> Any:
-            self._key = make_key(*args)
-            return self._key
-
-        tuner.generate_cache_key = generate_cache_key
+        # The tuner calls these on threads of its own, and only where it really tunes.
+        tuner, profiling = self._tuner, self._tuner.profile_args
+        vars(tuner).update(_inside_the_round(tuner, "jit_compile", "jit_elaborate"))
+        callbacks = _inside_the_round(profiling, "ref_prog", "supply_prog", "manual_check_prog")
+        tuner.profile_args = dataclasses.replace(profiling, **callbacks)
         if offer and offer.get("winner"):
             tuner.configs = partial(_only, offer["winner"], tuner.configs)
         return self._run()
 
     def offer(self, result: Any) -> Offer:
-        entry = self._key and _find(places("autotuner", self._key)[0].key)
+        keys = (key for key, known in list(self._tuner._memory_cache.items()) if key and known is result)
+        entry = next((_find(places("autotuner", key)[0].key) for key in keys), None)
         if entry and entry.config == as_json(result.config):
             return {"key": entry.key, "config": entry.config}
         # tilelang stores no tuning that has a `ref_prog`, so the winner's kernel goes, and its config.
         return _kernel_offer(result.kernel) | {"winner": result.config and repr(result.config)}
+
+
+def _inside_the_round(owner: Any, *names: str) -> dict[str, Any]:
+    return {name: part_of_a_round()(getattr(owner, name)) for name in names if getattr(owner, name, None)}
 
 
 def _only(winner: str, configs: Any, /, *args: Any, **kwargs: Any) -> list[Any]:

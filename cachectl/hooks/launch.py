@@ -13,7 +13,8 @@ from cachectl.hooks.settings import Settings
 from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.store import runs
-from cachectl.store.run_ids import LOG_STORES, directory_of, new_run_id
+from cachectl.store.folding import fold
+from cachectl.store.run_ids import LOG_STORES, directory_of, group_of, new_run_id
 from cachectl.units import count
 
 NOT_HOOKED = "no process was hooked; cachectl must be installed for the Python that the command runs"
@@ -43,6 +44,7 @@ def run_hooked(
         earlier = set(_logs(stores, run))
         env = runs.child_environment(locations, mode, run, strict) | {LOG_STORES: "\n".join(stores)}
         code = run_to_the_end(command, env)
+        fold(locations, group_of(run))  # for processes that could not do it at their end
         logs = [path for path in _logs(stores, run) if path not in earlier]
         report = runs.summarise(run, runs.read_events(logs))
         kept = not _logs(stores[1:], run)
@@ -66,7 +68,7 @@ def _remove_if_empty(directory: str) -> None:
 def strict_failure(report: dict[str, Any]) -> str | None:
     """Why this run does not prove that nothing is compiled or tuned."""
     if misses := report["misses"]:
-        first = f"{misses[0]['name']} ({misses[0]['reason']})"
+        first = f"{runs.kernel_of(misses[0]).nested} ({misses[0]['reason']})"
         more = f" and {count(len(misses) - 1, 'other')}" if len(misses) > 1 else ""
         return f"{first}{more} missed the cache; warm up what the report lists"
     if report["unwatched"]:

@@ -2,61 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cachectl.entry import Entry
+from cachectl.hooks import shelf
 from cachectl.hooks.work import Cause, Work
+from cachectl.store.versions import last_seen
 
 FIRST_TIME = Cause("first time")
+NEW_SHAPE = Cause("new shape")
+SOURCE_CHANGED = "source changed"
+UNSTABLE_KEY = Cause("unstable key", "the same program is cached under another key")
+UNEXPLAINED = Cause(SOURCE_CHANGED, "an option, or code that it uses, differs")
+_NOT_SEARCHED = Cause("first time", "the cache is large, so entries made without hooks were not searched")
 _UNNAMED = "main"  # most tilelang kernels, so the name alone says nothing
-# The first that differs is the reason.
-_TRAITS = (
-    ("target", "other GPU", "it is cached for {old}"),
-    ("producer", "compiler changed", "it is cached for {old}"),
-    ("build", "compiler changed", "it is cached for another build of the same release"),
-    ("toolchain", "compiler changed", "it is cached for other compiler tools or settings"),
-    ("source", "source changed", None),
-    ("candidates", "source changed", "the list of configs differs"),
-    ("variant", "new shape", "an argument is aligned differently, or an option differs"),
-)
-_ELSEWHERE = Cause("source changed", "an option, or code that it uses, differs")
+_NAMES_SHOWN = 3
+
+Traits = Mapping[str, Any]
 
 
-def explain(work: Work, traits: dict[str, Any], known: Iterable[Entry]) -> Cause:
-    peers = [entry for entry in known if _is_peer(work, entry)]
-    same_call = [entry for entry in peers if _arguments(entry) == work.arguments]
+def explain(work: Work) -> Cause:
+    traits, others = work.traits(), shelf.scan_for_namesakes(work)
+    namesakes = [entry for entry in others or () if _may_be_the_kernel(work, entry)]
+    same_call = [*shelf.sharing(work, "call"), *(e for e in namesakes if _arguments(e) == work.arguments)]
     if same_call:
-        differences = min((_differences(traits, entry) for entry in same_call), key=len)
-        return differences[0] if differences else _ELSEWHERE
+        return _against_nearest(traits, same_call)
+    if any(shelf.sharing(work, "series")):
+        return NEW_SHAPE
     # Entries made without hooks have no arguments to compare, but do say what they were built by and for.
-    if peers and all(others := [_differences(traits, entry) for entry in peers]):
-        nearest = min(others, key=len)[0]
-        if nearest.reason in ("other GPU", "compiler changed") and not any(entry.function for entry in peers):
-            return nearest
-    return Cause("new shape") if peers else FIRST_TIME
+    if namesakes and all(entry.arguments is None and any(_compiler(traits, entry)) for entry in namesakes):
+        return _against_nearest(traits, namesakes)
+    return NEW_SHAPE if namesakes else _NOT_SEARCHED if others is None and work.function else FIRST_TIME
 
 
-def _is_peer(work: Work, entry: Entry) -> bool:
-    if entry.kind != work.kind or entry.id == work.id:
-        return False
+def changed_source(traits: Traits, entry: Entry) -> Cause:
+    """For an entry that the framework's key finds, though the source now gives another program."""
+    return next(_source(traits, entry), UNEXPLAINED)._replace(nearest=entry)
+
+
+def changed_constants(constants: Mapping[str, str], entry: Entry) -> Cause | None:
+    """A name that only one side has proves nothing: equal kernels of two modules share an entry."""
+    changes = _changed_values(entry.fact("constants"), constants, both=True)
+    return Cause(SOURCE_CHANGED, _listed(changes), entry) if changes else None
+
+
+def _may_be_the_kernel(work: Work, entry: Entry) -> bool:
     if entry.function or work.name == _UNNAMED:
-        return entry.function is not None and entry.function == work.function
+        return entry.function is not None and entry.kernel.may_be(work.kernel)
     return entry.name == work.name
 
 
 def _arguments(entry: Entry) -> str | None:
-    return entry.arguments if entry.function else entry.signature
+    return entry.signature if entry.arguments is None else entry.arguments
 
 
-def _differences(traits: dict[str, Any], entry: Entry) -> list[Cause]:
-    """What is unknown on either side is no difference."""
-    native = {"producer": entry.producer, "target": entry.arch and entry.arch.removesuffix("a")}
-    if entry.family == "flaggems":
-        native["target"] = entry.gpu
-    causes = []
-    for name, reason, detail in _TRAITS:
-        old, new = entry.fact(name) or native.get(name), traits.get(name)
-        if old and new and old != new:
-            causes.append(Cause(reason, detail and detail.format(old=old)))
-    return causes
+def _against_nearest(traits: Traits, entries: Sequence[Entry]) -> Cause:
+    compared = [(list(_differences(traits, entry)), entry) for entry in entries]
+    causes, entry = min(compared, key=lambda pair: (len(pair[0]), -last_seen(pair[1])))
+    is_same_program = traits.get("program") and traits["program"] == entry.fact("program")
+    cause = causes[0] if causes else UNSTABLE_KEY if is_same_program else UNEXPLAINED
+    return cause._replace(nearest=entry)
+
+
+def _differences(traits: Traits, entry: Entry) -> Iterator[Cause]:
+    """The weightiest first. What is unknown on either side is no difference."""
+    yield from _compiler(traits, entry)
+    yield from _source(traits, entry, f"; compare with {entry.id[:8]}")
+    if _differs(traits, entry, "variant"):
+        options = _changed_values(entry.fact("options"), traits.get("options"))
+        yield Cause(
+            "new shape", _listed(options) or "an argument is aligned differently, or an option differs"
+        )
+
+
+def _compiler(traits: Traits, entry: Entry) -> Iterator[Cause]:
+    in_files = entry.gpu if entry.family == "flaggems" else entry.arch and entry.arch.removesuffix("a")
+    target, producer = entry.fact("target") or in_files, entry.fact("producer") or entry.producer
+    if target and traits.get("target") not in (None, target):
+        yield Cause("other GPU", f"it is cached for {target}")
+    if producer and traits.get("producer") not in (None, producer):
+        yield Cause("compiler changed", f"it is cached for {producer}")
+    if _differs(traits, entry, "build"):
+        yield Cause("compiler changed", "it is cached for another build of the same release")
+    if variables := _changed_values(entry.fact("variables"), traits.get("variables")):
+        yield Cause("compiler changed", f"{_listed(variables)}; compare with {entry.id[:8]}")
+    elif _differs(traits, entry, "toolchain"):
+        yield Cause("compiler changed", "it is cached for other compiler tools or settings")
+
+
+def _source(traits: Traits, entry: Entry, advice: str = "") -> Iterator[Cause]:
+    is_same_program = traits.get("program") and traits["program"] == entry.fact("program")
+    is_tuning = "candidates" in traits  # its key holds the function's text, whatever that makes
+    changes = [] if is_same_program and not is_tuning else _changed_parts(traits, entry)
+    if "variant" not in traits:
+        changes += _changed_values(entry.fact("options"), traits.get("options"))
+    if changes:
+        yield Cause(SOURCE_CHANGED, _listed(changes) + advice)
+    elif _differs(traits, entry, "source") and not is_same_program:
+        yield Cause(SOURCE_CHANGED, _move(traits, entry))
+    elif _differs(traits, entry, "program"):
+        yield UNEXPLAINED
+    if _differs(traits, entry, "candidates"):
+        yield Cause(SOURCE_CHANGED, "the list of configs differs")
+
+
+def _changed_parts(traits: Traits, entry: Entry) -> list[str]:
+    """A name that only one side has follows from an edit to the function that uses it, which is named."""
+    old, new = _named(entry.fact("functions")), _named(traits.get("functions"))
+    edited = [f"{name} was edited" for name in new if old.get(name, new[name]) != new[name]]
+    replaced = [f"it now uses {name}" for name in new if name not in old] if old and not edited else []
+    return edited + replaced + _changed_values(entry.fact("constants"), traits.get("constants"), both=True)
+
+
+def _move(traits: Traits, entry: Entry) -> str | None:
+    if entry.fact("functions") and entry.fact("functions") == traits.get("functions"):
+        return "its text is the same, but Triton's key also holds the line numbers of it and its helpers"
+    return None
+
+
+def _changed_values(old: object, new: object, both: bool = False) -> list[str]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return []
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    return [
+        f"{name} was {old.get(name, 'unset')} and is {new.get(name, 'unset')}"
+        for name in names
+        if not both or (name in old and name in new)
+    ]
+
+
+def _differs(traits: Traits, entry: Entry, name: str) -> bool:
+    return bool(entry.fact(name) and traits.get(name) and entry.fact(name) != traits[name])
+
+
+def _named(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _listed(changes: Sequence[str]) -> str:
+    more = [f"{len(changes) - _NAMES_SHOWN} more"] if len(changes) > _NAMES_SHOWN else []
+    return ", ".join([*changes[:_NAMES_SHOWN], *more])

@@ -86,6 +86,12 @@ class Session:
             self.say(message)
             self.log("warning", message=message)
 
+    def say_once(self, topic: str, message: str) -> None:
+        """For what is no fault, and so is not in the run's report."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self.say(message)
+
     def say(self, message: str) -> None:
         with suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(f"cachectl: {''.join(c if c.isprintable() else ' ' for c in message)}\n")

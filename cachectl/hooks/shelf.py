@@ -3,57 +3,73 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from cachectl.entry import Entry, Files
+from cachectl.entry import TUNING_KINDS, Entry, Files
 from cachectl.errors import CachectlError, LockTimeout
 from cachectl.formats import FORMATS
-from cachectl.formats.base import Change, Workspace
+from cachectl.grouping import grouped
 from cachectl.hooks.session import session
 from cachectl.hooks.work import Place, Work
 from cachectl.locations import Cache, Locations
-from cachectl.store import facts, journal, locks
+from cachectl.store import facts, locks, upkeep
 from cachectl.store.live import Live
+from cachectl.store.run_ids import group_of
 from cachectl.store.state import InMemory
 
 if TYPE_CHECKING:
     from cachectl.store.history import Record
 
-SET_ASIDE = "set aside"
-_ANNOUNCE_SECONDS = 0.05
-_ROWS_BEFORE_LISTING = 10
+SET_ASIDE, REBUILD = "set aside", "rebuild"
+_LOGGED_WAIT_SECONDS = 0.05
+SILENT_WAIT_SECONDS = 5
 
-_row_lookups = itertools.count()
-_unsaved: dict[Cache, list[tuple[Entry, dict[str, Any]]]] = {}
-_known: dict[Cache, dict[tuple[str, str | None], list[Entry]]] = {}
+_noted: set[Cache] = set()
+_changed: set[tuple[Locations, str]] = set()  # with the group of operations
 
 
 @contextmanager
-def waiting_for(directory: str, name: str, label: str) -> Iterator[bool]:
-    """Hold a lock if it can be had in time, and yield whether it was. The work is done either way."""
+def waiting_for(
+    directory: str, name: str, label: str, on_long_wait: Callable[[str], None] | None = None
+) -> Iterator[bool]:
+    """Hold a lock if it can be had in time, and yield whether it was. The work is done either way.
+
+    `on_long_wait` is told who holds it.
+    """
+    timeout = session.settings.timeout
+
+    def holders() -> str:
+        return " and ".join(map(locks.describe_holder, locks.holders(directory, name))) or "another process"
+
+    def announce(_: str) -> None:
+        if on_long_wait:
+            on_long_wait(holders())
+        else:
+            limit = f"for at most {timeout:g} s (CACHECTL_LOCK_TIMEOUT)"
+            session.say_once(name, f"waiting {limit} for {holders()}, which is using {label}")
+
     with ExitStack() as stack:
         started, held = time.monotonic(), False
         try:
-            stack.enter_context(locks.hold(directory, name, timeout=session.settings.timeout))
+            stack.enter_context(
+                locks.hold(
+                    directory, name, timeout=timeout, on_wait=announce, silent_seconds=SILENT_WAIT_SECONDS
+                )
+            )
             held = True
         except LockTimeout:
-            holders = (
-                " and ".join(map(locks.describe_holder, locks.holders(directory, name))) or "another process"
-            )
             session.warn(
                 "timeout",
-                f"{holders} has kept {label} for over {session.settings.timeout:g} s "
-                "(CACHECTL_LOCK_TIMEOUT); going on without it",
+                f"{holders()} has kept {label} for over {timeout:g} s (CACHECTL_LOCK_TIMEOUT); going on without it",
             )
         except locks.LocksUnavailable as error:
             session.warn("write", f"{error}; the job goes on, but processes may repeat each other's work")
-        if (waited := time.monotonic() - started) > _ANNOUNCE_SECONDS:
+        if (waited := time.monotonic() - started) > _LOGGED_WAIT_SECONDS:
             session.log("waited", name=label, seconds=round(waited, 3))
         yield held
 
@@ -61,7 +77,17 @@ def waiting_for(directory: str, name: str, label: str) -> Iterator[bool]:
 def key_lock(work: Work) -> AbstractContextManager[object]:
     if not (work.id and session.settings.wait):
         return nullcontext()
-    return waiting_for(work.places[0].cache.shared(), f"{work.kind} {work.id[:16]}", work.label)
+    is_tuning = work.kind in TUNING_KINDS
+
+    def announce(holder: str) -> None:
+        # Any tuning may be the one that hangs. Compiles never need a second process, and there are many.
+        session.say_once(
+            work.label if is_tuning else "compile",
+            f"waiting for {holder}, which is {'tuning' if is_tuning else 'compiling'} {work.label}; "
+            "CACHECTL_WAIT=0 turns waiting off, as a tuning that needs several ranks requires",
+        )
+
+    return waiting_for(work.places[0].cache.shared(), f"{work.kind} {work.id[:16]}", work.label, announce)
 
 
 def _locations(cache: Cache) -> Locations:
@@ -69,40 +95,31 @@ def _locations(cache: Cache) -> Locations:
 
 
 @lru_cache(maxsize=32)
-def _as_first_seen(cache: Cache) -> Live:
-    """Reads the cache's facts once. Its entries are still found afresh."""
+def _live(cache: Cache) -> Live:
+    """Kept for its place in the journals. Entries and facts are still found afresh."""
     return Live(_locations(cache))
 
 
-def find(place: Place, fresh_facts: bool = False) -> Entry | None:
-    live = Live(_locations(place.cache)) if fresh_facts else _as_first_seen(place.cache)
-    return None if place.cache.unreachable else live.find(place.cache.family, place.key)
+def find(place: Place) -> Entry | None:
+    return None if place.cache.unreachable else _live(place.cache).find(place.cache.family, place.key)
 
 
-def glance(place: Place) -> Entry | None:
-    """Like `find`, for noting a use. Finding a row copies its database, so after a few all are listed once."""
-    if place.cache.family == "flaggems" and next(_row_lookups) >= _ROWS_BEFORE_LISTING:
-        return _rows(place.cache).get(place.key) or find(place)
-    return find(place)
-
-
-@lru_cache(maxsize=4)
-def _rows(cache: Cache) -> dict[str, Entry]:
-    return {entry.key: entry for entry in Live(_locations(cache)).scan(cache).entries}
+def with_facts(cache: Cache, entry: Entry) -> Entry:
+    return _live(cache).with_facts(cache, entry)
 
 
 def contents(place: Place) -> Files:
     entry = find(place)
-    for _, files in _as_first_seen(place.cache).read([entry] if entry else []):
+    for _, files in _live(place.cache).read([entry] if entry else []):
         return files
     raise LookupError(f"{place.key} is not in {place.cache.path}")
 
 
-def _checked(place: Place, fresh_facts: bool = False) -> Entry | None:
+def _checked(place: Place) -> Entry | None:
     """With its contents checked: a framework hands a cut binary to the loader, which can kill the process."""
-    entry = find(place, fresh_facts) if fresh_facts else glance(place)
+    entry = find(place)
     if entry and entry.files:
-        read = next(_as_first_seen(place.cache).read([entry]), None)
+        read = next(_live(place.cache).read([entry]), None)
         return read and entry._replace(state=read[0].state, problem=read[0].problem, digest=read[0].digest)
     if entry is None and place.cache.family == "tilelang":
         with suppress(OSError):  # tilelang publishes by rename, and from 0.1.16 an empty one fails for good
@@ -111,68 +128,67 @@ def _checked(place: Place, fresh_facts: bool = False) -> Entry | None:
 
 
 def inspect(work: Work) -> tuple[Place, Entry | None]:
-    """The entry that the framework would load. Sets `work.damage`."""
-    work.damage = None
+    """The entry that the framework would load. Sets `work.damage` and `work.outdated`."""
+    place, entry = work.places[0], None
     with session.bookkeeping():
-        for place in work.places:
-            if entry := _checked(place, fresh_facts="validate" in session.settings.modes):
-                work.damage = entry.problem
-                return place, entry
-    return work.places[0], None
+        found = ((each, checked) for each in work.places if (checked := _checked(each)))
+        place, entry = next(found, (place, None))
+    work.damage = entry.problem if entry else None
+    work.outdated = None if work.damage else work.find_outdated(entry)
+    return place, entry
 
 
 def note(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
-    if cache in _known and "producer" in seen:  # just made, so the next miss is compared with it too
-        rest = {
-            name: value for name, value in seen.items() if name not in entry._fields or name == "producer"
-        }
-        _remember(
-            cache, entry._replace(function=seen.get("function"), arguments=seen.get("arguments"), facts=rest)
-        )
     if cache.writable:
         facts.record(cache, [(entry, seen)])
-
-
-def note_use(cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
-    """Ranks that start together must not queue for this: if the file is busy, it goes in with the next."""
-    if cache.writable:
-        _unsaved.setdefault(cache, []).append((entry, seen))
-        with ExitStack() as stack, suppress(LockTimeout):
-            with suppress(locks.LocksUnavailable):
-                stack.enter_context(locks.hold(cache.shared(), journal.LOCK, timeout=0))
-            facts.record(cache, _unsaved.pop(cache, []))
+        _noted.add(cache)
 
 
 @atexit.register
-def _save_uses() -> None:
-    for cache in list(_unsaved):
-        with session.bookkeeping():
-            facts.record(cache, _unsaved.pop(cache, []))
+def _tidy_up() -> None:
+    """What takes longer in a larger cache waits until the program has done its work."""
+    with session.bookkeeping():
+        while _changed:
+            from cachectl.store.folding import fold
+
+            fold(*_changed.pop())
+        while _noted:
+            upkeep.tidy(_noted.pop())
 
 
 def note_checksums(place: Place, entry: Entry) -> None:
     """Triton keeps none, nor does tilelang for a tuning. With them, a swapped file shows as damage."""
-    for read, files in _as_first_seen(place.cache).read([entry] if entry.files else []):
+    for read, files in _live(place.cache).read([entry] if entry.files else []):
         if read.state == "ok" and (checksums := facts.checksums_of(read, files, read.path)):
             facts.record_checksums(place.cache, [checksums])
 
 
-def known(work: Work) -> list[Entry]:
-    """Entries of the same kind and name. A cache is listed at its first miss, and never in a warm process."""
-    found: list[Entry] = []
-    for cache, _ in work.places:
-        if cache not in _known:
-            entries = Live(_locations(cache)).scan(cache).entries
-            _known[cache] = {}
-            for entry in entries:
-                _remember(cache, entry)
-        for name in {work.function, work.name}:
-            found += _known[cache].get((work.kind, name), [])
-    return found
+def sharing(work: Work, fact: str) -> Iterator[Entry]:
+    """Other entries with this work's `call` or `series`."""
+    if value := work.name_facts(work.kind).get(fact):
+        for cache, _ in work.places:
+            found = () if cache.unreachable else _live(cache).find_by_fact(cache, fact, value)
+            yield from (entry for entry in found if entry.id != work.id)
 
 
-def _remember(cache: Cache, entry: Entry) -> None:
-    _known[cache].setdefault((entry.kind, entry.function or entry.name), []).append(entry)
+def scan_for_namesakes(work: Work) -> list[Entry] | None:
+    """Other entries of this kind and name that `sharing` cannot find. None if the cache is too large to scan."""
+    scans = [_unindexed(cache) for cache, _ in work.places]
+    if None in scans:
+        return None
+    names = {work.function, work.name}
+    found = (
+        entry for scan in filter(None, scans) for name in names for entry in scan.get((work.kind, name), ())
+    )
+    return [entry for entry in found if entry.id != work.id]
+
+
+@lru_cache(maxsize=32)
+def _unindexed(cache: Cache) -> dict[tuple[str, str | None], list[Entry]] | None:
+    if not FORMATS[cache.family].is_quick_to_scan(cache):
+        return None
+    entries = (entry for entry in Live(_locations(cache)).scan(cache).entries if not entry.fact("series"))
+    return grouped(entries, lambda entry: (entry.kind, entry.function or entry.name))
 
 
 def removed_by(place: Place, entry_id: str) -> Record | None:
@@ -200,9 +216,9 @@ def _removals(locations: Locations, changed: int) -> dict[str, Record | None]:
     }
 
 
-def set_aside_damaged(work: Work) -> None:
-    """Under the key's lock. tilelang never overwrites an entry, so a damaged one has to go first."""
-    if not work.damage:
+def set_aside_unusable(work: Work) -> None:
+    """Under the key's lock. tilelang never overwrites an entry, so one that is of no use has to go first."""
+    if not (work.damage or work.outdated):
         return
     with session.bookkeeping():
         place = work.places[0]
@@ -210,6 +226,8 @@ def set_aside_damaged(work: Work) -> None:
         if entry and entry.state != "ok":
             _apply(place.cache, SET_ASIDE, work, remove=[entry])
             session.say(f"set the damaged {work.label} aside ({entry.problem}), and will build it again")
+        elif entry and work.outdated:
+            _apply(place.cache, REBUILD, work, remove=[entry])
 
 
 def _unreadable_file(place: Place) -> Entry | None:
@@ -223,7 +241,7 @@ def replace(operation: str, work: Work, contents: Sequence[tuple[Place, Files]])
     """Give entries of one cache new contents, so that one `undo` takes back all that this run changed."""
     pairs, new_contents = [], []
     for place, files in contents:
-        old = find(place, fresh_facts=True)
+        old = find(place)
         if old is None:
             raise CachectlError(f"the stored {work.label} is out of reach, so it stays as it is")
         new_contents.append((Entry(old.id, old.kind, old.key, old.path, old.name, links=old.links), files))
@@ -243,20 +261,11 @@ def _apply(cache: Cache, operation: str, work: Work, **changes: Any) -> None:
     from cachectl.store.plan import Plan
 
     executor = Executor(_locations(cache), timeout=session.settings.timeout, wait_for_user=False)
-    done = executor.apply(Plan(operation, work.label, group=f"run {session.run}", **changes))
+    group = group_of(session.run)
+    _changed.add((_locations(cache), group))
+    done = executor.apply(Plan(operation, work.label, group=group, **changes))
     if causes := [cause for _, cause in (*done.failed, *done.skipped)]:
         raise CachectlError(f"could not change the stored {work.label}: {causes[0]}")
-
-
-def add(cache: Cache, entry: Entry, files: Files) -> None:
-    """A new record destroys nothing, so like a framework's own writes it stays out of the history."""
-    workspace = Workspace(None, 0, session.settings.timeout)
-    changes, adapter = [Change(None, entry, files)], FORMATS[cache.family]
-    with waiting_for(cache.shared(), "write", entry.path):
-        adapter.prepare(cache, changes, workspace)
-        for result in adapter.commit(cache, changes, workspace):
-            if result.error:
-                raise result.error
 
 
 def entries_in(state: str) -> list[Entry]:

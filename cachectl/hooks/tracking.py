@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachectl.builds import installed_build
 from cachectl.entry import TUNING_KINDS, Entry, iso_time
@@ -23,6 +23,11 @@ _SHARED_WITH_CANDIDATES = ("first time", "new shape", "source changed", "compile
 _numbers = itertools.count()
 
 
+class Miss(NamedTuple):
+    number: int  # within this process
+    cause: Cause
+
+
 def hit(work: Work, place: Place, entry: Entry | None, **facts: Any) -> None:
     if not _is_news(work):  # Triton looks a launcher up again for every kernel that shares it
         return
@@ -30,26 +35,42 @@ def hit(work: Work, place: Place, entry: Entry | None, **facts: Any) -> None:
     if entry:
         with session.bookkeeping():
             _warn_if_foreign(work, entry)
-            shelf.note_use(place.cache, entry, _use(work) | facts)
+            _note_use(work, place, entry, facts)
 
 
 @contextmanager
-def miss(work: Work) -> Iterator[Cause]:
+def miss(work: Work) -> Iterator[Miss]:
     """Around the compile or tuning. In strict mode it raises instead."""
     cause, strict = _cause(work), session.settings.strict
     fields = work.fields() | {"miss": next(_numbers), "candidate": _is_candidate(work)}
-    session.log("miss", **fields, **cause._asdict(), refused=strict)
+    session.log("miss", **fields, **cause.fields(), refused=strict)
     tuning = work.kind in TUNING_KINDS
     if strict:
         raise refusal(work, "tuned" if tuning else "compiled", cause)
     started = time.monotonic()
     try:
-        yield cause
+        yield Miss(fields["miss"], cause)
     except Exception as error:
         fields |= {"failed": summary(error), "id": None}
         raise
     finally:
         session.log("tuned" if tuning else "compiled", **fields, seconds=round(time.monotonic() - started, 3))
+
+
+def revise_reason(work: Work, miss: Miss) -> None:
+    """Where no named part differed, the compile shows whether anything did: tilelang's mark is its code's hash."""
+    nearest = miss.cause.nearest
+    if (
+        work.id
+        and nearest
+        and nearest.family == "tilelang"
+        and miss.cause.detail == reasons.UNEXPLAINED.detail
+    ):
+        with session.bookkeeping():
+            if (entry := shelf.find(work.places[0])) and entry.mark == nearest.mark:
+                session.log(
+                    "explained", miss=miss.number, **reasons.UNSTABLE_KEY._replace(nearest=nearest).fields()
+                )
 
 
 def refusal(work: Work, action: str, cause: Cause) -> StrictMiss:
@@ -91,13 +112,13 @@ def accompany(work: Work, place: Place, facts: dict[str, Any] | None) -> None:
     Only the maker knows the origin. A hit on an entry of unknown origin leaves it unknown.
     """
     with session.bookkeeping():
-        if facts is None:
-            if entry := shelf.glance(place):
-                shelf.note_use(place.cache, entry, _use(work))
-        elif entry := shelf.find(place):
+        entry = shelf.find(place)
+        if entry and facts is None:
+            _note_use(work, place, entry, {})
+        elif entry and facts is not None:
             gpu = work.gpu()
             origin = work.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
-            shelf.note(place.cache, entry, origin | facts | _use(work))
+            shelf.note(place.cache, entry, _news(entry, origin | facts | work.name_facts(entry.kind)))
             shelf.note_checksums(place, entry)
 
 
@@ -109,13 +130,23 @@ def label_kernel(kernel: object, work: Work) -> None:
 
 
 def needed(kernel: object) -> None:
-    if entry := getattr(kernel, _ENTRY, None):
+    if session.settings.modes and (entry := getattr(kernel, _ENTRY, None)):
         session.log("needed", id=entry)
 
 
-def _use(work: Work) -> dict[str, Any]:
-    named = {"function": work.function, "arguments": work.arguments} if work.function else {}
-    return {**named, "last_used": time.time()}
+def _note_use(work: Work, place: Place, entry: Entry, facts: dict[str, Any]) -> None:
+    seen = facts | work.name_facts(entry.kind)
+    if work.function and not entry.fact("functions"):
+        # The hit vouches for what the framework's key covers, which constants may escape.
+        seen |= {name: value for name, value in work.source_traits().items() if name != "constants"}
+    shelf.note(place.cache, entry, _news(entry, seen))
+
+
+def _news(entry: Entry, seen: dict[str, Any]) -> dict[str, Any]:
+    """This use, and those facts that are not known yet."""
+    known = (entry.facts or {}) | {"function": entry.function, "arguments": entry.arguments}
+    news = {name: value for name, value in seen.items() if known.get(name) != value}
+    return news | {"last_used": time.time(), "used_in": session.run}
 
 
 def _is_news(work: Work) -> bool:
@@ -135,19 +166,24 @@ def _cause(work: Work) -> Cause:
         return Cause("not cacheable", work.not_cacheable)
     if work.damage:
         return Cause("damaged", work.damage)
+    if work.outdated:
+        return work.outdated
     with session.bookkeeping():
         if work.id and (removal := shelf.removed_by(work.places[0], work.id)):
+            if removal.operation == shelf.REBUILD:
+                return reasons.UNEXPLAINED
             if removal.operation in (shelf.SET_ASIDE, "repair"):
                 return Cause("damaged", "it was set aside")
             return Cause(
                 "invalidated", f"{removal.user} ran {removal.operation} at {iso_time(removal.time_ns / 1e9)}"
             )
-        sweep = work.sweep
-        if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
+        sweep, cause = work.sweep, reasons.explain(work)
+        if not sweep or (cause.nearest and cause.reason != "new shape"):
+            return cause
+        if sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
             return sweep.cause
-        cause = reasons.explain(work, work.traits(), shelf.known(work))
         # Candidates differ from each other in their arguments, which is no new shape.
-        return reasons.FIRST_TIME if sweep and cause.reason == "new shape" else cause
+        return reasons.FIRST_TIME if cause.reason == "new shape" else cause
     return reasons.FIRST_TIME
 
 

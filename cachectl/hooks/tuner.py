@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cachectl.entry import Files
+from cachectl.entry import Entry, Files
 from cachectl.formats.base import flat_config
 from cachectl.hooks.work import Place, Work
+from cachectl.names import KernelName
+
+# In a record: which of several candidates that read alike it is, from 2 on.
+OCCURRENCE = "nth_alike"
 
 
 class Winner(NamedTuple):
-    record: dict[str, Any]  # as a file of recorded configs holds it
+    record: dict[str, Any]  # its config, as a file of recorded configs holds it
     latency_ms: float | None
     native: Any
+    reference_ms: float | None = None  # the time of the tuner's reference program
 
     @property
     def config(self) -> dict[str, Any]:
@@ -25,14 +30,33 @@ class Winner(NamedTuple):
         return {"config": self.config, "latency_ms": self.latency_ms}
 
 
+class RecordName(NamedTuple):
+    """What a tuning is called in a file of recorded configs."""
+
+    kernel: str
+    short: str  # as older files have it, which several kernels may share
+    key: str
+    candidates: str  # a hash of the list of configs
+
+    @property
+    def with_candidates(self) -> str:
+        """For a program that tunes one call over several lists of configs."""
+        return f"{self.kernel}@{self.candidates[:8]}"
+
+    @classmethod
+    def of(cls, kernel: KernelName, short: str, key: str, candidates: str, closure: str = "") -> RecordName:
+        suffix = (f"#{kernel.twin + 1}" if kernel.twin else "") + (f"({closure})" if closure else "")
+        return cls(f"{kernel.module}::{kernel.qualname}{suffix}", short, key, candidates)
+
+
 class Tuning(ABC):
     """One kernel and key. Errors of the framework's own work must come out marked by `patching.theirs`."""
 
     work: Work
-    kernel_id: str  # these two name it in a file of recorded configs
-    record_key: str
+    name: RecordName
     signature: str | None = None  # as `Entry.signature`, where that is enough to know the tuning again
     checked = True  # False if the program turned the tuner's correctness check off
+    stored_entry: Entry | None = None  # set by the latest lookup
 
     @abstractmethod
     def load(self) -> Winner | None:
@@ -58,6 +82,14 @@ class Tuning(ABC):
     def prepare(self, winner: Winner) -> Winner:
         """Compile or load its kernel, without launching it."""
 
+    def record_of(self, winner: Winner) -> dict[str, Any]:
+        """All that a file of recorded configs holds of it."""
+        return winner.record
+
+    def facts_of(self, winner: Winner) -> dict[str, Any]:
+        """What the stored entry's files do not say of it, or not to a listing."""
+        return {}
+
     def evidence(self) -> list[tuple[str, Place]]:
         """Kinds and places of further entries that belong to the winner."""
         return []
@@ -65,3 +97,20 @@ class Tuning(ABC):
 
 def record_key(elements: Iterable[object]) -> str:
     return json.dumps([repr(element) for element in elements])
+
+
+def with_occurrence(
+    candidates: Iterable[Winner], winner: Winner, is_winner: Callable[[Any], bool]
+) -> dict[str, Any]:
+    """The winner's record. Candidates can differ in what JSON cannot show, such as a function."""
+    alike = [candidate.native for candidate in candidates if candidate.config == winner.config]
+    earlier = next((at for at, native in enumerate(alike) if is_winner(native)), 0)
+    return winner.record | ({OCCURRENCE: earlier + 1} if earlier else {})
+
+
+def find_candidate(candidates: Iterable[Winner], config: dict[str, Any]) -> Winner | None:
+    """The reverse of `with_occurrence`, for a flat config."""
+    wanted = dict(config)
+    earlier = wanted.pop(OCCURRENCE, 1) - 1
+    alike = [candidate for candidate in candidates if candidate.config == wanted]
+    return alike[earlier] if 0 <= earlier < len(alike) else None

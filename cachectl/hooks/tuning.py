@@ -32,7 +32,7 @@ def settle(tuning: Tuning) -> Winner:
             stored = _load(tuning)
             winner = _use(tuning, stored) or _measure(tuning, stored, quiet)
     if "record" in modes:
-        recording.record(tuning.work, tuning.kernel_id, tuning.record_key, winner)
+        recording.record(tuning.work, tuning.name, winner, tuning.record_of(winner))
     return winner
 
 
@@ -40,19 +40,20 @@ def _load(tuning: Tuning) -> Stored | None:
     if tuning.work.not_cacheable:
         return None
     place, entry = shelf.inspect(tuning.work)
-    if entry and entry.config and not tuning.work.damage and _is_due(tuning, entry):
-        # Not loaded: the process would go on to get this library for that path, whatever replaced it.
-        return Stored(Winner({"kwargs": entry.config}, entry.latency_ms, None), place, entry)
+    tuning.stored_entry = entry
+    config, latency = (entry.config, entry.latency_ms) if entry else (None, None)
+    if tuning.work.outdated or (config and not tuning.work.damage and _is_due(tuning, entry)):
+        # Do not load the library. The loader caches by path, so this process would keep the old code.
+        return Stored(Winner({"kwargs": config or {}}, latency, None), place, entry)
     winner = None if tuning.work.damage else tracking.load_or_bypass(tuning.work, tuning.load)
     if winner is None:
         return None
-    latency = entry.latency_ms if entry and winner.latency_ms is None else winner.latency_ms
-    return Stored(winner._replace(latency_ms=latency), place, entry)
+    return Stored(winner._replace(latency_ms=winner.latency_ms or latency), place, entry)
 
 
 def _use(tuning: Tuning, stored: Stored | None) -> Winner | None:
     """The stored winner, unless there is a reason to measure."""
-    if stored is None or _is_due(tuning, stored.entry):
+    if stored is None or tuning.work.outdated or _is_due(tuning, stored.entry):
         return None
     try:
         winner = tuning.prepare(stored.winner)
@@ -61,8 +62,8 @@ def _use(tuning: Tuning, stored: Stored | None) -> Winner | None:
             raise
         tuning.work.damage = f"its winner no longer compiles ({summary(error)})"
         return None
-    tracking.hit(tuning.work, stored.place, stored.entry, **_identity(tuning))
-    _note_evidence(tuning)
+    tracking.hit(tuning.work, stored.place, stored.entry, **_replay_facts(tuning, winner))
+    note_evidence(tuning)
     return winner
 
 
@@ -80,28 +81,29 @@ def _is_due(tuning: Tuning, entry: Entry | None) -> bool:
 
 def _measure(tuning: Tuning, stored: Stored | None, quiet: bool | None) -> Winner:
     work = tuning.work
-    if stored and not work.damage:
+    if stored and not (work.damage or work.outdated):
         winner, saved = _validate(tuning, stored)
     else:
+        is_occupied = stored and stored.place == work.places[0]  # else it lies in a later, read-only root
         with (
-            tracking.miss(work) as cause,
-            within(sweep=Sweep(work.function, cause, stored=not work.not_cacheable)),
+            tracking.miss(work) as miss,
+            within(sweep=Sweep(work.kernel, miss.cause, stored=not work.not_cacheable)),
         ):
             if not stored:
-                shelf.set_aside_damaged(work)
-            winner = tuning.sweep(store=not stored)
-        # A winner that fails goes only now that another works: the fault could have been in the call.
-        saved = not stored or (winner.latency_ms is not None and _replace("retune", tuning, winner))
+                shelf.set_aside_unusable(work)
+            winner = tuning.sweep(store=not is_occupied)
+        # The old winner goes only now that another works: the fault could have been in the call.
+        saved = not is_occupied or (winner.latency_ms is not None and _replace("retune", tuning, winner))
     if saved:
-        facts = _identity(tuning) | _conditions(tuning, quiet)
-        tracking.made(work, **facts)
-        _note_evidence(tuning, facts)
+        conditions = _conditions(tuning, quiet)
+        tracking.made(work, **_replay_facts(tuning, winner) | conditions)
+        note_evidence(tuning, conditions)
     return tuning.prepare(winner)
 
 
 def _validate(tuning: Tuning, stored: Stored) -> tuple[Winner, bool]:
     started = time.monotonic()
-    with within(sweep=Sweep(tuning.work.function, None, stored=True)):
+    with within(sweep=Sweep(tuning.work.kernel, None, stored=True)):
         best = tuning.sweep(store=False)
         incumbent = best if best.config == stored.winner.config else tuning.time_again(stored.winner)
     if best.latency_ms is None:
@@ -133,9 +135,9 @@ def _replace(operation: str, tuning: Tuning, winner: Winner) -> bool:
     return False
 
 
-def _identity(tuning: Tuning) -> dict[str, Any]:
+def _replay_facts(tuning: Tuning, winner: Winner) -> dict[str, Any]:
     """Lets any state that holds the entry be replayed."""
-    return {"replay": [tuning.kernel_id, tuning.record_key]}
+    return {"replay": [tuning.name.kernel, tuning.name.key]} | tuning.facts_of(winner)
 
 
 def _conditions(tuning: Tuning, quiet: bool | None) -> dict[str, Any]:
@@ -147,7 +149,7 @@ def _conditions(tuning: Tuning, quiet: bool | None) -> dict[str, Any]:
     return facts if tuning.checked else facts | {"checked": False, "validated": False}
 
 
-def _note_evidence(tuning: Tuning, facts: dict[str, Any] | None = None) -> None:
+def note_evidence(tuning: Tuning, facts: dict[str, Any] | None = None) -> None:
     with session.bookkeeping():
         for kind, place in tuning.evidence():
             session.log("needed", id=entry_id(kind, place.key))

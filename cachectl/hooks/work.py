@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cachectl.entry import entry_id, fingerprint
+from cachectl.entry import Entry, entry_id, fingerprint
 from cachectl.locations import Cache
+from cachectl.names import KernelName
 
 _SHOWN_CHARACTERS = 300
+_UNKNOWN = KernelName(None)
 
 
 class Place(NamedTuple):
@@ -32,18 +34,39 @@ class Gpu(NamedTuple):
         return name is not None and name.replace("_", " ") == self.name.replace("_", " ")
 
 
+class Cause(NamedTuple):
+    reason: str
+    detail: str | None = None
+    nearest: Entry | None = None  # the entry that it was compared with
+
+    def fields(self) -> dict[str, Any]:
+        return {"reason": self.reason, "detail": self.detail, "nearest": self.nearest and self.nearest.id}
+
+
+Traits = Callable[[], dict[str, Any]]
+
+
 @dataclass
 class Work:
     kind: str
     name: str | None  # as on disk
-    function: str | None = None
+    kernel: KernelName = _UNKNOWN
     arguments: str | None = None
+    call: str | None = None  # the arguments however they were spelt, and the closure
     places: list[Place] = field(default_factory=list)  # in the order they are read; the first is written
     not_cacheable: str | None = None  # why the framework stores nothing
     gpu: Callable[[], Gpu | None] = lambda: None
-    # What its key is made of, kept as facts so that `reasons` can explain later misses.
-    traits: Callable[[], dict[str, Any]] = dict
+    # What it is built from and by, kept as facts so that `reasons` can explain later misses.
+    source_traits: Traits = dict
+    compiler_traits: Traits = dict
+    # Why the stored entry is not what the source gives now, though the framework's key finds it.
+    find_outdated: Callable[[Entry | None], Cause | None] = lambda entry: None
+    outdated: Cause | None = None
     damage: str | None = None  # what was wrong with the stored entry
+
+    @property
+    def function(self) -> str | None:
+        return self.kernel.function
 
     @property
     def id(self) -> str | None:
@@ -51,34 +74,41 @@ class Work:
 
     @property
     def label(self) -> str:
-        name = self.function or self.name or "?"
+        name = self.kernel.nested if self.function else self.name or "?"
         return name if self.arguments is None else f"{name}({self.arguments})"
 
     @property
     def sweep(self) -> Sweep | None:
         """The tuning that this is a candidate of. Other kernels may run during one, to prepare its inputs."""
         sweep = context.sweep
-        return sweep if sweep and sweep.function == self.function and self.kind.endswith("-kernel") else None
+        return sweep if sweep and sweep.kernel == self.kernel and self.kind.endswith("-kernel") else None
+
+    def traits(self) -> dict[str, Any]:
+        return self.compiler_traits() | self.source_traits()
+
+    def place_facts(self) -> dict[str, Any]:
+        _, module, qualname, source, twin = self.kernel
+        return {"module": module, "qualname": qualname, "location": source, "twin": twin or None}
+
+    def name_facts(self, kind: str) -> dict[str, Any]:
+        """`series` is the same for a kernel's entries of one kind, and `call` for the versions of one of them."""
+        if not self.function:
+            return {}
+        series = short_hash(kind, self.kernel.identity)
+        named = {"function": self.function, "arguments": self.arguments, **self.place_facts()}
+        return named | {"series": series, "call": short_hash(series, self.call or self.arguments)}
 
     def fields(self) -> dict[str, Any]:
         """How an event names it."""
-        return {
-            "kind": self.kind,
-            "name": self.function or self.name,
-            "arguments": self.arguments,
-            "id": self.id,
-        }
-
-
-class Cause(NamedTuple):
-    reason: str
-    detail: str | None = None
+        _, module, qualname, source, twin = self.kernel
+        named = {"name": self.function or self.name, "module": module, "qualname": qualname, "source": source}
+        return {"kind": self.kind, **named, "twin": twin, "arguments": self.arguments, "id": self.id}
 
 
 class Sweep(NamedTuple):
     """A tuning that is under way."""
 
-    function: str | None
+    kernel: KernelName
     cause: Cause | None  # None: the tuning was stored, so each missing candidate has its own
     stored: bool  # if not, every process needs the losers too
 
@@ -87,6 +117,7 @@ class _Context(threading.local):
     request: Any = None
     call: Any = None  # what an adapter is in the middle of
     sweep: Sweep | None = None
+    traced: Any = None  # the function whose compile is asked for only to see its program
 
 
 context = _Context()

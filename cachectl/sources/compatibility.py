@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from cachectl.builds import installed_build
-from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry
 from cachectl.errors import UsageError
 from cachectl.filesystem import mount_of
 from cachectl.installed import installed_versions, is_other_version
@@ -78,6 +78,11 @@ class Judge:
     def objections(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
         """The entries that do not fit, each with the reason."""
         reasons = [(entry, self._by_description(entry)) for entry in entries if entry.state == "ok"]
+        # From timings alone FlagGems picks a winner without measuring, so they share their winner's fate.
+        refused = {link: reason for entry, reason in reasons if reason and entry.gpu for link in entry.links}
+        for at, (entry, reason) in enumerate(reasons):
+            if entry.kind in EVIDENCE_KINDS and not (reason or entry.gpu):
+                reasons[at] = entry, next(filter(None, map(refused.get, entry.links)), None)
         objections = [(entry, reason) for entry, reason in reasons if reason]
         return objections + self.unloadable(state, [entry for entry, reason in reasons if not reason])
 

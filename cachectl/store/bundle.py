@@ -98,7 +98,7 @@ class Bundle(State):
             entries: list[Entry] = []
             with self._open() as file:
                 local = self._local and CONTENTS not in file.schema_arrow.names
-                columns = bundle_schema.schema(False, local).names
+                columns = [field.name for field in bundle_schema.fields_to_read(local)]
                 for group in range(file.num_row_groups):
                     table = file.read_row_group(group, columns, use_threads=False)
                     entries += bundle_schema.to_entries(table, self.path, local)

@@ -22,6 +22,7 @@ _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
+_ORIGIN = ("module", "qualname", "source")  # likewise, and older bundles lack them
 
 
 @cache
@@ -41,6 +42,7 @@ def schema(contents: bool, local: bool) -> Any:
         ("facts", text),
         ("links", pa.list_(text)),
         *((name, text) for name in ("mark", "digest", "code", *(LOCAL_COLUMNS if local else ()))),
+        *((name, text) for name in _ORIGIN),
     ]
     if contents:
         file = pa.struct([("name", text), ("mode", pa.int32()), ("sha256", text), ("data", pa.binary())])
@@ -56,14 +58,20 @@ def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
         values[name] = [None if item is None else json.dumps(item) for item in values.get(name, ())]
     for name in _FLAGS:
         values[name] = [entry.flag(name) for entry in entries]
+    for name in _ORIGIN:
+        values[name] = [getattr(entry, name) if entry.facts else None for entry in entries]
     pa = arrow.load()
     return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
+
+
+def fields_to_read(local: bool) -> list[Any]:
+    return [field for field in schema(False, local) if field.name not in _ORIGIN]
 
 
 def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
     """Raises ValueError, or an Arrow error, where a value has the wrong type."""
     pa, values = arrow.load(), {}
-    for field in schema(False, local):
+    for field in fields_to_read(local):
         column = table[field.name]
         column = column if column.type == field.type else column.cast(field.type)
         if field.name in _TIMES:
@@ -84,6 +92,7 @@ def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
     values["latency_ms"] = [n and measured(n) for n in values["latency_ms"]]
     values["links"] = [tuple(filter(None, links or ())) for links in values["links"]]
     values["path"], nothing = [path] * table.num_rows, [None] * table.num_rows
+    values["superseded"] = [False] * table.num_rows
     return list(map(Entry._make, zip(*(values.get(name, nothing) for name in Entry._fields), strict=True)))
 
 

@@ -10,6 +10,7 @@ from cachectl.formats import FORMATS
 from cachectl.select import Selector, no_match
 from cachectl.store.invalidate import related
 from cachectl.store.state import State
+from cachectl.store.versions import mark_superseded
 
 
 class Details(NamedTuple):
@@ -35,7 +36,7 @@ class Details(NamedTuple):
 
 
 def details(state: State, wanted: str) -> Details:
-    entries, selector = state.entries(), Selector([wanted])
+    entries, selector = mark_superseded(state.entries()), Selector([wanted])
     found = selector.apply(entries)
     if not found:
         raise no_match(selector, entries)
@@ -43,9 +44,8 @@ def details(state: State, wanted: str) -> Details:
         raise NoMatch(f"{wanted} matches {len(found)} entries; `cachectl ls {wanted}` shows their ids")
     entry, others = found[0], related(found, entries)
     if not entry.links and entry.files:  # nothing but the name ties Triton's tunings and kernels together
-        others = [
-            e for e in entries if (e.family, e.name) == (entry.family, entry.name) and e.kind != entry.kind
-        ]
+        same_family = (e for e in entries if e.family == entry.family and e.kind != entry.kind)
+        others = [e for e in same_family if e.kernel.may_be(entry.kernel)]
     if not state.has_contents:
         return Details(entry, {}, others, [])
     evidence = [e for e in others if e.kind in EVIDENCE_KINDS and e.links[0] == entry.links[0]]
@@ -56,4 +56,5 @@ def details(state: State, wanted: str) -> Details:
         c for each, files in contents.values() for c in FORMATS[each.family].candidates(each, files)
     ]
     candidates.sort(key=lambda candidate: (candidate.latency_ms is None, candidate.latency_ms))
-    return Details(*contents[entry.id], others, candidates)
+    read, files = contents[entry.id]
+    return Details(read._replace(superseded=entry.superseded), files, others, candidates)

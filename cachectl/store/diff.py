@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cachectl.entry import Entry, strict_json
 from cachectl.formats import FORMATS
-from cachectl.select import base_arch
-from cachectl.store.state import State
+from cachectl.store.pairing import pair
+from cachectl.store.state import INSTRUCTIONS, State, code_digests
 
 DEFAULT_THRESHOLD = 0.15
 
@@ -70,69 +70,29 @@ def differences(a: Entry, b: Entry, threshold: float = DEFAULT_THRESHOLD) -> lis
     return what
 
 
-def _by_place_in_file(entry: Entry) -> Hashable:
-    return None if entry.files else (entry.kind, entry.key.partition("/")[2], entry.gpu)
-
-
-def _by_kernel(entry: Entry) -> Hashable:
-    known = entry.name is not None and entry.signature is not None
-    return (entry.kind, entry.name, entry.signature, entry.gpu, base_arch(entry.arch)) if known else None
-
-
-# Tried in this order. Hashes differ between releases, so keys alone would pair nothing there.
-_IDENTITIES: tuple[Callable[[Entry], Hashable], ...] = (
-    lambda entry: (entry.id, entry.gpu),
-    lambda entry: entry.id,
-    _by_place_in_file,
-    lambda entry: entry.function and (entry.label, _by_kernel(entry) or entry.kind, entry.gpu),
-    _by_kernel,
-)
-
-
-def _unique(entries: Sequence[Entry], identity: Callable[[Entry], Hashable]) -> dict[Hashable, int]:
-    """Positions of the entries that nothing else on their side could be mistaken for."""
-    positions: dict[Hashable, int] = {}
-    for position, entry in enumerate(entries):
-        value = identity(entry)
-        positions[value] = -1 if value in positions else position
-    return {value: position for value, position in positions.items() if value and position >= 0}
-
-
-def _pair(a: Sequence[Entry], b: Sequence[Entry]) -> dict[int, int]:
-    pairs: dict[int, int] = {}
-    for identity in _IDENTITIES:
-        if len(pairs) == min(len(a), len(b)):
-            break
-        in_b, taken = _unique(b, identity), set(pairs.values())
-        for value, i in _unique(a, identity).items():
-            j = in_b.get(value)
-            if j is None or i in pairs or j in taken:
-                continue
-            if a[i].id == b[j].id or not (a[i].function and b[j].function and a[i].function != b[j].function):
-                pairs[i] = j
-    return pairs
-
-
 def compare(a: State, in_a: Sequence[Entry], b: State, in_b: Sequence[Entry], threshold: float) -> Diff:
-    in_a, in_b = a.with_digests(in_a), b.with_digests(in_b)
-    positions = _pair(in_a, in_b)
-    paired_b = set(positions.values())
-    diff = Diff(
-        added=_sorted([entry for j, entry in enumerate(in_b) if j not in paired_b]),
-        removed=_sorted([entry for i, entry in enumerate(in_a) if i not in positions]),
-    )
-    pairs = [(in_a[i], in_b[j]) for i, j in positions.items()]
-    rebuilt = [pair for pair in pairs if pair[0].digest != pair[1].digest and pair[0].files]
-    code_a, code_b = (
-        {(entry.id, entry.digest): entry.code for entry in state.with_code([pair[side] for pair in rebuilt])}
-        for side, state in enumerate((a, b))
-    )
+    pairs, removed, added = pair(a.with_digests(in_a), b.with_digests(in_b))
+    return compare_pairs(a, b, pairs, threshold, Diff(added=_sorted(added), removed=_sorted(removed)))
+
+
+def compare_pairs(a: State, b: State, pairs: list[tuple[Entry, Entry]], threshold: float, diff: Diff) -> Diff:
+    """Adds to `diff`. The entries must have their digests."""
+    rebuilt = [(old, new) for old, new in pairs if old.digest != new.digest and old.files]
+    read_a, read_b = _with_code(a, [old for old, _ in rebuilt]), _with_code(b, [new for _, new in rebuilt])
     for old, new in pairs:
-        old, new = (
-            old._replace(code=code_a.get((old.id, old.digest))),
-            new._replace(code=code_b.get((new.id, new.digest))),
-        )
-        if what := differences(old, new, threshold):
+        old, old_instructions = read_a.get((old.id, old.digest), (old._replace(code=None), None))
+        new, new_instructions = read_b.get((new.id, new.digest), (new._replace(code=None), None))
+        what = differences(old, new, threshold)
+        if (
+            "code" in what
+            and old.state == new.state
+            and old_instructions
+            and old_instructions == new_instructions
+        ):
+            what[what.index("code")] = "compiler"
+        elif what and old.producer and new.producer and old.producer != new.producer:
+            what.append("compiler")
+        if what:
             diff.changed.append(Changed(old, new, what))
         else:
             diff.same += 1
@@ -140,6 +100,17 @@ def compare(a: State, in_a: Sequence[Entry], b: State, in_b: Sequence[Entry], th
         key=lambda each: (math.inf if each.ratio is None else -each.ratio, each.b.label, each.b.id)
     )
     return diff
+
+
+def _with_code(state: State, entries: list[Entry]) -> dict[tuple[str, str | None], tuple[Entry, str | None]]:
+    """By id and digest: each entry with its `code`, and a digest of its instructions alone."""
+    if not state.has_contents:
+        return {(entry.id, entry.digest): (entry, entry.fact(INSTRUCTIONS)) for entry in entries}
+    listed = {entry.id: entry for entry in entries}
+    return {
+        (read.id, read.digest): (listed[read.id]._replace(code=code), instructions)
+        for read, (code, instructions) in state.each(code_digests, entries)
+    }
 
 
 def _sorted(entries: list[Entry]) -> list[Entry]:

@@ -17,7 +17,7 @@ from cachectl.filesystem import delete, describe_error, is_plain_name, shared_ac
 from cachectl.formats import FORMATS
 from cachectl.formats.base import CHANGED, UNSAFE, Change, Workspace
 from cachectl.locations import Cache, Locations
-from cachectl.store import facts, locks, staging
+from cachectl.store import facts, locks, staging, upkeep
 from cachectl.store.history import History, Record
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
@@ -76,6 +76,8 @@ class Executor:
             self._lock(caches, plan, stack)
             self._delete_leftovers(plan, outcome)
             self._change(plan, workspaces, staged, checksums, outcome)
+            for cache in caches if self._wait_for_user else ():  # a hooked process does this when it ends
+                upkeep.tidy(cache)
         outcome.applied = True
         return outcome
 
@@ -88,7 +90,7 @@ class Executor:
         ]
         if caches and plan.keeps_copy:
             wanted.append((self.locations.store, History.LOCK, True))
-        wanted += [(cache.shared(), "write", False) for cache in caches]
+        wanted += [(cache.shared(), upkeep.WRITE_LOCK, False) for cache in caches]
         problem = None
         for directory, name, shared in wanted:
             try:
@@ -194,7 +196,8 @@ class Executor:
             return [entry for entry in outgoing if entry.id not in touched], None
         expected = {entry.id: entry for entry in outgoing}
         present = []
-        stored = self.history.stored_digests()
+        # A group has many small operations. Each would read all the earlier ones' packs.
+        stored = set() if plan.group else self.history.stored_digests()
         for entry in self.history.keep(live, outgoing, stored, self._progress, "Keeping a copy"):
             if expected.pop(entry.id).digest in (None, entry.digest):
                 present.append(entry)

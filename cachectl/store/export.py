@@ -10,7 +10,7 @@ from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.store.bundle_writer import listing, pack, packing_order, write_packed
-from cachectl.store.state import Batch, Progress, State, by_entry, code_digest, no_progress
+from cachectl.store.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
 
 
 class Export(NamedTuple):
@@ -60,9 +60,16 @@ def export(
         if with_files:
             write_packed(temporary, parts())
         else:  # the code digests let `diff` work without the contents
-            coded = progress(state.each(code_digest, packing_order(entries)), "Exporting", len(entries))
-            write_file(temporary, listing(sound([entry._replace(code=code) for entry, code in coded])))
+            coded = progress(state.each(code_digests, packing_order(entries)), "Exporting", len(entries))
+            write_file(
+                temporary, listing(sound([_with_digests(entry, *digests) for entry, digests in coded]))
+            )
     return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
+
+
+def _with_digests(entry: Entry, code: str, instructions: str | None) -> Entry:
+    facts = (entry.facts or {}) | {INSTRUCTIONS: instructions} if instructions else entry.facts
+    return entry._replace(code=code, facts=facts)
 
 
 def _pack_sound(batch: Batch) -> bytes:

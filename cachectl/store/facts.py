@@ -9,17 +9,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachectl.entry import LATEST_TIME, Entry, Files
+from cachectl.entry import LATEST_TIME, Entry, Files, measured
 from cachectl.formats import FORMATS
 from cachectl.formats.base import as_text
 from cachectl.locations import Cache
 from cachectl.store import journal
+from cachectl.store.journal_lookup import Lookup
 
-_FACTS = "facts.jsonl"
-_CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
+FACTS = "facts.jsonl"
+CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
 _TEXTS = ("function", "arguments", "gpu")
 _TIMES = ("created", "last_used")
 _CHECKSUM_DIGITS = 16
+_PLACE = "entry"  # its kind and key, by which an entry is found from its facts. They never travel
 
 Facts = dict[str, dict[str, Any]]
 Checksums = tuple[str, str]  # what they are tied to, and the files' sums
@@ -34,30 +36,51 @@ def _tie(entry: Entry) -> str:
 
 
 class Reader:
-    """Asked about one entry at a time, as by hooks, it reads each file once and answers as of then."""
+    """Asked about one entry, as by hooks, it does not read the whole file."""
 
     def __init__(self) -> None:
-        self._lookups: dict[str, journal.Lookup] = {}
+        self._lookups: dict[str, Lookup] = {}
 
     def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
-        path = cache.shared(_FACTS)
+        path = cache.shared(FACTS)
         return journal.load(path) if entries is None else self._about(path, entries)
 
     def checksums(self, cache: Cache, entries: Sequence[Entry]) -> Facts:
-        return self._about(cache.shared(_CHECKSUMS), [entry for entry in entries if entry.files])
+        return self._about(cache.shared(CHECKSUMS), [entry for entry in entries if entry.files])
+
+    def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
+        """The keys of some entries that have, or had, this value as a fact of `journal.INDEXED`."""
+        lookup = self._lookup(cache.shared(FACTS))
+        for tie in lookup.keys_with(value):
+            if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
+                yield place[1]
 
     def _about(self, path: str, entries: Sequence[Entry]) -> Facts:
         subjects = {_subject(entry).encode() for entry in entries}
-        if len(subjects) != 1:
-            return journal.load(path, subjects) if subjects else {}
-        if path not in self._lookups:
-            self._lookups[path] = journal.Lookup(path)
-        return self._lookups[path].load(subjects)
+        if len(subjects) == 1:
+            return self._lookup(path).about(*subjects)
+        return journal.load(path, subjects) if subjects else {}
+
+    def _lookup(self, path: str) -> Lookup:
+        return self._lookups.get(path) or self._lookups.setdefault(path, Lookup(path))
+
+
+def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The kind and key of the entry that these facts are about, if they say."""
+    place = values.get(_PLACE)
+    is_pair = isinstance(place, list) and len(place) == 2 and all(isinstance(part, str) for part in place)
+    return (place[0], place[1]) if place and is_pair else None
+
+
+def _with_place(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {**values, _PLACE: [entry.kind, entry.key]}
 
 
 def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
     """Add to what is known. `function`, `arguments`, `gpu`, `created` and `last_used` become entry fields."""
-    journal.append(cache.shared(_FACTS), ((_tie(entry), dict(seen)) for entry, seen in observations))
+    journal.append(
+        cache.shared(FACTS), ((_tie(entry), _with_place(entry, seen)) for entry, seen in observations)
+    )
 
 
 def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
@@ -71,15 +94,15 @@ def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
                 name: value for name in (*_TEXTS, *_TIMES) if (value := getattr(entry, name)) is not None
             }
             if carried := (entry.facts or {}) | fields:
-                yield _tie(entry), carried
+                yield _tie(entry), _with_place(entry, carried)
 
-    known_before = os.path.exists(cache.shared(_FACTS))
-    journal.append(cache.shared(_FACTS), updates())
+    known_before = os.path.exists(cache.shared(FACTS))
+    journal.append(cache.shared(FACTS), updates())
 
 
 def forget(cache: Cache, entries: Iterable[Entry]) -> None:
-    if os.path.exists(cache.shared(_FACTS)):
-        journal.append(cache.shared(_FACTS), ((_tie(entry), None) for entry in entries))
+    if os.path.exists(cache.shared(FACTS)):
+        journal.append(cache.shared(FACTS), ((_tie(entry), None) for entry in entries))
 
 
 def with_facts(entry: Entry, facts: Facts) -> Entry:
@@ -87,14 +110,18 @@ def with_facts(entry: Entry, facts: Facts) -> Entry:
     if not known:
         return entry
     row: list[Any] = list(entry)
-    others = None
+    others = {}
     for name, value in known.items():
         if name not in _FIELDS:
-            others = {**(others or {}), name: value}
+            others[name] = value
         elif not (name == "gpu" and entry.gpu):  # what the files say wins
             position, checked = _FIELDS[name]
             row[position] = checked(value)
-    row[_OTHERS] = others
+    others.pop(_PLACE, None)
+    row[_OTHERS] = others or None
+    # Once a kernel has been edited, FlagGems' tables do not say which timings are a winner's.
+    if entry.latency_ms is None and "latency_ms" in known:
+        row[_LATENCY] = measured(known["latency_ms"])
     # A Triton tuning names no compiler. A module's key does not depend on one, so it belongs to none.
     if entry.producer is None and "producer" in known and entry.kind != "triton-module":
         row[_PRODUCER] = as_text(known["producer"])
@@ -108,7 +135,7 @@ def _as_time(value: object) -> float | None:
 _FIELDS: dict[str, tuple[int, Callable[[object], object]]] = {
     name: (Entry._fields.index(name), as_text if name in _TEXTS else _as_time) for name in (*_TEXTS, *_TIMES)
 }
-_OTHERS, _PRODUCER = map(Entry._fields.index, ("facts", "producer"))
+_OTHERS, _PRODUCER, _LATENCY = map(Entry._fields.index, ("facts", "producer", "latency_ms"))
 
 
 def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
@@ -136,8 +163,8 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
 
 
 def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
-    journal.append(cache.shared(_CHECKSUMS), ((tie, {"sha256": sums}) for tie, sums in checksums))
+    journal.append(cache.shared(CHECKSUMS), ((tie, {"sha256": sums}) for tie, sums in checksums))
 
 
 def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:
-    journal.append(cache.shared(_CHECKSUMS), ((tie, None) for tie in Reader().checksums(cache, entries)))
+    journal.append(cache.shared(CHECKSUMS), ((tie, None) for tie in Reader().checksums(cache, entries)))

@@ -13,18 +13,25 @@ from cachectl.units import count
 
 def related(chosen: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
     """The other layers of the chosen entries: those of another kind that share a link with one."""
-    kinds: dict[str, set[str]] = {}
+    by_link: dict[str, dict[tuple[object, ...], Entry]] = {}
     for entry in chosen:
         for link in entry.links:
-            kinds.setdefault(link, set()).add(entry.kind)
-    ids, links = {entry.id for entry in chosen}, kinds.keys()
+            by_link.setdefault(link, {})[entry.kind, entry.kernel.identity] = entry
+    ids, links = {entry.id for entry in chosen}, by_link.keys()
     return [
         entry
         for entry in entries
         if not links.isdisjoint(entry.links)
         and entry.id not in ids
-        and any(kinds.get(link, set()) - {entry.kind} for link in entry.links)
+        and any(
+            _is_layer_of(entry, other) for link in entry.links for other in by_link.get(link, {}).values()
+        )
     ]
+
+
+def _is_layer_of(entry: Entry, other: Entry) -> bool:
+    """The links of rows hold only the kernel's bare name, which a kernel of another module may have too."""
+    return entry.kind != other.kind and bool(entry.files or entry.kernel.may_be(other.kernel))
 
 
 def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:
@@ -52,9 +59,11 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
 
 
 def covers_several_kernels(plan: Plan, selector: Selector) -> bool:
-    """Whether one name stands for different kernels, as tilelang's `main` does."""
+    """Whether one name stands for different kernels, as `main` and `_func` often do."""
     for name in selector.names:
-        named = [e for e in plan.remove if e.name == name and e.function != name and e.family == "tilelang"]
-        if len({entry.function or entry.signature for entry in named} - {None}) > 1:
+        named = [e for e in plan.remove if name == e.name or name in e.kernel.plain_names()]
+        identities = {e.kernel.identity for e in named if e.qualname}
+        symbols = [e for e in named if e.name == name and e.function != name and e.family == "tilelang"]
+        if len(identities) > 1 or len({entry.function or entry.signature for entry in symbols} - {None}) > 1:
             return True
     return False

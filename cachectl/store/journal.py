@@ -2,6 +2,9 @@
 
 The first line is a header. Each other line is `[key, values]`, which updates that key, or `[key, null]`,
 which drops it. A line torn by a kill or a full disk is passed over.
+
+Compaction writes an index and then one line for each key, both sorted, so that `journal_lookup` can answer
+without reading the whole file. What was appended since is the tail.
 """
 
 from __future__ import annotations
@@ -9,14 +12,21 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain, islice
-from operator import itemgetter
-from typing import Any
+from heapq import nlargest
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
-from cachectl.filesystem import make_directories, read_file, replace_file, write_all
-from cachectl.grouping import grouped
+from cachectl.errors import LockTimeout
+from cachectl.filesystem import (
+    make_directories,
+    mount_of,
+    read_file,
+    replace_file,
+    shared_access,
+    write_all,
+)
 from cachectl.store import locks
 
 VERSION = 1
@@ -24,45 +34,68 @@ LOCK = "journals"  # one for all the journals of a directory
 _LOCK_SECONDS = 30
 _SLACK = 1 << 20
 _LINES_AT_ONCE = 5000
+_HEADER_BYTES = 200
 
 # A key starts with its subject, an entry's id.
 SUBJECT_LENGTH = 32
-_SUBJECT = slice(2, 2 + SUBJECT_LENGTH)
+SUBJECT = slice(2, 2 + SUBJECT_LENGTH)
+
+# Values by which keys can be found. An index line is `["VALUE/KEY", null]`, which other readers pass over.
+INDEXED = ("series", "call")
+KEYS_PER_VALUE = 16
 
 Values = dict[str, Any]
 
 
+class Layout(NamedTuple):
+    """Where the parts of a journal start, in bytes."""
+
+    is_readable: bool  # a newer release's file is neither read nor changed
+    index_start: int
+    rows: int
+    tail: int
+    swept: int  # its size when the keys of vanished entries were last dropped
+
+    @classmethod
+    def of(cls, start: bytes) -> Layout:
+        first = start[:_HEADER_BYTES].partition(b"\n")[0]
+        stated = parse(first)
+        if not isinstance(stated, dict):
+            return cls(True, 0, 0, 0, 0)
+        header = {name: value for name, value in stated.items() if type(value) is int and value >= 0}
+        index = len(first) + 1
+        # Without an index it was compacted by a release that did not sort.
+        tail = index + header.get("compacted", 0) if "index" in header else index
+        is_readable = header.get("version", VERSION) == VERSION
+        return cls(
+            is_readable, index, min(index + header.get("index", 0), tail), tail, header.get("swept", 0)
+        )
+
+    @classmethod
+    def read(cls, descriptor: int) -> Layout:
+        return cls.of(os.pread(descriptor, _HEADER_BYTES, 0))
+
+
 def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Values]:
     """Everything, or only what is said of these subjects, which spares parsing the rest."""
-    lines = _lines(path)
-    return _replay(lines if subjects is None else (line for line in lines if line[_SUBJECT] in subjects))
-
-
-class Lookup:
-    """The file as it is now, for many small questions."""
-
-    def __init__(self, path: str) -> None:
-        self._lines = grouped(_lines(path), itemgetter(_SUBJECT))
-
-    def load(self, subjects: Collection[bytes]) -> dict[str, Values]:
-        return _replay([line for subject in subjects for line in self._lines.get(subject, ())])
-
-
-def _lines(path: str) -> Iterator[bytes]:
     try:
-        lines = io.BytesIO(read_file(path))
+        lines = _lines(read_file(path))
     except OSError:
-        return iter(())
-    written = filter(None, (line.rstrip(b"\n") for line in lines))
-    first = next(written, b"")
-    return chain([first], written) if _header(first).get("version", VERSION) == VERSION else iter(())
+        return {}
+    return replay(lines if subjects is None else (line for line in lines if line[SUBJECT] in subjects))
 
 
-def _replay(lines: Iterable[bytes]) -> dict[str, Values]:
+def _lines(data: bytes) -> Iterator[bytes]:
+    layout, lines = Layout.of(data), io.BytesIO(data)
+    lines.seek(layout.rows if layout.is_readable else len(data))
+    return filter(None, (line.rstrip(b"\n") for line in lines))
+
+
+def replay(lines: Iterable[bytes]) -> dict[str, Values]:
     table: dict[str, Values] = {}
     lines = iter(lines)
     while some := list(islice(lines, _LINES_AT_ONCE)):
-        for update in _parse(b"[" + b",".join(some) + b"]") or map(_parse, some):
+        for update in parse(b"[" + b",".join(some) + b"]") or map(parse, some):
             if type(update) is list and len(update) == 2 and type(update[0]) is str:
                 key, values = update
                 if type(values) is dict:
@@ -78,45 +111,119 @@ def append(path: str, updates: Iterable[tuple[str, Values | None]]) -> None:
     directory = os.path.dirname(path)
     make_directories(directory)
     with ExitStack() as stack:
-        locked = False
-        with suppress(locks.LocksUnavailable):
-            stack.enter_context(locks.hold(directory, LOCK, timeout=_LOCK_SECONDS))
-            locked = True
-        if not os.path.exists(path):
-            _rewrite(path, {})
-        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
+        locked = _lock_for_append(directory, stack)
+        layout, size_before = _append_lines(path, lines)
+        if locked and size_before > 2 * layout.tail + _SLACK:
+            with suppress(OSError):
+                compact(path)
+
+
+def _lock_for_append(directory: str, stack: ExitStack) -> bool:
+    """Appends to a local file are atomic, so only those to a network's file wait for a busy lock."""
+    try:
         try:
-            header = _header(os.pread(descriptor, 200, 0).partition(b"\n")[0])
-            if header.get("version", VERSION) != VERSION:
-                return  # a newer release's file is neither read nor changed
-            before = os.fstat(descriptor).st_size
-            write_all(descriptor, b"\n" + lines)  # the newline ends a torn line
+            stack.enter_context(locks.hold(directory, LOCK, timeout=0))
+        except LockTimeout:
+            if not ((mount := mount_of(directory)) and mount.is_network):
+                return False
+            stack.enter_context(locks.hold(directory, LOCK, timeout=_LOCK_SECONDS))
+    except locks.LocksUnavailable:
+        return False
+    return True
+
+
+def _append_lines(path: str, lines: bytes) -> tuple[Layout, int]:
+    """Returns the file's layout, and the size that it had."""
+    while True:
+        descriptor = _open_or_create(path)
+        try:
+            layout, status = Layout.read(descriptor), os.fstat(descriptor)
+            if not layout.is_readable:
+                return layout, 0
+            header = b"" if status.st_size else json.dumps({"version": VERSION}).encode()
+            write_all(descriptor, header + b"\n" + lines)  # the newline ends a torn line
+            if os.path.samestat(status, os.stat(path)):  # else a compaction has replaced the file
+                return layout, status.st_size
         finally:
             os.close(descriptor)
-        if locked and before > 2 * header.get("compacted", 0) + _SLACK:
-            with suppress(OSError):
-                _rewrite(path, load(path))
 
 
-def _rewrite(path: str, table: dict[str, Values]) -> None:
-    lines = _dump(table.items())
-    replace_file(path, json.dumps({"version": VERSION, "compacted": len(lines)}).encode() + b"\n" + lines)
+def _open_or_create(path: str) -> int:
+    flags = os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW
+    try:
+        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return os.open(path, flags)
+    if access := shared_access(os.path.dirname(path)):
+        os.fchmod(descriptor, access & 0o666)
+    return descriptor
+
+
+def has_outgrown_its_sweep(path: str) -> bool:
+    with open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_size > Layout.read(file.fileno()).swept * 5 // 4 + _SLACK // 4
+
+
+def compact(path: str, survivors: Callable[[], Collection[bytes]] | None = None) -> None:
+    """The caller holds the lock. With `survivors`, the keys of all other subjects are dropped."""
+    with open(path, "rb") as old:
+        data = old.read()
+        data = data[: data.rfind(b"\n") + 1]  # a line that is being written is copied below
+        layout, copied = Layout.of(data), len(data)
+        if not layout.is_readable:
+            return
+        # Asked after reading, so that the entry of every line that was read has been published.
+        kept = survivors() if survivors else None
+        lines = sorted((line for line in _lines(data) if kept is None or line[SUBJECT] in kept), key=_subject)
+        del data
+        index, rows = _merge(lines)
+        size = len(index) + len(rows)
+        swept = size if survivors else min(size, layout.swept)
+        header = {"version": VERSION, "compacted": size, "index": len(index), "swept": swept}
+        replace_file(path, b"".join([json.dumps(header).encode(), b"\n", index, rows]))
+        old.seek(copied)
+        if appended_meanwhile := old.read():
+            _append_lines(path, appended_meanwhile + b"\n")
+
+
+def _subject(line: bytes) -> bytes:
+    return line[SUBJECT]
+
+
+def _merge(lines: list[bytes]) -> tuple[bytes, bytes]:
+    """The index, and one line for each key, from lines that are sorted by subject."""
+    rows = io.BytesIO()
+    keys_by_value: dict[str, list[tuple[float, str]]] = {}
+    for _, own in groupby(lines, _subject):
+        for key, values in replay(own).items():
+            rows.write(_line(key, values))
+            used = values["last_used"] if type(values.get("last_used")) in (int, float) else 0
+            for name in INDEXED:
+                if type(values.get(name)) is str:
+                    keys_by_value.setdefault(values[name], []).append((used, key))
+    index = (
+        _line(f"{value}/{key}", None)
+        for value, keys in keys_by_value.items()
+        for _, key in nlargest(KEYS_PER_VALUE, keys)
+    )
+    return b"".join(sorted(index)), rows.getvalue()
+
+
+encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _line(key: str, values: Values | None) -> bytes:
+    return f"{encode((key, values))}\n".encode()
 
 
 def _dump(updates: Iterable[tuple[str, Values | None]]) -> bytes:
-    encode = json.JSONEncoder(separators=(",", ":")).encode
     lines = io.BytesIO()
-    lines.writelines(f"{encode(update)}\n".encode() for update in updates)
+    lines.writelines(_line(*update) for update in updates)
     return lines.getvalue()
 
 
-def _parse(line: bytes) -> Any:
+def parse(line: bytes) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
-
-
-def _header(line: bytes) -> dict[str, int]:
-    header = _parse(line)
-    return {k: v for k, v in header.items() if isinstance(v, int)} if isinstance(header, dict) else {}

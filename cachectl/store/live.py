@@ -86,8 +86,16 @@ class Live(State):
     def find(self, family: str, key: str) -> Entry | None:
         for cache in self.locations.caches:
             if cache.family == family and (entry := FORMATS[family].find(cache, key)):
-                return facts.with_facts(entry, self._facts(cache, [entry]))
+                return self.with_facts(cache, entry)
         return None
+
+    def with_facts(self, cache: Cache, entry: Entry) -> Entry:
+        return facts.with_facts(entry, self._facts(cache, [entry]))
+
+    def find_by_fact(self, cache: Cache, name: str, value: str) -> Iterator[Entry]:
+        """Some of the entries with this fact, one of `journal.INDEXED`, without listing the cache."""
+        entries = (self.find(cache.family, key) for key in self._observed.keys_with(cache, value))
+        return (entry for entry in entries if entry and entry.fact(name) == value)
 
     def cache_of(self, entry: Entry) -> Cache:
         caches = [cache for cache in self.locations.caches if cache.family == entry.family]

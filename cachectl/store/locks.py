@@ -176,6 +176,7 @@ def hold(
     timeout: float | None = None,
     shared: bool = False,
     on_wait: Callable[[str], None] | None = None,
+    silent_seconds: float = 1,
     token: str = "",
 ) -> Iterator[bool]:
     """Hold a lock, and yield whether it had to be waited for. The holding thread may enter it again.
@@ -198,7 +199,7 @@ def hold(
                 if waited >= timeout:
                     advice = "try again later, or raise --timeout"
                     raise LockTimeout(f"gave up after {timeout:g} s: {_who_holds(directory, name)}; {advice}")
-                if on_wait and waited > 1:
+                if on_wait and waited > silent_seconds:
                     on_wait(f"waiting: {_who_holds(directory, name)}")
                     on_wait = None
                 attempts += 1

@@ -13,6 +13,11 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 
 
+def group_of(run: str) -> str:
+    """What the changes that a run's hooks make are called in the history."""
+    return f"run {run}"
+
+
 def directory_of(store: str, run: str) -> str:
     """Any text can name a run, so it is quoted as in a URL."""
     spelt = (chr(b) if bytes([b]).isalnum() or b in b"-_" else f"%{b:02X}" for b in os.fsencode(run))

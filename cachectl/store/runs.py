@@ -16,9 +16,11 @@ from cachectl.entry import TUNING_KINDS, iso_time
 from cachectl.errors import BadInput, NoMatch
 from cachectl.filesystem import list_directory, read_file
 from cachectl.locations import Locations
+from cachectl.names import KernelName
 from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
 
 Event = dict[str, Any]
+_KERNEL_FIELDS = ("name", "module", "qualname", "source", "twin", "kind", "arguments", "id")
 
 
 def child_environment(locations: Locations, mode: str, run: str, strict: bool = False) -> dict[str, str]:
@@ -95,8 +97,10 @@ def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
 
     hits, compiles, tunes, validations = map(all_of, ("hit", "compiled", "tuned", "validated"))
     took = {(event["process"], event.get("miss")): event.get("seconds") for event in compiles + tunes}
+    revised = {(event["process"], event.get("miss")): event for event in all_of("explained")}
     misses = [
-        _pick(event, "name", "kind", "reason", "detail", "arguments", "id")
+        _pick(event, *_KERNEL_FIELDS)
+        | _pick(revised.get((event["process"], event.get("miss")), event), "reason", "detail", "nearest")
         | {"candidate": bool(event.get("candidate")), "refused": bool(event.get("refused"))}
         | {"seconds": took.get((event["process"], event.get("miss")))}
         for event in events
@@ -122,10 +126,7 @@ def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
             "waiting": seconds(all_of("waited")),
         },
         "misses": misses,
-        "validations": [
-            _pick(event, "name", "kind", "arguments", "id", "old", "new", "corrected")
-            for event in validations
-        ],
+        "validations": [_pick(event, *_KERNEL_FIELDS, "old", "new", "corrected") for event in validations],
         "tunings_hit": sorted(
             {hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}
         ),
@@ -137,6 +138,11 @@ def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
 
 def _pick(event: Event, *fields: str) -> dict[str, Any]:
     return {field: event.get(field) for field in fields}
+
+
+def kernel_of(item: dict[str, Any]) -> KernelName:
+    """The kernel of one of a report's misses or validations."""
+    return KernelName(item["name"], item["module"], item["qualname"], item["source"], item["twin"] or 0)
 
 
 def needed_by(store_dir: str, run: str) -> set[str]:

@@ -16,6 +16,9 @@ T = TypeVar("T")
 # How much is in memory at once, and goes into one row group of a bundle.
 BATCH_BYTES = 16 << 20
 BATCH_ENTRIES = 10_000
+INSTRUCTIONS = (
+    "instructions"  # the fact in which a bundle without contents keeps the second of `code_digests`
+)
 
 Batch = list[tuple[Entry, Files]]
 Done = tuple[list[Entry], T]  # a batch's entries as they were read, and what was made of their contents
@@ -90,6 +93,12 @@ def code_digest(entry: Entry, files: Files) -> str:
     """Empty where the entry holds no generated code."""
     text = FORMATS[entry.family].code(entry, files)
     return "" if text is None else text_digest(text)
+
+
+def code_digests(entry: Entry, files: Files) -> tuple[str, str | None]:
+    """`code_digest`, and one that is the same for equal code from another compiler."""
+    instructions = FORMATS[entry.family].instructions(entry, files)
+    return code_digest(entry, files), instructions and text_digest(instructions)[:32]
 
 
 class InMemory(State):

@@ -9,12 +9,13 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from cachectl.errors import CachectlError
+from cachectl.processes import FOR_THE_JOB, Descendants, exit_code, started
 
 _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 20
+_STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 def run_child(
@@ -25,31 +26,34 @@ def run_child(
 ) -> int:
     """Returns the exit code as a shell would. Without `on_line`, the child writes to our own streams."""
     pipe, merged = (subprocess.PIPE, subprocess.STDOUT) if on_line else (None, None)
-    with _terminate_as_interrupt():
+    forwarded = FOR_THE_JOB - _STOPPING
+    with (
+        _stopping_as_interrupt(),
+        started(command, forwarded, env=environment, stdout=pipe, stderr=merged) as child,
+        child,
+        selectors.DefaultSelector() as selector,
+    ):
+        output = _Output(child, selector, on_line)
         try:
-            child = subprocess.Popen(command, env=environment, stdout=pipe, stderr=merged)
-        except OSError as error:
-            raise CachectlError(f"cannot run {command[0]}: {error.strerror}; check the command") from None
-        with child, selectors.DefaultSelector() as selector:
-            output = _Output(child, selector, on_line)
-            try:
-                while not output.follow(_TICK_SECONDS):
-                    on_tick()
-            except BaseException:
-                _stop(child, output)
-                raise
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+            while not output.follow(_TICK_SECONDS):
+                on_tick()
+        except BaseException:
+            _stop(child, output)
+            raise
+    return exit_code(child.returncode)
 
 
 def _stop(child: subprocess.Popen[bytes], output: _Output) -> None:
     output.mute()
+    workers = Descendants(child.pid)
     try:
         # Ctrl-C reaches the child as well, and a second one would cut its clean-up short.
         if not output.follow(1):
+            workers.look()
             child.send_signal(signal.SIGINT)
             output.follow(_GRACE_SECONDS)
     finally:
-        child.kill()
+        workers.kill()
 
 
 class _Output:
@@ -98,14 +102,18 @@ class _Output:
 
 
 @contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """CI services and schedulers cancel with SIGTERM, which would leave the workers running."""
-    if threading.current_thread() is not threading.main_thread():
+def _stopping_as_interrupt() -> Iterator[None]:
+    """CI services and schedulers cancel with SIGTERM, which would leave the workers running.
+
+    SIGINT is handled even where it was ignored, as after `&` in a script. Or pytest would inherit that,
+    and could not be asked to stop. An ignored SIGHUP stays ignored, for `nohup`.
+    """
+    with ExitStack() as stack:
+        for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():
+            before = signal.getsignal(number)
+            if before is not None and (number, before) != (
+                signal.SIGHUP,
+                signal.SIG_IGN,
+            ):  # None: set outside Python
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        with suppress(TypeError):  # None: the handler was not set from Python
-            signal.signal(signal.SIGTERM, before)

@@ -20,7 +20,8 @@ from cachectl.filesystem import make_directories
 from cachectl.parallel import usable_cores
 from cachectl.store import runs
 from cachectl.store.export import Export
-from cachectl.store.run_ids import directory_of, new_run_id
+from cachectl.store.folding import fold
+from cachectl.store.run_ids import directory_of, group_of, new_run_id
 from cachectl.warmup import progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.slots import create_slots
@@ -177,4 +178,6 @@ class _Run:
         environment = runs.child_environment(self._locations, phase.mode, self._id) | variables
         # A job that checks its caches with this set must still be able to fill them.
         environment.pop("CACHECTL_STRICT", None)
-        return publish(run_child(command, environment, publish, self._on_line))
+        exit_code = run_child(command, environment, publish, self._on_line)
+        fold(self._locations, group_of(self._id))  # for processes that could not do it at their end
+        return publish(exit_code)

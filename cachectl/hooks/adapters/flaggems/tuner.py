@@ -7,31 +7,54 @@ import hashlib
 import math
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
 
 from cachectl.entry import Files
 from cachectl.formats.flaggems import CONFIG, TIMINGS
 from cachectl.formats.flaggems_tables import dump_values, unpack
-from cachectl.hooks import shelf, tuning
+from cachectl.hooks import shelf, tracking, tuning
 from cachectl.hooks.adapters.flaggems import Settled, library
-from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of
+from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of, named_arguments
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import session, summary
 from cachectl.hooks.tuner import Winner
 from cachectl.hooks.work import Place, context, within
 from cachectl.locations import Cache, Locations, absolute
 
+_COUNTERS = ("benchmark_success_count", "benchmark_cache_hit_count")
+
 
 def run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`LibEntry` calls this once per kind of launch. Without one it is every launch, spared two queries."""
-    if len(tuner.configs) > 1:
-        if not isinstance(tuner.cache, Settled):  # from 5.3 a change of tuning mode assigns a new one
-            tuner.cache = Settled(tuner.cache)
-        key = key_of(tuner, args, kwargs)
-        if key not in tuner.cache.winners:
-            tuner.cache.winners[key] = tuning.settle(_TableTuning(tuner, key, args, kwargs, original)).native
-    return original(tuner, *args, **kwargs)
+    if getattr(tuner, "_run_mode", "normal") != "normal":
+        return _run_policy(original, tuner, args, kwargs)
+    if len(tuner.configs) <= 1:
+        return original(tuner, *args, **kwargs)
+    if not isinstance(tuner.cache, Settled):  # from 5.3 a change of tuning mode assigns a new one
+        tuner.cache = Settled(tuner.cache)
+    key = key_of(tuner, args, kwargs)
+    if key in tuner.cache.winners:
+        return original(tuner, *args, **kwargs)
+    job = _TableTuning(tuner, key, args, kwargs, original)
+    winner = tuning.settle(job)
+    tuner.cache.winners[key] = winner.native
+    job.show_timings(winner)
+    result = original(tuner, *args, **kwargs)
+    vars(tuner).update(job.counters)
+    return result
+
+
+def _run_policy(original: Hook, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under `use_run_mode` FlagGems chooses from timings and keeps no winner, so there is none to settle."""
+    job = _TableTuning(tuner, key_of(tuner, args, kwargs), args, kwargs, original)
+    job.storing, job.work.not_cacheable = True, "use_run_mode keeps no winner, and a timing is missing"
+    with ExitStack() as stack, within(call=job):
+        job.before_timing = cache(lambda: stack.enter_context(tracking.miss(job.work)))
+        result = original(tuner, *args, **kwargs)
+    tuning.note_evidence(job, {} if job.before_timing.cache_info().misses else None)
+    return result
 
 
 def get_timing(original: Hook, table: Any, config: Any) -> Any:
@@ -41,6 +64,8 @@ def get_timing(original: Hook, table: Any, config: Any) -> Any:
     timing = job.guarded(original, table, config) if job.storing else None
     if timing:
         job.timings[config] = timing
+    else:
+        job.before_timing()
     return timing
 
 
@@ -71,26 +96,31 @@ class _TableTuning(ConfigTuning):
         self, tuner: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Hook
     ) -> None:
         super().__init__(CONFIG, tuner, key, args, kwargs)
-        self._run, self._table = run, tuner.cache.table
+        self._run, self._table = run, tuner.cache.table if isinstance(tuner.cache, Settled) else tuner.cache
         self._model = self._table.model
         self.storing = False
         self._cache, self._file = _database(self._model.engine.url)
-        self.work.places = [self._place(self._table.table_name)]
+        self.work.places = [self._place(self._table.table_name, key)]
+        self.before_timing: Any = lambda: None
+        self.counters: dict[str, int] = {}  # what FlagGems counted in the sweep
+        # From 5.3.4 timings are keyed by the exact arguments and the way of timing, and winners by buckets.
+        by_name = named_arguments(tuner, args, kwargs)
+        self._timing_key = tuner.get_benchmark_key(by_name) if hasattr(tuner, "get_benchmark_key") else key
 
-    def _place(self, table: str, config: Any = None) -> Place:
+    def _place(self, table: str, key_values: Any, config: Any = None) -> Place:
         """From 5.0 a table's name ends in a hash of its primary key's columns."""
-        key = self._model.get_key_dict(self.key)
+        key = self._model.get_key_dict(key_values)
         columns = [*key, *(self._model.get_config_dict(config) if config else ())]
         if vars(sys.modules[type(self._model).__module__]).keys() & {"md5", "hashlib"}:
             table += "-" + hashlib.md5("".join(columns).encode(), usedforsecurity=False).hexdigest()
         values = [int(value) if isinstance(value, bool) else value for value in key.values()]
         return Place(self._cache, f"{self._file}/{table}/{dump_values(values)}")
 
-    def traits(self) -> dict[str, Any]:
+    def compiler_traits(self) -> dict[str, Any]:
         """All that its keys know of the compiler and the GPU is in the file's name."""
-        traits, gpu = super().traits(), self.work.gpu()
+        traits, gpu = super().compiler_traits(), self.work.gpu()
         release = ".".join(traits["producer"].split(".")[:2])
-        return traits | {"producer": release, "target": gpu and gpu.name, "build": None, "toolchain": None}
+        return {"producer": release, "target": gpu and gpu.name}
 
     def guarded(self, query: Hook, *args: Any) -> Any:
         """To FlagGems a database that is read-only, full, busy or damaged is the end of the job."""
@@ -107,9 +137,23 @@ class _TableTuning(ConfigTuning):
                 session.warn("database", f"FlagGems' database fails ({summary(error)}); the job goes on")
             return None
 
+    def _timing_places(self, config: Any) -> list[Place]:
+        """This call's, and those of the call that made the winner, which may be another of its bucket."""
+        own = self._place(self.tuner.benchmark_table_name, self._timing_key, config)
+        table = "/".join(own.key.split("/")[:2])
+        made_with = self.stored_entry and self.stored_entry.fact("timing_key")
+        return list(dict.fromkeys([own, *([own._replace(key=f"{table}/{made_with}")] if made_with else [])]))
+
     def evidence(self) -> list[tuple[str, Place]]:
-        places = (self._place(self.tuner.benchmark_table_name, config) for config in self.tuner.configs)
+        places = (place for config in self.tuner.configs for place in self._timing_places(config))
         return [(TIMINGS, place) for place in dict.fromkeys(places)]
+
+    def facts_of(self, winner: Winner) -> dict[str, Any]:
+        if not self.timings:
+            return {}
+        made_with = self.stored_entry and self.stored_entry.fact("timing_key")
+        own = None if self._timing_key == self.key else self._place("", self._timing_key).key.split("/", 2)[2]
+        return {"latency_ms": winner.latency_ms, "timing_key": made_with or own}
 
     def load(self) -> Winner | None:
         config = self.guarded(self._table.get, self.key)
@@ -127,7 +171,8 @@ class _TableTuning(ConfigTuning):
         except _Chosen as chosen:
             config = chosen.args[0]
         self.tuner.pre_hook(probe.nargs | self.kwargs | config.all_kwargs(), reset_only=True)
-        self.tuner.configs_timings, self.tuner.bench_time = self.timings, getattr(probe, "bench_time", 0.0)
+        self.tuner.bench_time = getattr(probe, "bench_time", 0.0)
+        self.counters = {name: value for name, value in vars(probe).items() if name in _COUNTERS}
         winner = self.chosen(config)
         if store:
             self.guarded(self._table.set, self.key, winner.native)
@@ -137,10 +182,10 @@ class _TableTuning(ConfigTuning):
         found = [self._rewritten(self.work.places[0], [(winner.native, {})])]
         by_table: dict[Place, list[tuple[Any, dict[str, float]]]] = {}
         for config, timing in self.timings.items():
-            place = self._place(self.tuner.benchmark_table_name, config)
-            by_table.setdefault(place, []).append(
-                (config, dict(zip(("p50", "p20", "p80"), timing, strict=True)))
-            )
+            for place in self._timing_places(config):
+                by_table.setdefault(place, []).append(
+                    (config, dict(zip(("p50", "p20", "p80"), timing, strict=True)))
+                )
         for place, results in by_table.items():
             with suppress(LookupError):  # the winners were imported without their timings
                 found.append(self._rewritten(place, results))

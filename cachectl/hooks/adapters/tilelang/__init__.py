@@ -39,6 +39,10 @@ def patch(patches: Patches) -> None:
     patches.wrap(module("autotuner.tuner").AutoTuner, "run", _tuner("run_tuner"))
     if hasattr(kernels, "compile_to_disk"):
         patches.wrap(kernels, "compile_to_disk", _kernels("compile_to_disk"))
+    if hasattr(
+        kernels, "load_frontend_cached"
+    ):  # 0.1.11's shortcut from a call to an entry, which misses edits
+        patches.wrap(kernels, "load_frontend_cached", lambda *args, **kwargs: None)
     with suppress(ImportError):  # from 0.1.12
         from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
@@ -78,3 +82,7 @@ def places(directory: str, key: str) -> list[Place]:
         namespace = os.path.dirname(namespace)
     caches = (Cache("tilelang", absolute(root), "tilelang", writable=i == 0) for i, root in enumerate(roots))
     return [Place(cache, f"{namespace}/{directory}/{key}") for cache in caches]
+
+
+def is_stored(directory: str, key: str) -> bool:
+    return any(os.path.isdir(os.path.join(cache.path, path)) for cache, path in places(directory, key))

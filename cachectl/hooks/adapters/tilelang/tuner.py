@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import json
+import pickle
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,31 +13,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cachectl.entry import File, Files, measured
+from cachectl.entry import Entry, File, Files, measured
+from cachectl.formats.recorded import LATENCY, REFERENCE
 from cachectl.formats.tilelang import TUNING
-from cachectl.hooks import tracking, tuning
-from cachectl.hooks.adapters.tilelang import module, places
-from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu
+from cachectl.hooks import reasons, tracking, tuning
+from cachectl.hooks.adapters.tilelang import is_stored, module, places
+from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu, withhold_candidate
+from cachectl.hooks.adapters.tilelang.programs import Program, Traced, program_of
 from cachectl.hooks.patching import Hook, theirs
-from cachectl.hooks.session import session
-from cachectl.hooks.tuner import Tuning, Winner
-from cachectl.hooks.work import Place, Work, as_json, call_text, context, short_hash, stable_repr, within
+from cachectl.hooks.session import StrictMiss, session, summary
+from cachectl.hooks.tuner import RecordName, Tuning, Winner, find_candidate, with_occurrence
+from cachectl.hooks.work import Cause, Place, as_json, context, short_hash, stable_repr, within
+
+# By key, the program whose library this process has loaded from a stored tuning. The loader caches by path.
+_loaded: dict[str, str] = {}
 
 
 class _Keyed(BaseException):
-    """Stops `AutoTuner.run` once it has worked out its key."""
+    """Stops `AutoTuner.run` once it has worked out what its key is made of."""
 
 
 def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     job = _TilelangTuning(tuner, lambda probe: original(probe, *args, **kwargs))
-    if job.is_given_a_config or job.key in tuner._memory_cache:
+    if job.is_given_a_config:
         result = original(tuner, *args, **kwargs)
-        if job.is_given_a_config:
-            tracking.needed(result.kernel)
+        tracking.needed(result.kernel)
         return result
-    result = tuning.settle(job).native
-    if job.work.id and "replay" not in session.settings.modes:
-        tuner._memory_cache[job.key] = result
+    result = tuner._memory_cache.get(job.key) if job.work.id else None
+    if result is None or not job.still_gives(result):
+        result = tuning.settle(job).native
+        if job.work.id and "replay" not in session.settings.modes:
+            tuner._memory_cache[job.key] = result
     return result
 
 
@@ -44,7 +52,10 @@ class _TilelangTuning(Tuning):
 
     def __init__(self, tuner: Any, run: Callable[[Any], Any]) -> None:
         self._tuner, self._run = tuner, run
-        self.key = self._find_key()
+        self._programs: dict[str, Program] = {}  # by config
+        self._program: Program | None = None  # the winner's
+        key_parts = self._find_key_parts()
+        self.key = theirs(tuner.generate_cache_key)(*key_parts)
         args, keywords = tuner._kernel_parameters or ((), ())
         self._call = call = Call.of(tuner.fn, _readable(args), {k: _readable(v) for k, v in keywords})
         given = call.named()
@@ -52,26 +63,47 @@ class _TilelangTuning(Tuning):
             name in tuner.configs[0] for name in Call(call.function, args, dict(keywords)).named()
         )
         self.checked = not tuner.profile_args.skip_check
-        self.kernel_id = f"{call.function.__module__}::{call.function.__qualname__}"
-        self.record_key = json.dumps([f"{name}={stable_repr(given[name])}" for name in sorted(given)])
-        self.work = Work(TUNING, "main", call.function.__name__, call_text(call.args, call.kwargs))
-        self.work.gpu, self.work.traits = partial(current_gpu, initialise=True), self._traits
-        self.work.not_cacheable = self._why_not_stored()
-        if not self.work.not_cacheable:
-            self.work.places = places("autotuner", self.key)
+        self.work = work = call.work(TUNING, "main")
+        record_key = json.dumps([f"{name}={stable_repr(given[name])}" for name in sorted(given)])
+        short_id, candidates = (
+            f"{work.kernel.module}::{work.kernel.qualname}",
+            short_hash(as_json(tuner.configs)),
+        )
+        self.name = RecordName.of(work.kernel, short_id, record_key, candidates)
+        work.gpu, work.find_outdated = partial(current_gpu, initialise=True), self._find_outdated
+        work.source_traits, work.compiler_traits = self._traits, partial(compiler, tuner.compile_args.target)
+        work.not_cacheable = self._why_not_stored()
+        if not (work.not_cacheable or self.is_given_a_config):
+            self.key = self._stored_key(key_parts)
+            work.places = places("autotuner", self.key)
 
-    def _find_key(self) -> Any:
-        def stop(*args: Any) -> None:
+    def _find_key_parts(self) -> tuple[Any, ...]:
+        def stop(*parts: Any) -> None:
             self._tuner.configs = probe.configs  # `run` has called it, if it was a function
-            raise _Keyed(self._tuner.generate_cache_key(*args))
+            raise _Keyed(*parts)
 
         probe = copy.copy(self._tuner)
         probe.generate_cache_key = stop
         try:
             self._run(probe)
         except _Keyed as keyed:
-            return keyed.args[0]
+            return keyed.args
         raise NotImplementedError("AutoTuner.run made no key")
+
+    def _stored_key(self, key_parts: tuple[Any, ...]) -> Any:
+        """tilelang's key, unless the cache holds the tuning only under another spelling of `out_idx`."""
+
+        def key_with(out_idx: Any) -> Any:
+            probe = copy.copy(self._tuner)
+            probe.compile_args = dataclasses.replace(probe.compile_args, out_idx=out_idx)
+            return type(probe).generate_cache_key(probe, *key_parts)
+
+        out_idx = self._tuner.compile_args.out_idx
+        if type(out_idx) is not list or is_stored("autotuner", self.key) or key_with(None) == self.key:
+            return self.key
+        program = self._trace(self._tuner.configs[0])
+        others = map(key_with, program.other_spellings(out_idx) if isinstance(program, Program) else ())
+        return next((key for key in others if is_stored("autotuner", key)), self.key)
 
     def _why_not_stored(self) -> str | None:
         env = module().env
@@ -86,11 +118,51 @@ class _TilelangTuning(Tuning):
         )
 
     def _traits(self) -> dict[str, Any]:
-        candidates = short_hash(as_json(self._tuner.configs))
-        return compiler(self._tuner.compile_args.target) | {
-            "source": self._call.source(),
-            "candidates": candidates,
-        }
+        candidates = {"candidates": self.name.candidates}
+        return self._call.traits() | candidates | (self._program.traits() if self._program else {})
+
+    def _trace(self, config: dict[str, Any]) -> Program | Exception:
+        """The program that the source gives now for this config, without compiling it."""
+        if repr(config) not in self._programs:
+            try:
+                with within(traced=self._call.function):
+                    self._programs[repr(config)] = program_of(
+                        self._compile_config(None, **_arguments(config))
+                    )
+            except Traced as traced:
+                self._programs[repr(config)] = traced.program
+            except StrictMiss:
+                raise
+            except Exception as error:
+                return error
+        return self._programs[repr(config)]
+
+    def still_gives(self, result: Any) -> bool:
+        """Whether a result in tilelang's memory is still the source's, as it may not be in a notebook."""
+        now = self._trace(self.decode(as_json(result.config))[0].native)
+        return isinstance(now, Program) and now.digest == program_of(result.kernel).digest
+
+    def _find_outdated(self, entry: Entry | None) -> Cause | None:
+        paths = (Path(cache.path, key) for cache, key in self.work.places)
+        path = next((path for path in paths if (path / "function.pkl").exists()), None)
+        if path is None:
+            return None
+        try:
+            config = json.loads((path / "best_config.json").read_bytes())
+            now = self._trace(self.decode(config)[0].native)
+            if isinstance(now, Exception):
+                return Cause(reasons.SOURCE_CHANGED, f"its winner no longer builds ({summary(now)})", entry)
+            self._program = now
+            # The file comes second because it is slower, and the fact may be missing. tilelang unpickles it too.
+            is_same = (entry and entry.fact("program") == now.digest) or now.digest == Program(
+                pickle.loads((path / "function.pkl").read_bytes())
+            ).digest
+        except (OSError, ValueError, pickle.UnpicklingError, ImportError, AttributeError, EOFError):
+            return None  # then tilelang cannot load it either
+        options = entry and entry.fact("options")
+        if is_same and (options is None or now.options in (None, options)):
+            return None
+        return reasons.changed_source(self._traits(), entry) if entry else reasons.UNEXPLAINED
 
     def _compile_config(self, sweep: Any, /, **config: Any) -> Any:
         """Runs on the tuner's threads, which inherit no context."""
@@ -100,8 +172,11 @@ class _TilelangTuning(Tuning):
         )
         with within(sweep=sweep, call=call):
             if compile_config := tuner.jit_compile or getattr(tuner, "_default_compile", None):
-                return compile_config(**config)
-            return tuner.compile_args.compile_program(tuner.fn(**config))
+                kernel = compile_config(**config)
+            else:
+                kernel = tuner.compile_args.compile_program(tuner.fn(**config))
+        withhold_candidate(kernel)
+        return kernel
 
     def _time(self, configs: Any) -> Winner:
         probe = copy.copy(self._tuner)
@@ -111,11 +186,16 @@ class _TilelangTuning(Tuning):
         return _as_winner(self._run(probe))
 
     def load(self) -> Winner | None:
+        entry, digest = self.stored_entry, self._program and self._program.digest
+        if entry and entry.config and digest and _loaded.setdefault(self.key, digest) != digest:
+            # Another process has replaced the files since this one loaded them, so build from the config.
+            return self.decode(entry.config)[0]._replace(latency_ms=entry.latency_ms)
         result = theirs(self._tuner._load_result_from_disk)(self.key)
         return result and _as_winner(result)
 
     def sweep(self, store: bool) -> Winner:
         winner = self._time(self._tuner.configs)
+        self._program = program_of(winner.native.kernel)
         if store and self.work.places:
             with session.bookkeeping():
                 self._tuner._save_result_to_disk(self.key, winner.native)
@@ -130,33 +210,59 @@ class _TilelangTuning(Tuning):
         return None
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
+        self._program = program_of(winner.native.kernel)
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "autotuner", self.key)
             winner.native.save_to_disk(path)
             files = {f.name: File.of(f.read_bytes(), f.stat().st_mode & 0o777) for f in path.iterdir()}
         return [(self.work.places[0], files)]
 
+    def _candidates(self) -> list[Winner]:
+        return [Winner({"kwargs": as_json(config)}, None, dict(config)) for config in self._tuner.configs]
+
     def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]:
-        candidate = next((each for each in self._tuner.configs if as_json(each) == config), None)
-        return Winner({"kwargs": config}, None, dict(candidate or config)), candidate is not None
+        candidate = find_candidate(self._candidates(), config)
+        return candidate or Winner({"kwargs": config}, None, dict(config)), candidate is not None
+
+    def record_of(self, winner: Winner) -> dict[str, Any]:
+        """Programs choose among tunings by their times, so a replay needs those too."""
+        times = {LATENCY: winner.latency_ms, REFERENCE: winner.reference_ms}
+        record = with_occurrence(
+            self._candidates(), winner, lambda config: repr(config) == repr(winner.native.config)
+        )
+        return record | {name: value for name, value in times.items() if value is not None}
+
+    def facts_of(self, winner: Winner) -> dict[str, Any]:
+        return {REFERENCE: winner.reference_ms}
 
     def prepare(self, winner: Winner) -> Winner:
         if not isinstance(winner.native, dict):  # a result holds its kernel
             return winner
-        tuners, arguments = module("autotuner.tuner"), dict(winner.native)
-        if hasattr(tuners, "_PASS_CONFIGS_KEY"):
-            arguments[tuners._PASS_CONFIGS_KEY] = arguments.pop("pass_configs", None)
-        kernel = theirs(self._compile_config)(None, **arguments)
+        config = winner.native
+        kernel = theirs(self._compile_config)(None, **_arguments(config))
         tracking.needed(kernel)
-        kernel.update_tuner_result(latency=None, config=winner.native, ref_latency=None)
-        result = tuners.AutotuneResult(
-            config=winner.native, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel
+        if winner.latency_ms is None:  # a record that was written by hand, or before records held times
+            return self._time([config])
+        times = {"latency": winner.latency_ms, "ref_latency": winner.reference_ms}
+        kernel.update_tuner_result(config=config, **times)
+        result = module("autotuner.tuner").AutotuneResult(
+            config=config, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel, **times
         )
         return winner._replace(native=result)
 
 
+def _arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """As the tuner passes a config to its function that compiles."""
+    arguments, name = dict(config), getattr(module("autotuner.tuner"), "_PASS_CONFIGS_KEY", None)
+    if name:
+        arguments[name] = arguments.pop("pass_configs", None)
+    return arguments
+
+
 def _as_winner(result: Any) -> Winner:
-    return Winner({"kwargs": as_json(result.config)}, measured(result.latency), result)
+    return Winner(
+        {"kwargs": as_json(result.config)}, measured(result.latency), result, measured(result.ref_latency)
+    )
 
 
 class _Tensor(NamedTuple):

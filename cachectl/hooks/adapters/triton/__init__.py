@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "get_group", _kernels("get_group"))
     patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
     patches.wrap(FileCacheManager, "put", _kernels("put"))
+    if asynchronous := sys.modules.get("triton.runtime._async_compile"):  # from 3.5
+        patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))
     patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
     patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
 

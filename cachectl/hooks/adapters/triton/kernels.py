@@ -12,12 +12,25 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import FileCacheManager
 
 from cachectl.builds import installed_build
+from cachectl.entry import Entry
 from cachectl.formats.base import join_values
-from cachectl.hooks import compiling, gpu, tracking
+from cachectl.hooks import compiling, gpu, reasons, tracking
+from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import UNWRITABLE, session
-from cachectl.hooks.work import Gpu, Place, Work, call_text, context, short_hash
+from cachectl.hooks.work import Cause, Gpu, Place, Work, call_text, context, short_hash, within
 from cachectl.locations import Cache, absolute
+from cachectl.names import KernelName
+
+_NAMED_OPTIONS = (
+    "num_warps",
+    "num_stages",
+    "num_ctas",
+    "maxnreg",
+    "debug",
+    "enable_fp_fusion",
+    "ir_override",
+)
 
 
 def current_gpu() -> Gpu | None:
@@ -46,7 +59,21 @@ def compiler(target: Any) -> dict[str, Any]:
         "producer": f"triton {triton.__version__}",
         "build": installed_build("triton"),
         "toolchain": short_hash(triton_key(), make_backend(target).hash(), variables),
+        "variables": dict(variables),
     }
+
+
+def describe(work: Work, function: Any) -> None:
+    """Name the work after a `JITFunction`, and let it see the constants that Triton's key leaves out."""
+
+    def find_outdated(entry: Entry | None) -> Cause | None:
+        if not (entry and entry.fact("constants")):
+            return None
+        return reasons.changed_constants(parts_of(function.fn)["constants"], entry)
+
+    work.kernel, work.call = kernel_name(function.fn), f"{work.arguments} {closure_text(function.fn)}"
+    work.source_traits = lambda: {"source": short_hash(function.cache_key)} | parts_of(function.fn)
+    work.find_outdated = find_outdated
 
 
 def compile_kernel(
@@ -54,16 +81,53 @@ def compile_kernel(
 ) -> Any:
     require_file_cache()
     work = Work("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
-    work.traits = partial(compiler, target)
+    work.compiler_traits = partial(compiler, target)
     if target is None or "compile" in getattr(getattr(src, "fn", None), "__dict__", {}):
         work.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
     if isinstance(src, ASTSource):
-        work.function, work.arguments = src.fn.__name__, _arguments(src)
-        source = {"source": short_hash(src.fn.cache_key), "variant": short_hash(src.attrs, options)}
-        work.traits = lambda: compiler(target) | source
+        work.arguments = _arguments(src)
+        describe(work, src.fn)
+        source_traits = work.source_traits
+        work.source_traits = lambda: source_traits() | _variant(src, options)
     if triton.knobs.compilation.always_compile:
         work.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
-    return compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
+    kernel = compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
+    if work.sweep:
+        kernel.launch_metadata = partial(_notice_launch, kernel, work.kernel)
+    return kernel
+
+
+def _notice_launch(kernel: Any, name: KernelName, /, *args: Any, **kwargs: Any) -> Any:
+    """A candidate stays in Triton's memory. If the program launches it later, a warm process needs it too."""
+    if not (context.sweep and context.sweep.kernel == name):
+        mark_needed(kernel)
+    return type(kernel).launch_metadata(kernel, *args, **kwargs)
+
+
+def mark_needed(kernel: Any) -> None:
+    vars(kernel).pop("launch_metadata", None)
+    tracking.needed(kernel)
+
+
+def submit_compile(original: Hook, mode: Any, key: Any, compile: Hook, *args: Any, **kwargs: Any) -> Any:
+    """An asynchronous compile runs on a thread that knows nothing of the tuning that asked for it."""
+    sweep = context.sweep
+
+    def compile_in_context() -> Any:
+        with within(sweep=sweep):
+            return compile()
+
+    return original(mode, key, compile_in_context, *args, **kwargs)
+
+
+def _variant(src: Any, options: Any) -> dict[str, Any]:
+    given = options if isinstance(options, dict) else {}
+    named = {name: given[name] for name in _NAMED_OPTIONS if given.get(name)}
+    return {
+        "variant": short_hash(src.attrs, options),
+        "alignment": short_hash(src.attrs)[:8],
+        "options": named,
+    }
 
 
 def _arguments(src: Any) -> str:

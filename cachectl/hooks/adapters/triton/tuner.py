@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,12 +17,29 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.entry import File, Files, measured
 from cachectl.formats.base import flat_config, join_values
-from cachectl.hooks import compiling, recording, tracking, tuning
-from cachectl.hooks.adapters.triton.kernels import Located, compiler, current_gpu, place, require_file_cache
+from cachectl.hooks import compiling, reasons, recording, tuning
+from cachectl.hooks.adapters.triton.kernels import (
+    Located,
+    compiler,
+    current_gpu,
+    describe,
+    mark_needed,
+    place,
+    require_file_cache,
+)
+from cachectl.hooks.definitions import closure_text
 from cachectl.hooks.patching import Hook, protected, theirs
 from cachectl.hooks.session import session
-from cachectl.hooks.tuner import Tuning, Winner, record_key
-from cachectl.hooks.work import Place, Work, as_json, short_hash, within
+from cachectl.hooks.tuner import (
+    OCCURRENCE,
+    RecordName,
+    Tuning,
+    Winner,
+    find_candidate,
+    record_key,
+    with_occurrence,
+)
+from cachectl.hooks.work import Cause, Place, Work, as_json, short_hash, within
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 
@@ -35,8 +53,9 @@ def record_every_key(tuner: Any) -> None:
             vars(tuner).pop("run", None)
         elif (key := key_of(tuner, args, kwargs)) not in seen:
             seen.add(key)
-            work = Work("triton-autotune", name_of(tuner), name_of(tuner), join_values(key), gpu=current_gpu)
-            recording.record(work, kernel_id(tuner), record_key(key), as_winner(tuner.configs[0]))
+            work, name = _describe("triton-autotune", tuner, key)
+            winner = as_winner(tuner.configs[0])
+            recording.record(work, name, winner, winner.record)
         return original(*args, **kwargs)
 
     tuner.run = protected(type(tuner).run.__get__(tuner), record_and_run)
@@ -47,7 +66,7 @@ def check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: 
     job = _DiskTuning(tuner, key, configs, sweep, original)
     winner = tuning.settle(job)
     tuner.cache[key] = winner.native
-    vars(tuner).setdefault("configs_timings", {})
+    job.show_timings(winner)
     return not job.timings
 
 
@@ -56,13 +75,24 @@ def name_of(tuner: Any) -> str:
     return str(next(filter(None, names)))
 
 
-def kernel_id(tuner: Any) -> str:
-    return f"{tuner.fn.__module__}::{name_of(tuner)}"
+def _describe(kind: str, tuner: Any, key: Any) -> tuple[Work, RecordName]:
+    function = tuner.fn
+    while not isinstance(function, JITFunction):
+        function = function.fn
+    work = Work(kind, name_of(tuner), arguments=join_values(as_json(key)), gpu=current_gpu)
+    describe(work, function)
+    short = f"{tuner.fn.__module__}::{name_of(tuner)}"
+    candidates = short_hash(*map(str, tuner.configs))
+    return work, RecordName.of(work.kernel, short, record_key(key), candidates, closure_text(function.fn))
+
+
+def named_arguments(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    return {name: value for name, value in given.items() if name in tuner.arg_names}
 
 
 def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    given = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-    named = {name: value for name, value in given.items() if name in tuner.arg_names}
+    named = named_arguments(tuner, args, kwargs)
     if hasattr(tuner, "get_key"):
         return tuple(tuner.get_key(named))
     dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
@@ -71,6 +101,9 @@ def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[A
 
 def as_winner(config: Any, timing: Any = None) -> Winner:
     record = {"kwargs": config.kwargs, **{name: getattr(config, name, None) for name in _OPTIONS}}
+    record |= {
+        name: v for name, v in vars(config).items() if v is not None and name not in (*record, "pre_hook")
+    }
     return Winner(as_json(record), median(timing), config)
 
 
@@ -85,19 +118,16 @@ class ConfigTuning(Tuning):
         self, kind: str, tuner: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.tuner, self.key, self.args, self.kwargs = tuner, key, args, kwargs
-        self.timings: dict[Any, Any] = {}
-        self.kernel_id, self.record_key = kernel_id(tuner), record_key(key)
-        self.signature = join_values(as_json(key))
-        self.work = Work(
-            kind, name_of(tuner), name_of(tuner), self.signature, gpu=current_gpu, traits=self.traits
-        )
+        self.timings: dict[Any, Any] = {}  # of this process's sweep
+        self.stored_timings: dict[Any, Any] = {}
+        self.work, self.name = _describe(kind, tuner, key)
+        self.signature = self.work.arguments
+        source_traits = self.work.source_traits
+        self.work.source_traits = lambda: source_traits() | {"candidates": self.name.candidates}
+        self.work.compiler_traits = self.compiler_traits
 
-    def traits(self) -> dict[str, Any]:
-        function = self.tuner.fn
-        while not isinstance(function, JITFunction):
-            function = function.fn
-        candidates = short_hash(*map(str, self.tuner.configs))
-        return compiler(None) | {"source": short_hash(function.cache_key), "candidates": candidates}
+    def compiler_traits(self) -> dict[str, Any]:
+        return compiler(None)
 
     def candidates(self) -> Iterable[Any]:
         return list(self.tuner.configs)
@@ -117,13 +147,31 @@ class ConfigTuning(Tuning):
         return next((winner for winner in timed if winner.config == stored.config), None)
 
     def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]:
-        wanted = flat_config(_OPTIONS) | config
-        wanted.pop("ir_override", None)
-        for candidate in map(as_winner, self.candidates()):
-            if candidate.config == wanted:
-                return candidate, True
+        wanted, candidates = flat_config(_OPTIONS) | config, list(map(as_winner, self.candidates()))
+        if found := find_candidate(candidates, wanted):
+            return found, True
+        # Older records lack the fields beyond `_OPTIONS`, and `ir_override` is a path, which a move changes.
+        wanted = {name: value for name, value in wanted.items() if name not in ("ir_override", OCCURRENCE)}
+        alike = [each for each in candidates if _basic_config(each) == wanted]
+        if "ir_override" in config:
+            file = os.path.basename(config["ir_override"])
+            alike = [each for each in alike if os.path.basename(each.record.get("ir_override", "")) == file]
+        if alike:
+            return alike[0], True
         options = {name: wanted.pop(name) for name in _OPTIONS if name in wanted}
         return as_winner(triton.Config(wanted, **options)), False
+
+    def record_of(self, winner: Winner) -> dict[str, Any]:
+        return with_occurrence(
+            map(as_winner, self.candidates()), winner, lambda config: config is winner.native
+        )
+
+    def show_timings(self, winner: Winner) -> None:
+        """Give the tuner the attributes that a sweep leaves. What is not known was not timed, or took no time."""
+        won = [math.nan if winner.latency_ms is None else winner.latency_ms] * 3
+        others = {config: [math.inf] * 3 for config in self.candidates() if config is not winner.native}
+        self.tuner.configs_timings = self.timings or self.stored_timings or {winner.native: won} | others
+        vars(self.tuner).setdefault("bench_time", 0.0)
 
     def prepare(self, winner: Winner) -> Winner:
         config, run = winner.native, self.tuner.fn.run
@@ -133,9 +181,10 @@ class ConfigTuning(Tuning):
             if config.pre_hook:  # it may shape the arguments, such as a tensor descriptor's block
                 config.pre_hook(dict(zip(self.tuner.arg_names, self.args, strict=False)) | keywords)
             kernel = run(*self.args, **keywords | {"warmup": True})
+            kernel = kernel.result() if hasattr(kernel, "result") else kernel  # an asynchronous compile
             if isinstance(kernel, triton.compiler.CompiledKernel):
                 kernel.run  # noqa: B018  loading is where too much shared memory shows
-                tracking.needed(kernel)
+                mark_needed(kernel)
 
         theirs(compile_and_load)()
         return winner
@@ -162,15 +211,25 @@ class _DiskTuning(ConfigTuning):
             self.work.places = [place(os.path.dirname(self._path))]
 
     def candidates(self) -> Iterable[Any]:
-        return [*self._configs, *self.tuner.configs]  # pruning may make new ones
+        own = set(map(id, self.tuner.configs))
+        return [
+            *self.tuner.configs,
+            *(c for c in self._configs if id(c) not in own),
+        ]  # pruning may make new ones
 
     def load(self) -> Winner | None:
         try:
             self._check_disk(_stop)
         except compiling.Absent:
             return None
-        config, self.tuner.configs_timings = self._reader.cache[self.key], self._reader.configs_timings
-        return as_winner(config, self._reader.configs_timings[config])
+        own = {config: config for config in self._configs}  # the program's objects, for copies read from disk
+        self.stored_timings = {own.get(c, c): timing for c, timing in self._reader.configs_timings.items()}
+        config = self._reader.cache[self.key]
+        if config not in own:  # Triton's key leaves some fields out, such as `ir_override`
+            self.work.outdated = Cause(
+                reasons.SOURCE_CHANGED, "the list of configs differs", self.stored_entry
+            )
+        return as_winner(own.get(config, config), self.stored_timings[config])
 
     def sweep(self, store: bool) -> Winner:
         # Not `check_disk_cache`, which would serve a damaged file that a read-only cache cannot be rid of.
@@ -195,6 +254,10 @@ class _DiskTuning(ConfigTuning):
         return [
             (self.work.places[0], {os.path.basename(self._path): File.of(self._document(winner).encode())})
         ]
+
+
+def _basic_config(winner: Winner) -> dict[str, Any]:
+    return flat_config({name: winner.record[name] for name in ("kwargs", *_OPTIONS)})
 
 
 def _stop() -> None:

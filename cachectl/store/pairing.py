@@ -1,0 +1,101 @@
+"""Which entry of one state stands for which entry of another. Nothing is paired by guess."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.select import base_arch
+from cachectl.store.versions import slot
+
+Identity = Callable[[Entry], Hashable]
+Side = dict[int, Entry]  # by position
+
+
+def pair(
+    a: Sequence[Entry], b: Sequence[Entry]
+) -> tuple[list[tuple[Entry, Entry]], list[Entry], list[Entry]]:
+    """The pairs, and the entries of each side that are left over."""
+    partners = _match(dict(enumerate(a)), dict(enumerate(b)), _IDENTITIES)
+    taken = set(partners.values())
+    added = {j: entry for j, entry in enumerate(b) if j not in taken}
+    # What no hooked run has made is never marked as superseded, so B may hold it beside its successor.
+    kept = {i: a[i] for i, j in partners.items() if added and a[i].id == b[j].id and not _has_versions(b[j])}
+    for i, j in _match(kept, added, (_by_call, _by_kernel)).items():
+        if _succeeds(b[j], b[partners[i]]):
+            partners[i] = j
+            del added[j]
+    removed = [entry for i, entry in enumerate(a) if i not in partners]
+    return [(a[i], b[j]) for i, j in partners.items()], removed, list(added.values())
+
+
+def _has_versions(entry: Entry) -> bool:
+    return bool(slot(entry) and entry.fact("target"))  # only the run that made it notes the target
+
+
+def _succeeds(new: Entry, old: Entry) -> bool:
+    if new.created and old.last_used and old.last_used > new.created:
+        return False
+    # Kernels of one name and signature may differ in constants that their files do not show.
+    is_same_call = old.arguments is not None and old.arguments == new.arguments
+    has_whole_key = old.kind in TUNING_KINDS and old.family != "tilelang"
+    is_upgrade = bool(old.producer and new.producer and old.producer != new.producer)
+    return is_same_call or has_whole_key or is_upgrade
+
+
+def _by_place_in_file(entry: Entry) -> Hashable:
+    return None if entry.files else (entry.kind, entry.key.partition("/")[2], entry.gpu)
+
+
+def _by_call(entry: Entry) -> Hashable:
+    return entry.function and (entry.label, _by_kernel(entry) or entry.kind, entry.gpu)
+
+
+def _by_kernel(entry: Entry) -> Hashable:
+    known = entry.name is not None and entry.signature is not None
+    return (entry.kind, entry.name, entry.signature, entry.gpu, base_arch(entry.arch)) if known else None
+
+
+# Tried in this order. Hashes differ between releases, so keys alone would pair nothing there.
+_IDENTITIES: tuple[Identity, ...] = (
+    lambda entry: (entry.id, entry.gpu),
+    lambda entry: entry.id,
+    _by_place_in_file,
+    lambda entry: (
+        slot(entry) and (slot(entry), entry.signature, entry.fact("alignment"), str(entry.fact("options")))
+    ),
+    lambda entry: slot(entry) and (slot(entry), entry.signature, entry.fact("alignment")),
+    lambda entry: slot(entry) and (slot(entry), entry.signature),
+    slot,
+    _by_call,
+    _by_kernel,
+)
+
+
+def _match(a: Side, b: Side, identities: Iterable[Identity]) -> dict[int, int]:
+    partners: dict[int, int] = {}
+    for identity in identities:
+        if len(partners) == min(len(a), len(b)):
+            break
+        in_b, taken = _unique(b, identity), set(partners.values())
+        for value, i in _unique(a, identity).items():
+            j = in_b.get(value)
+            if j is not None and i not in partners and j not in taken and _may_correspond(a[i], b[j]):
+                partners[i] = j
+    return partners
+
+
+def _unique(entries: Side, identity: Identity) -> dict[Hashable, int]:
+    """Positions of the entries that nothing else on their side could be mistaken for."""
+    positions: dict[Hashable, int] = {}
+    for position, entry in entries.items():
+        value = identity(entry)
+        positions[value] = -1 if value in positions else position
+    return {value: position for value, position in positions.items() if value and position >= 0}
+
+
+def _may_correspond(a: Entry, b: Entry) -> bool:
+    if a.id == b.id or not (a.function and b.function):
+        return True
+    # Two copies of a script under different names are a common way to compare versions.
+    return a.qualname == b.qualname if a.module == b.module == "__main__" else a.kernel.may_be(b.kernel)

@@ -1,0 +1,56 @@
+"""Keeping a cache's journals short: dropping what they say of entries that were deleted by other means."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from cachectl.entry import CURATED_KINDS, FAMILY_OF
+from cachectl.errors import LockTimeout
+from cachectl.filesystem import list_directory
+from cachectl.formats import FORMATS
+from cachectl.formats.shared_files import Unreadable
+from cachectl.locations import Cache
+from cachectl.store import facts, journal, locks
+from cachectl.store.journal_lookup import Lookup
+
+WRITE_LOCK = "write"  # held by whoever adds or removes entries
+_SAMPLE_SIZE = 6
+_FRAMEWORKS = {family for kind, family in FAMILY_OF.items() if kind not in CURATED_KINDS}
+
+
+def tidy(cache: Cache, force: bool = False) -> None:
+    """Does nothing where that is not due, where the cache is busy, or where it cannot be listed in full."""
+    paths = [path for path in map(cache.shared, (facts.FACTS, facts.CHECKSUMS)) if os.path.exists(path)]
+    with suppress(OSError, LockTimeout, locks.LocksUnavailable, Unreadable):
+        if not (
+            paths and (force or any(map(journal.has_outgrown_its_sweep, paths)) or _seems_emptied(cache))
+        ):
+            return
+        # An import records facts before it publishes their entries, so none may be under way.
+        with (
+            locks.hold(cache.shared(), WRITE_LOCK, timeout=0),
+            locks.hold(cache.shared(), journal.LOCK, timeout=0),
+        ):
+            for path in paths:
+                journal.compact(path, lambda: _subjects(cache))
+
+
+def _seems_emptied(cache: Cache) -> bool:
+    places = list(filter(None, map(facts.place_in, Lookup(cache.shared(facts.FACTS)).sample(_SAMPLE_SIZE))))
+    keys = [key for kind, key in places if FAMILY_OF.get(kind) == cache.family]
+    return 2 * sum(FORMATS[cache.family].find(cache, key) is None for key in keys) > len(keys)
+
+
+def _subjects(cache: Cache) -> set[bytes]:
+    """Frameworks that were given the same directory share its journals, and so do databases side by side."""
+    sharers = [cache, *(cache._replace(family=family, file=None) for family in _FRAMEWORKS)]
+    if cache.file:
+        siblings = (child for child in list_directory(cache.path) if child.is_file())
+        suffix = os.path.splitext(cache.file)[1]
+        sharers += [cache._replace(file=child.name) for child in siblings if child.name.endswith(suffix)]
+    return {
+        id[: journal.SUBJECT_LENGTH].encode()
+        for each in set(sharers)
+        for id in FORMATS[each.family].ids(each)
+    }

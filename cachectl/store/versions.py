@@ -1,0 +1,52 @@
+"""Which version of a kernel is current, where an edit or an upgrade has left several in one cache."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.grouping import grouped
+from cachectl.select import base_arch
+
+# Entries of one call that differ in none of these are variants, such as for aligned and unaligned pointers.
+_VERSION_FACTS = ("source", "program", "constants", "candidates", "build", "toolchain")
+
+
+def slot(entry: Entry) -> Hashable:
+    """What the versions of one kernel, arguments and GPU share. None where no hooked run has seen it."""
+    call = entry.fact("call")
+    gpu = entry.gpu if entry.kind in TUNING_KINDS else None  # compiled code is the same on all models
+    return (call, gpu, base_arch(entry.arch)) if isinstance(call, str) else None
+
+
+def last_seen(entry: Entry) -> float:
+    return entry.last_used or entry.created or 0
+
+
+def mark_superseded(entries: list[Entry]) -> list[Entry]:
+    """The version that was used last is current, so taking an edit back makes the older one current again."""
+    slots = grouped((entry for entry in entries if entry.facts), slot)
+    slots.pop(None, None)
+    superseded = {
+        id(entry)
+        for versions in slots.values()
+        if len(versions) > 1
+        for latest in [max(versions, key=lambda each: (last_seen(each), each.created or 0, each.id))]
+        for entry in versions
+        if _is_replaced_by(entry, latest)
+    }
+    if not superseded:
+        return entries
+    return [entry._replace(superseded=True) if id(entry) in superseded else entry for entry in entries]
+
+
+def current(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in mark_superseded(entries) if not entry.superseded]
+
+
+def _is_replaced_by(entry: Entry, latest: Entry) -> bool:
+    run = entry.fact("used_in")
+    if run and run == latest.fact("used_in") and entry.fact("functions") == latest.fact("functions"):
+        return False  # one program needs both, as when it tunes a function over two lists of configs
+    pairs = [(entry.producer, latest.producer), *((entry.fact(n), latest.fact(n)) for n in _VERSION_FACTS)]
+    return any(old and new and old != new for old, new in pairs)
