@@ -1,10 +1,11 @@
-"""What the hooks cost: a warm kernel launch, and starting up.
+"""What the hooks cost: a warm kernel launch, starting up, and lookups as the cache grows.
 
-    python benchmarks/hooks.py [--gpu] [--rounds N]
+    python benchmarks/hooks.py [--gpu] [--rounds N] [--only start|launch|growth]
 
 Runs with hooks off and on alternate, and each pair gives one ratio or difference; the median is shown.
 Without --gpu nothing is really launched, which leaves only the Python overhead that hooks could add to.
-Exits 1 if a launch costs over 2% more, or a start-up over 30 ms more.
+Exits 1 if a launch costs over 2% more, a start-up over 30 ms more, or a lookup in a large cache over
+1.5 times what it does in a small one.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from pathlib import Path
 from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import hooks_growth
 
 from tests import workloads
 
@@ -143,16 +146,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", choices=["start", "launch", "growth"])
     options = parser.parse_args()
+    verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "root")
-        quick_start = measure_start(root, options.gpu, options.rounds)
-        variables = workloads.environment(root)
-        os.environ.clear()
-        os.environ.update(variables)
-        os.chdir(workloads.scratch(root))
-        quick_launch = measure_launches(options.gpu, options.rounds)
-    sys.exit(0 if quick_start and quick_launch else 1)
+        if options.only in (None, "growth"):
+            verdicts.append(hooks_growth.measure(Path(scratch, "growth")))
+        if options.only in (None, "start"):
+            verdicts.append(measure_start(root, options.gpu, options.rounds))
+        if options.only in (None, "launch"):
+            variables = workloads.environment(root)
+            os.environ.clear()
+            os.environ.update(variables)
+            os.chdir(workloads.scratch(root))
+            verdicts.append(measure_launches(options.gpu, options.rounds))
+    sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

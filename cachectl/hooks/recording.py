@@ -63,12 +63,10 @@ def _free_id(cache: Cache, file: RecordedFile, name: RecordName, work: Work) -> 
     present = _present(cache, file, kernel_id, name.key)
     if present and present.source and kernel_id != name.kernel and not present.kernel.may_be(work.kernel):
         return name.kernel
-    has_other_list = present and present.fact("candidates") not in (None, name.candidates)
-    return (
-        name.with_candidates
-        if present and has_other_list and present.fact("recorded_in") == session.run
-        else kernel_id
-    )
+    is_of_this_run = present and present.fact("recorded_in") == session.run
+    if present and is_of_this_run and present.fact("candidates") not in (None, name.candidates):
+        return name.with_candidates
+    return kernel_id
 
 
 def _displaces(new: Entry, present: Entry, work: Work) -> bool:

@@ -94,10 +94,8 @@ def _locations(cache: Cache) -> Locations:
     return Locations((cache,), Locations.resolve().store)
 
 
-@lru_cache(maxsize=32)
 def _live(cache: Cache) -> Live:
-    """Kept for its place in the journals. Entries and facts are still found afresh."""
-    return Live(_locations(cache))
+    return Live(Locations((cache,), store=""))  # finding an entry needs no history
 
 
 def find(place: Place) -> Entry | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from cachectl.entry import LATEST_TIME, Entry, Files, measured
@@ -35,11 +36,11 @@ def _tie(entry: Entry) -> str:
     return f"{_subject(entry)}/{entry.mark}"
 
 
+_lookup = lru_cache(maxsize=32)(Lookup)  # each keeps up with its file by itself
+
+
 class Reader:
     """Asked about one entry, as by hooks, it does not read the whole file."""
-
-    def __init__(self) -> None:
-        self._lookups: dict[str, Lookup] = {}
 
     def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
         path = cache.shared(FACTS)
@@ -50,7 +51,7 @@ class Reader:
 
     def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
         """The keys of some entries that have, or had, this value as a fact of `journal.INDEXED`."""
-        lookup = self._lookup(cache.shared(FACTS))
+        lookup = _lookup(cache.shared(FACTS))
         for tie in lookup.keys_with(value):
             if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
                 yield place[1]
@@ -58,11 +59,8 @@ class Reader:
     def _about(self, path: str, entries: Sequence[Entry]) -> Facts:
         subjects = {_subject(entry).encode() for entry in entries}
         if len(subjects) == 1:
-            return self._lookup(path).about(*subjects)
+            return _lookup(path).about(*subjects)
         return journal.load(path, subjects) if subjects else {}
-
-    def _lookup(self, path: str) -> Lookup:
-        return self._lookups.get(path) or self._lookups.setdefault(path, Lookup(path))
 
 
 def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:

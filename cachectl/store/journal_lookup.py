@@ -124,7 +124,7 @@ def _starting_with(file: BinaryIO, start: int, end: int, prefix: bytes) -> list[
 
     def is_reached(position: int) -> bool:
         line = _line_from(file, position)
-        return file.tell() > end or line >= prefix
+        return not line or file.tell() > end or line >= prefix
 
     found = []
     line = _line_from(file, start + bisect_left(range(start, end), True, key=is_reached))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from cachectl.entry import TUNING_KINDS, Entry
 from cachectl.select import base_arch
-from cachectl.store.versions import slot
+from cachectl.store.versions import last_seen, slot
 
 Identity = Callable[[Entry], Hashable]
 Side = dict[int, Entry]  # by position
@@ -19,6 +19,11 @@ def pair(
     partners = _match(dict(enumerate(a)), dict(enumerate(b)), _IDENTITIES)
     taken = set(partners.values())
     added = {j: entry for j, entry in enumerate(b) if j not in taken}
+    # Where a side has several current versions of one call, those that were used last stand for each other.
+    unpaired = {i: entry for i, entry in enumerate(a) if i not in partners}
+    for i, j in _match(_latest_in_each_slot(unpaired), _latest_in_each_slot(added), [slot]).items():
+        partners[i] = j
+        del added[j]
     # What no hooked run has made is never marked as superseded, so B may hold it beside its successor.
     kept = {i: a[i] for i, j in partners.items() if added and a[i].id == b[j].id and not _has_versions(b[j])}
     for i, j in _match(kept, added, (_by_call, _by_kernel)).items():
@@ -27,6 +32,13 @@ def pair(
             del added[j]
     removed = [entry for i, entry in enumerate(a) if i not in partners]
     return [(a[i], b[j]) for i, j in partners.items()], removed, list(added.values())
+
+
+def _latest_in_each_slot(side: Side) -> Side:
+    oldest_first = sorted(side, key=lambda position: last_seen(side[position]))
+    return {
+        position: side[position] for position in {slot(side[each]): each for each in oldest_first}.values()
+    }
 
 
 def _has_versions(entry: Entry) -> bool:
@@ -66,7 +78,6 @@ _IDENTITIES: tuple[Identity, ...] = (
     ),
     lambda entry: slot(entry) and (slot(entry), entry.signature, entry.fact("alignment")),
     lambda entry: slot(entry) and (slot(entry), entry.signature),
-    slot,
     _by_call,
     _by_kernel,
 )

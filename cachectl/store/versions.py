@@ -27,14 +27,14 @@ def mark_superseded(entries: list[Entry]) -> list[Entry]:
     """The version that was used last is current, so taking an edit back makes the older one current again."""
     slots = grouped((entry for entry in entries if entry.facts), slot)
     slots.pop(None, None)
-    superseded = {
-        id(entry)
-        for versions in slots.values()
-        if len(versions) > 1
-        for latest in [max(versions, key=lambda each: (last_seen(each), each.created or 0, each.id))]
-        for entry in versions
-        if _is_replaced_by(entry, latest)
-    }
+    contested = [versions for versions in slots.values() if len(versions) > 1]
+    # A losing candidate is not used again, so it is as recent as anything from the same source and compiler.
+    by_origin = grouped((entry for versions in contested for entry in versions), _origin)
+    origin_seen = {origin: max(map(last_seen, own)) for origin, own in by_origin.items()}
+    superseded: set[int] = set()
+    for versions in contested:
+        latest = max(versions, key=lambda each: (origin_seen[_origin(each)], last_seen(each), each.id))
+        superseded.update(id(entry) for entry in versions if _is_replaced_by(entry, latest))
     if not superseded:
         return entries
     return [entry._replace(superseded=True) if id(entry) in superseded else entry for entry in entries]
@@ -42,6 +42,11 @@ def mark_superseded(entries: list[Entry]) -> list[Entry]:
 
 def current(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in mark_superseded(entries) if not entry.superseded]
+
+
+def _origin(entry: Entry) -> str:
+    facts = ("source", "functions", "constants", "build", "toolchain")
+    return repr([entry.kernel.identity, entry.producer, *map(entry.fact, facts)])
 
 
 def _is_replaced_by(entry: Entry, latest: Entry) -> bool:

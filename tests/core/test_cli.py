@@ -130,12 +130,12 @@ def test_env_survives_the_shell(tmp_path):
     root = tmp_path / "a b'$(touch pwned)"
     script = (
         cachectl("env", "--root", root).out
-        + 'echo "$TRITON_CACHE_DIR $TRITON_CACHE_AUTOTUNING ${FLAGGEMS_DB_URL-unset}"'
+        + 'echo "$TRITON_CACHE_DIR $CACHECTL_MODE ${FLAGGEMS_DB_URL-unset}"'
     )
     env = os.environ | {"FLAGGEMS_DB_URL": "x"}
     assert (
         subprocess.check_output(["sh", "-c", script], cwd=tmp_path, env=env, text=True)
-        == f"{root}/triton 1 unset\n"
+        == f"{root}/triton track unset\n"
     )
     assert not list(tmp_path.iterdir())
 
@@ -290,3 +290,16 @@ def test_facts_belong_to_the_contents_and_travel(root, tmp_path):
     assert moved.created == pytest.approx(tuning.created - 86400, abs=0.001)
     (root / "tilelang" / tuning.key / "best_config.json").write_text('{"bm": 1}')
     assert store.ls("gemm") == []
+
+
+def test_env_turns_the_hooks_on_and_tritons_switch_only_where_they_guard_it(monkeypatch):
+    monkeypatch.setattr("cachectl.api.installed_versions", lambda: {"triton": "3.6.0"})
+    assert (
+        cachectl("env", "--json").json.items()
+        >= {"CACHECTL_MODE": "track", "TRITON_CACHE_AUTOTUNING": "1"}.items()
+    )
+    monkeypatch.setattr("cachectl.api.installed_versions", dict)
+    monkeypatch.setenv("CACHECTL_MODE", "replay")
+    outcome = cachectl("env", "--json")
+    assert outcome.json["CACHECTL_MODE"] == "replay" and "TRITON_CACHE_AUTOTUNING" not in outcome.json
+    assert "not installed beside" in outcome.err

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -85,3 +86,38 @@ def test_two_benchmark_files(tmp_path):
     found = diff(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert [(c["b"]["signature"], c["ratio"]) for c in found["changed"]] == [("forward[m=2]", 2.0)]
     assert (found["same"], [entry["name"] for entry in found["removed"]]) == (1, ["old"])
+
+
+def upgraded(root, target, edit=lambda ptx: ptx):
+    """A copy with one more kernel: the first, as a later Triton would build it."""
+    kernel = one(shutil.copytree(root, target), "triton-kernel")
+    directory = Path(shutil.copytree(kernel.path, Path(kernel.path).with_name("A" * 52)))
+    metadata, ptx = directory / "vector_add.json", directory / "vector_add.ptx"
+    metadata.write_text(
+        json.dumps(json.loads(metadata.read_text()) | {"triton_version": "3.7.0", "hash": "0" * 64})
+    )
+    ptx.write_text(edit(re.sub(r"\.version \S+", ".version 9.9", ptx.read_text())))
+    return kernel, Store(target).live().find("triton", directory.name)
+
+
+@pytest.mark.parametrize("files", [True, False])
+def test_equal_code_from_another_compiler_is_no_change_of_code(root, tmp_path, files):
+    for name, edit, what in (("same", str, ["compiler"]), ("other", str.upper, ["code", "compiler"])):
+        old, new = upgraded(root, tmp_path / name, edit)
+        for side, entry in (("a", old), ("b", new)):
+            Store(tmp_path / name).export(tmp_path / f"{side}.parquet", entry.id, files=files)
+        assert [each["what"] for each in diff(tmp_path / "a.parquet", tmp_path / "b.parquet")["changed"]] == [
+            what
+        ]
+    text = cachectl("diff", old.id[:8], new.id[:8], "--root", tmp_path / "same").out
+    assert "the same, triton 3.6.0 -> triton 3.7.0" in text
+
+
+def test_after_an_upgrade_the_old_kernel_is_paired_with_the_new_one_beside_it(root, tmp_path):
+    old, new = upgraded(root, tmp_path / "both", lambda ptx: ptx.replace("add.f32", "sub.f32"))
+    Store(root).export(tmp_path / "before.parquet", old.id)
+    found = diff(
+        tmp_path / "before.parquet", tmp_path / "both", "--source", "--name", old.id, "--name", new.id
+    )
+    assert [(each["a"]["id"], each["b"]["id"]) for each in found["changed"]] == [(old.id, new.id)]
+    assert "sub.f32" in found["changed"][0]["source_diff"] and not found["added"]

@@ -10,6 +10,7 @@ from cachectl import Selector, Store, filesystem
 from cachectl.builds import installed_build
 from cachectl.entry import File
 from cachectl.sources import elf, gpus
+from cachectl.store import facts
 from tests.fleet.roots import H100, H200, observe, tuned, winner
 from tests.support import cachectl, digests, one, tree
 
@@ -238,3 +239,13 @@ def test_e5_a_noexec_mount_is_named_and_no_entry_is_blamed(seed, bundle, here, t
     assert verified.json["problems"] == []
     assert f"{here} is mounted noexec" in verified.err
     assert "noexec" not in cachectl("seed", bundle, "--root", tmp_path / "elsewhere", "-n").err
+
+
+def test_timings_of_unknown_origin_stay_behind_with_the_winner_of_another_gpu(corpus, tmp_path):
+    """FlagGems 5.3 names no GPU in its file, and would choose a winner from the timings without measuring."""
+    source = Store(shutil.copytree(corpus / "history/flaggems-5.3.4", tmp_path / "source"))
+    winners = source.ls(Selector(kind=["flaggems-config"]))
+    facts.record(source.locations.cache("flaggems"), [(entry, {"gpu": "NVIDIA H200"}) for entry in winners])
+    source.export(tmp_path / "h200.parquet")
+    plan = Store(tmp_path / "root").seed(tmp_path / "h200.parquet", gpu="NVIDIA A100")
+    assert (plan.add, plan.reasons) == ([], {"tuned on NVIDIA H200, not NVIDIA A100": 8})

@@ -83,7 +83,9 @@ def test_record_then_replay(validated, tmp_path):
     database = database_of(root).read_bytes()
     result = run(root, *TUNED, *NEVER_STORED, mode="replay", env={"CACHECTL_STRICT": "1"})
     assert result.idle and result.winners == dict.fromkeys(steps(*TUNED, *NEVER_STORED), 64)
-    assert database_of(root).read_bytes() == database and 64 not in map(block, tunings(root).values())
+    assert database_of(root).read_bytes() == database
+    # Only these were validated. Before 0.1.13 tilelang also stores `offset`, whose winner is still 64.
+    assert 64 not in [block(tunings(root)[name]) for name in TUNED]
 
 
 def test_validate_notices_another_process(contended, tmp_path):
@@ -118,3 +120,17 @@ def test_a_moved_cache_is_warm_and_invalidate_rebuilds_only_its_kernel(contended
     result = run(root, mode="track")
     assert result.compiled == result.timed == dict.fromkeys(chosen, 3) and not result.modules
     assert set().union(*reasons(root).values()) == {"invalidated"}
+
+
+def test_a_library_computes_the_same_from_a_used_only_seed_and_under_replay(tmp_path):
+    def outputs(root, **options):
+        result = workloads.run(tmp_path / root, "library", gpu=True, **options)
+        assert not said(result)
+        return {step: [each["output"] for each in seen] for step, seen in result.winners.items()}, result
+
+    cold, _ = outputs("cold", mode="warmup")
+    Store(tmp_path / "cold").export(tmp_path / "needed.parquet", Selector(used_by="last"))
+    Store(tmp_path / "seeded").seed(tmp_path / "needed.parquet")
+    seeded, result = outputs("seeded", mode="track")
+    assert seeded == cold and not result.compiled and set(result.timed) <= {"supplied"}
+    assert outputs("empty", mode="replay", env={"CACHECTL_REPLAY": tmp_path / "needed.parquet"})[0] == cold

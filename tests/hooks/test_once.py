@@ -112,12 +112,20 @@ def test_waiting_can_be_turned_off(empty, gate):
     workloads.finish(holder)
 
 
-def test_noting_a_use_never_queues_and_is_not_lost(warm):
+def test_a_waiter_says_for_whom_it_waits_and_how_to_stop_that(empty, gate):
+    holder = workloads.start(empty, "scale", mode="track", stall=gate)
+    wait_until((gate / f"stalled-{holder.pid}").exists, holder)
+    waiter = workloads.start(empty, "scale", mode="track")
+    line = waiter.stderr.readline()
+    (gate / "go").touch()
+    assert f"pid {holder.pid} " in line and "is tuning scale(4096" in line and "CACHECTL_WAIT=0" in line
+    assert workloads.finish(waiter).idle and workloads.finish(holder).timed
+
+
+def test_noting_a_use_never_queues_and_outlives_a_hard_exit(warm):
     before = tunings(warm)["scale"].last_used
     with locks.hold(str(warm / "triton" / ".cachectl"), "journals"):
-        process = workloads.start(warm, "scale", mode="track")
-        next(line for line in process.stdout if line.startswith("WORKLOAD"))  # all launched, and now exiting
-    assert process.wait() == 0 and "cachectl: " not in process.stderr.read()
+        assert not said(script(warm, 'steps("scale"); os._exit(0)', TRITON_PRELUDE, mode="track"))
     assert tunings(warm)["scale"].last_used > before
 
 

@@ -8,6 +8,7 @@ from cachectl import Store
 from cachectl.hooks.settings import LEGACY_RECORD, LEGACY_REPLAY
 from tests import workloads
 from tests.hooks.support import (
+    PRELUDE,
     TRITON_PRELUDE,
     edited_workloads,
     markers,
@@ -167,3 +168,71 @@ def test_the_real_blas_file_loads_and_pins(empty, corpus):
     env = {"CACHECTL_REPLAY": corpus / "gpu" / "recorded" / "blas.json"}
     done = script(empty, code, TRITON_PRELUDE, mode="replay", env=env)
     assert (printed(done), markers(done)) == ([{"BLOCK_M": 128, "BLOCK_N": 4}, {}], [])
+
+
+@pytest.mark.parametrize(
+    "text", ['{"name": "a package", "private": true}', "[1, 2]", '{"a::b": {', "{ // notes"]
+)
+def test_another_file_among_the_records_costs_no_pin(warm, text):
+    (warm / "recorded" / "other.json").write_text(text)
+    result = workloads.run(warm, "scale", mode="replay", env={"CACHECTL_STRICT": "1"})
+    assert (markers(result), report(warm)["pinned"]) == ([], 1)
+
+
+def test_candidates_that_differ_only_in_a_rare_field_or_a_function_are_told_apart(empty):
+    code = """
+        import kernels_triton, stub_gpu, triton
+        tensors, hooked = (stub_gpu.Tensor(), stub_gpu.Tensor()), []
+        fill = kernels_triton.fill
+        if not os.path.exists("edited.ttir"):
+            open("edited.ttir", "w").write(fill.warmup(*tensors, 8, BLOCK=64, grid=(1,)).asm["ttir"])
+        lists = [
+            [triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 64}, ir_override=os.path.abspath("edited.ttir"))],
+            [triton.Config({"BLOCK": 64}, pre_hook=lambda args: None) for _ in range(2)],
+        ]
+        won = []
+        for size, configs in zip((8, 24), lists):
+            meter.slowdown = lambda block, times=iter([2.0, 1.0]): next(times)
+            tuner = triton.autotune(configs, key=["n"])(fill)
+            stub_gpu.launch(tuner, size, None)
+            won.append([config is tuner.best_config for config in configs])
+        print(json.dumps(won))
+    """
+    for mode, env in (("record", {}), ("replay", {"CACHECTL_STRICT": "1"})):
+        assert printed(script(empty, code, TRITON_PRELUDE, mode=mode, env=env)) == [[False, True]] * 2
+
+
+def test_namesakes_in_two_modules_keep_their_own_records(empty):
+    source = """
+import stub_gpu, triton, triton.language as tl
+
+@triton.autotune(stub_gpu.configs(), key=["n"])
+@triton.heuristics({"EVEN": lambda args: True})
+@triton.jit
+def kernel(src, dst, n, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(dst, VALUE)
+"""
+    for name, value in (("first", "1.0"), ("second", "2.0")):
+        (workloads.scratch(empty) / f"{name}.py").write_text(source.replace("VALUE", value))
+    code = """
+        import first, second, stub_gpu
+        won = []
+        for module, meter.options.fastest in ((first, 64), (second, 256)):
+            won.append(stub_gpu.launch(module.kernel, 8, None))
+        print(json.dumps(won))
+    """
+    for mode in ("record", "replay"):
+        done = script(empty, code, TRITON_PRELUDE, mode=mode)
+        assert (printed(done), said(done), markers(done)) == ([64, 256], [], [])
+
+
+def test_a_tilelang_record_without_a_time_is_timed_once(empty):
+    (empty / "recorded").mkdir(parents=True)
+    record = {"kernels_tilelang::double": {json.dumps(["n=4096"]): {"kwargs": {"block": 64}}}}
+    (empty / "recorded" / "default.json").write_text(json.dumps(record))
+    code = """
+        import kernels_tilelang
+        kernel = kernels_tilelang.double(4096)
+        print(json.dumps([kernel.config, kernel.latency, sum(meter.timed.values())]))
+    """
+    assert printed(script(empty, code, PRELUDE, mode="replay")) == [{"block": 64}, 1.5, 1]

@@ -132,3 +132,28 @@ def test_an_unknown_release_gives_one_warning_and_fails_a_strict_check(empty, tm
     assert done.returncode == 3 and json.loads(done.stdout)["unwatched"] == report(empty)["unwatched"] == [
         "triton"
     ]
+
+
+@pytest.mark.frameworks
+def test_other_threads_keep_numpy_while_pyarrow_loads_without_it(empty):
+    code = """
+        import json, sys, threading, numpy
+        from cachectl.store import arrow
+        seen = []
+
+        def look():
+            seen.append(sys.modules.get("numpy") is numpy and __import__("numpy") is numpy)
+
+        class Watcher:
+            def find_spec(self, name, path=None, target=None):
+                thread = threading.Thread(target=look)
+                thread.start()
+                thread.join()
+
+        sys.meta_path.insert(0, Watcher())
+        arrow._import_without_numpy("pyarrow")
+        sys.meta_path.pop(0)
+        is_restored = {type(key) for key in sys.modules} == {str} and sys.modules["numpy"] is numpy
+        print(json.dumps([list(set(seen)), sys.modules["pyarrow"].lib.np, is_restored]))
+    """
+    assert printed(script(empty, code)) == [[True], None, True]

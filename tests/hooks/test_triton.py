@@ -1,11 +1,13 @@
 """Miss reasons, validation and hard conditions, with the framework that starts quickest."""
 
+import base64
 import os
 import shutil
 
 import pytest
 
 from cachectl import Selector, Store, builds
+from cachectl.store import journal
 from tests import workloads
 from tests.hooks.support import (
     TRITON_PRELUDE,
@@ -20,7 +22,7 @@ from tests.hooks.support import (
     tunings,
     wait_until,
 )
-from tests.support import COMMAND, cachectl, one, tree
+from tests.support import COMMAND, cachectl, digests, one, tree
 
 pytestmark = pytest.mark.frameworks
 
@@ -306,3 +308,68 @@ def test_a_fault_in_the_hooks_gives_one_warning(empty):
     (warning,) = said(done)
     assert printed(done) == [128, None] and "ZeroDivisionError" in warning
     assert report(empty)["unwatched"] == ["triton"]
+
+
+def test_programs_that_tritons_own_switch_crashes_work_after_cachectl_env(empty):
+    code = """
+        import stub_gpu, triton, triton.language as tl
+        size, timed = int(os.environ["SIZE"]), []
+
+        @triton.jit
+        def fill(src, dst, n, D: tl.constexpr, BLOCK: tl.constexpr):
+            tl.store(dst, 1.0)
+
+        @triton.jit
+        def limited(src, dst, n, D: tl.constexpr, BLOCK: tl.constexpr):
+            tl.static_assert(D * BLOCK <= 8192)
+
+        with_tuples = [triton.Config({"BLOCK": block, "D": (1, 2)}) for block in (64, 128)]
+        for function, configs, key, keywords in [
+            (fill, stub_gpu.configs()[:2], "D", {"D": tl.float16}),
+            (fill, with_tuples, "n", {}),
+            (limited, stub_gpu.configs()[:2], "n", {"D": size}),
+            (fill, stub_gpu.configs()[:2], "n", {"D": 1}),
+        ]:
+            meter.timed.clear()
+            stub_gpu.launch(triton.autotune(configs, key=[key])(function), 8, None, **keywords)
+        print(sum(meter.timed.values()))
+    """
+    env = Store(empty).env()
+    assert [printed(script(empty, code, TRITON_PRELUDE, env=env | {"SIZE": n})) for n in (32, 128)] == [2, 0]
+
+
+def test_a_large_cache_is_not_listed_for_the_reason_of_a_miss(warm, tmp_path):
+    for number in range(600):
+        (warm / "triton" / base64.b32encode(number.to_bytes(32, "big")).decode().rstrip("=")).mkdir()
+    edited = edited_workloads(tmp_path, "kernels_triton.py", "* 3.0", "* 4.0")
+    code = f"""
+        sys.path.insert(0, {str(edited)!r})
+        from cachectl.formats.triton import Triton
+        del Triton.scan
+        steps("scale", "fill:77", "single")
+    """
+    assert not said(script(warm, code, TRITON_PRELUDE, mode="track"))
+    found = reasons(warm)
+    assert (found[TUNING], found[FILL]) == ({"source changed"}, {"new shape"})
+    assert "made without hooks were not searched" in cachectl("report", "--root", warm).out
+
+
+def test_many_validations_leave_a_few_files_and_one_undo_takes_them_back(empty):
+    shapes = [f"scale:{16 * n}" for n in range(1, 13)]
+    workloads.run(empty, *shapes, mode="record")
+    before = digests(empty)
+    workloads.run(empty, *shapes, mode="validate,record", fastest=256)
+    assert digests(empty) != before and [record.replaced for record in Store(empty).log()] == [24]
+    assert [len(Store(empty).history.files(folder)) for folder in ("log", "manifests", "packs")] == [1, 1, 1]
+    Store(empty).undo()
+    assert digests(empty) == before
+
+
+def test_a_hooked_run_drops_the_facts_of_deleted_entries(warm):
+    for entry in Store(warm).ls("scale"):
+        if entry.family == "triton":
+            shutil.rmtree(entry.path)
+    path = warm / "triton" / ".cachectl" / "facts.jsonl"
+    path.write_text(path.read_text() + '["0/gone",{}]\n' * 30_000)
+    workloads.run(warm, "fill", mode="track")
+    assert len(journal.load(str(path))) == 2  # the kernel and its launcher

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -171,14 +172,46 @@ def function_fails_on_root():
     times(14)
 
 
+def restarted():
+    """As torchrun leaves it: the store outlives ranks that died at different steps, and nodes count apart."""
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(here.rank // 2)
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    store = dist.distributed_c10d._get_process_group_store(group)
+    if here.rank == 1:
+        store.set("cachectl/0/greeting/1", "earlier")
+        store.set("cachectl/0/reply/earlier", "cachectl/earlier")
+    dist.barrier()
+    time.sleep(0.3 if here.rank == 1 else 0)  # so that the root meets the old greeting first
+    use_cache("shared")
+    return factor_of(hooks.compile(scaled(2), compile_once=True, compile_group=group, **CPU))
+
+
+def two_threads():
+    """Rank 0 is busy with a round of one group while its other thread has a round with another."""
+    first, second = (
+        dist.new_group([0, 1], timedelta(seconds=60)),
+        dist.new_group([0, 2], timedelta(seconds=60)),
+    )
+    use_cache("shared")
+
+    def compile_with(group):
+        return factor_of(hooks.compile(scaled(2), compile_once=True, compile_group=group, **CPU))
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(compile_with, first) if here.rank == 0 else None
+        time.sleep(0.3)
+        result = compile_with(second) if here.rank in (0, 2) else None
+        dist.barrier()  # only now does rank 1 join the first round
+        return compile_with(first) if here.rank == 1 else waiting.result() if waiting else result
+
+
 def bad_root():
     hooks.compile(scaled(12), compile_once=True, compile_root=SIZE, **CPU)
 
 
 def leftovers():
-    """One round counter for each rank and group may stay in the store."""
     store = dist.distributed_c10d._get_default_store()
-    return [key for key in store.list_keys() if "cachectl" in key and "rounds" not in key]
+    return [key for key in store.list_keys() if "cachectl" in key]
 
 
 def root_dies():

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.frameworks
 SCENES = (
     *("shared_directory", "separate_directories", "decorator", "tuning", "unsaved_tuning", "under_hooks"),
     *("other_gpu", "unusable_cache", "root_fails", "function_fails_on_root", "bad_root"),
-    *("leftovers", "root_dies"),
+    *("restarted", "two_threads", "leftovers", "root_dies"),
 )
 
 
@@ -102,6 +102,14 @@ def test_so_does_a_failure_in_the_roots_decorated_function(job):
     message = "RuntimeError: compile_once: the root failed to build times: AssertionError: no such shape"
     assert job.each("function_fails_on_root", "error") == [message] * 4
     assert job.compiles("function_fails_on_root") == [0] * 4
+
+
+def test_ranks_meet_after_a_restart_that_their_nodes_count_differently(job):
+    assert job.results("restarted") == [[2]] * 4
+
+
+def test_a_round_on_one_thread_leaves_the_rounds_of_another_alone(job):
+    assert job.results("two_threads") == [[2], [2], [2], None]
 
 
 def test_a_root_outside_the_group_is_refused(job):

@@ -153,10 +153,17 @@ def is_running(pid):
     return False
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_stops_the_workers_too(tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "inherited"),
+    [(signal.SIGINT, signal.SIG_DFL), (signal.SIGTERM, signal.SIG_IGN), (signal.SIGHUP, signal.SIG_DFL)],
+)
+def test_an_interrupt_stops_the_workers_too(tmp_path, number, inherited):
+    def prepare():  # `&` in a script starts a program with SIGINT ignored
+        signal.signal(signal.SIGINT, inherited)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
     write(tmp_path, {"bench_a.py": bench("a", "b", body="import time; time.sleep(600)")})
-    runner = spawn("warmup", ".", "-n", 2, cwd=tmp_path, env=environment())
+    runner = spawn("warmup", ".", "-n", 2, cwd=tmp_path, env=environment(), preexec_fn=prepare)
     while len(seen(tmp_path)) < 2:
         assert runner.poll() is None, runner.communicate()
         time.sleep(0.05)
@@ -164,6 +171,24 @@ def test_an_interrupt_stops_the_workers_too(tmp_path, number):
     assert "the same command resumes" in runner.communicate(timeout=120)[1]
     assert runner.returncode == 130
     assert [pid for (pid,) in seen(tmp_path, "pid") if is_running(pid)] == []
+
+
+def test_an_interrupt_also_ends_what_a_command_leaves_behind(tmp_path):
+    runner = spawn(
+        "warmup",
+        "--",
+        "sh",
+        "-c",
+        "sleep 600 & echo $! > new; mv new pid; wait",
+        cwd=tmp_path,
+        env=environment(),
+    )
+    while not (tmp_path / "pid").exists():
+        assert runner.poll() is None, runner.communicate()
+        time.sleep(0.05)
+    runner.terminate()
+    runner.communicate(timeout=120)
+    assert runner.returncode == 130 and not is_running((tmp_path / "pid").read_text().strip())
 
 
 def test_a_terminal_shows_a_bar_below_pytests_lines(tmp_path):

@@ -16,6 +16,7 @@ A step is a framework's name (its kernels marked *), or `KERNEL`, or `KERNEL:SIZ
                single       one config
     flaggems  *gems_copy    @libtuner
               *gems_square  @libtuner over heuristics
+    library   *factories, *rebuilt, *fastest_list, *supplied, *products: see `kernels_library.py`
 
 Every tuned kernel has the candidates 64, 128 and 256 (`block` in tilelang, `BLOCK` elsewhere). `program.py`
 lists the options, such as `fastest=256`, `loop=20` and `gpu=True`. Without `gpu=True` only loading, launching
@@ -38,7 +39,7 @@ _OURS = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_")
 class Result(NamedTuple):
     compiled: dict  # kernel: real compiles; a kernel with none is absent, here and below
     timed: dict  # kernel: candidates measured
-    winners: dict  # step, as it was spelt: the block size it ran with
+    winners: dict  # step, as it was spelt: the block size it ran with; for `library`, all that the step saw
     errors: dict  # step: the exception that `swallow=True` caught
     failures: dict  # "step: Exception: its message up to the first path": how often it was caught
     modules: int  # Triton launchers built

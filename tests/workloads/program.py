@@ -15,8 +15,9 @@ DEFAULTS = {
     "tilelang": ["double", "increment"],
     "triton": ["scale", "fill"],
     "flaggems": ["gems_copy", "gems_square"],
+    "library": ["factories", "rebuilt", "fastest_list", "supplied", "products"],
 }
-EXTRAS = {"tilelang": ["offset", "unchecked"], "triton": ["clear", "single"], "flaggems": []}
+EXTRAS = {"tilelang": ["offset", "unchecked"], "triton": ["clear", "single"], "flaggems": [], "library": []}
 FRAMEWORK_OF = {kernel: name for name in DEFAULTS for kernel in DEFAULTS[name] + EXTRAS[name]}
 
 

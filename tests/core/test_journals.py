@@ -1,0 +1,148 @@
+"""Facts are found without reading them all, and go when their entries have gone."""
+
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from cachectl import Store
+from cachectl.entry import entry_id
+from cachectl.formats import database
+from cachectl.store import facts, journal, locks, upkeep
+from cachectl.store.journal_lookup import Lookup
+from tests.support import cachectl, database_of, one
+
+SUBJECTS = [entry_id("kind", str(number))[:32] for number in range(6)]
+UPDATE = st.tuples(
+    st.builds("{}/{}".format, st.sampled_from(SUBJECTS), st.sampled_from("ab")),
+    st.none() | st.dictionaries(st.sampled_from(["call", "other"]), st.sampled_from(["x", "xy", "z"])),
+)
+
+
+@settings(deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
+@given(
+    steps=st.lists(st.lists(UPDATE, min_size=1) | st.sampled_from(["compact", "delete", "tear"]), max_size=12)
+)
+def test_a_lookup_agrees_with_a_plain_table_whatever_happens_to_the_file(tmp_path_factory, steps):
+    path = tmp_path_factory.mktemp("journal") / "facts.jsonl"
+    lookup, table = Lookup(str(path)), {}
+    for step in steps:
+        if isinstance(step, list):
+            journal.append(str(path), step)
+            for key, values in step:
+                table[key] = table.get(key, {}) | (values or {})
+                table.pop(key) if values is None else None
+        elif step == "delete":
+            path.unlink(missing_ok=True)
+            table = {}
+        elif path.exists():
+            journal.compact(str(path)) if step == "compact" else path.write_bytes(path.read_bytes() + b'["12')
+        assert journal.load(str(path)) == table
+        for subject in SUBJECTS:
+            assert lookup.about(subject.encode()) == {k: v for k, v in table.items() if k.startswith(subject)}
+        assert set(lookup.keys_with("x")) >= {
+            key for key, values in table.items() if values.get("call") == "x"
+        }
+
+
+def test_a_lookup_reads_a_small_part_of_a_large_file(tmp_path):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    path = str(tmp_path / "facts.jsonl")
+    keys = [f"{entry_id('kind', str(number))[:32]}/mark" for number in range(20_000)]
+    journal.append(path, ((key, {"call": key[:16], "series": "one", "padding": "-" * 300}) for key in keys))
+    journal.compact(path)
+    before, lookup = bytes_read(), Lookup(path)
+    assert lookup.keys_with(keys[777][:16]) == [keys[777]] and list(
+        lookup.about(keys[777][:32].encode())
+    ) == [keys[777]]
+    assert bytes_read() - before < os.path.getsize(path) / 20
+    assert len(lookup.keys_with("one")) == journal.KEYS_PER_VALUE
+
+
+def test_lines_appended_beside_compactions_are_all_kept(tmp_path):
+    path = str(tmp_path / "facts.jsonl")
+    keys = [f"{entry_id('kind', str(number))[:32]}/mark" for number in range(300)]
+    journal.append(path, [(keys[0], {"n": 1})])
+    writer = threading.Thread(target=lambda: [journal.append(path, [(key, {"n": 1})]) for key in keys])
+    with locks.hold(str(tmp_path), journal.LOCK):
+        writer.start()
+        while writer.is_alive():
+            journal.compact(path)
+    assert sorted(journal.load(path)) == sorted(keys)
+
+
+def noted(root, family):
+    return len(journal.load(Store(root).locations.cache(family).shared(facts.FACTS)))
+
+
+def test_facts_of_entries_that_were_deleted_by_other_means_are_dropped(seeded):
+    cache, kept = Store(seeded).locations.cache("tilelang"), Store(seeded).ls("scale_rows")
+    for entry in Store(seeded).ls():
+        if entry.family == "tilelang" and entry not in kept:
+            shutil.rmtree(entry.path)
+    upkeep.tidy(cache)
+    assert noted(seeded, "tilelang") == len(kept) and Store(seeded).ls("scale_rows") == kept
+    assert len(journal.load(cache.shared(facts.CHECKSUMS))) == len(kept)
+
+
+def test_prune_drops_them_too_and_keeps_those_of_every_kind_of_live_entry(seeded):
+    shutil.rmtree(one(seeded, "triton-kernel").path)
+    facts.record(
+        Store(seeded).locations.cache("flaggems"), [(one(seeded, "flaggems-config"), {"function": "f"})]
+    )
+    before, count = Store(seeded).ls(), noted(seeded, "triton")
+    cachectl("prune", "--root", seeded, "--leftovers", "-y")
+    assert (Store(seeded).ls(), noted(seeded, "triton")) == (before, count - 1)
+
+
+def test_a_released_journal_full_of_dead_lines_shrinks(root):
+    cache, kernel = Store(root).locations.cache("triton"), one(root, "triton-kernel")
+    lines = [[f"{entry_id('kind', str(number))[:32]}/mark", {"function": "gone"}] for number in range(9000)]
+    lines.append([f"{kernel.id[:32]}/{kernel.mark}", {"function": "alive"}])
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    os.makedirs(cache.shared())
+    Path(cache.shared(facts.FACTS)).write_text(f'{{"version": 1, "compacted": {len(text)}}}\n{text}')
+    assert Store(root).live().find("triton", kernel.key).function == "alive"
+    upkeep.tidy(cache)
+    assert noted(root, "triton") == 1 and len(Store(root).ls("alive")) == 1
+
+
+@pytest.mark.parametrize("obstacle", ["import", "unreadable"])
+def test_nothing_is_dropped_while_the_entries_cannot_be_told(seeded, obstacle):
+    cache = Store(seeded).locations.cache("flaggems")
+    if obstacle == "unreadable":
+        database_of(seeded).write_bytes(b"no database" * 100)
+        upkeep.tidy(cache, force=True)
+    else:
+        database_of(seeded).unlink()
+        with locks.hold(cache.shared(), upkeep.WRITE_LOCK):
+            other = threading.Thread(target=upkeep.tidy, args=(cache, True))
+            other.start()
+            other.join()
+    assert noted(seeded, "flaggems") == 16
+
+
+def test_frameworks_that_share_a_directory_keep_each_others_facts(bundle, tmp_path, monkeypatch):
+    for name in ("TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "both"))
+    Store().import_(bundle)
+    before = Store().ls()
+    upkeep.tidy(Store().locations.cache("triton"), force=True)
+    assert Store().ls() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["gpu", "history/flaggems-2.2", "history/flaggems-4.2.0", "history/flaggems-5.3.4"]
+)
+def test_one_row_is_found_as_listed_without_copying_its_database(corpus, name, monkeypatch):
+    live = Store(corpus / name).live()
+    rows = [entry for entry in live.entries() if entry.family == "flaggems"]
+    monkeypatch.delattr(database, "private_copy")
+    assert rows and [live.find("flaggems", entry.key) for entry in rows] == rows
