@@ -2,6 +2,7 @@
 ARG BASE
 FROM ${BASE}
 
+# The hooks stay on: without them, a stored tilelang tuning would run its old code after an edit to a helper.
 ENV CACHECTL_ROOT=/opt/kernel-cache CACHECTL_MODE=track
 RUN --mount=type=bind,source=kernel-cache.parquet,target=/tmp/kernel-cache.parquet \
     cachectl seed /tmp/kernel-cache.parquet --arch sm_90 --gpu "NVIDIA H200" \

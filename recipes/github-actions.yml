@@ -18,6 +18,7 @@ jobs:
         run: "cachectl seed github: --artifact kernel-cache --branch main --optional"
         env:
           GITHUB_TOKEN: ${{ github.token }}
+      # Without `cachectl run`, a stored tilelang tuning would run its old code after an edit to a helper.
       - run: cachectl run -- pytest
       - if: github.event_name == 'schedule'
         run: |

@@ -10,6 +10,7 @@ test:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
   script:
+    # Without `cachectl run`, a stored tilelang tuning would run its old code after an edit to a helper.
     - cachectl run -- pytest
 
 # In every pipeline of the default branch: a job token sees the newest pipeline only.
