@@ -60,7 +60,7 @@ def started(
         catch(set(signals) - ignored)
         child = _start(command, options)
         catch(ignored)
-        witness = _start_witness(signals, stack)
+        witness = _start_witness(stack)
         forwarder = threading.Thread(target=_forward, args=(received, child, witness), daemon=True)
         with _blocked(signals):  # inherited by the thread, so that signals go on waking the main one
             forwarder.start()
@@ -76,9 +76,9 @@ def _start(command: Sequence[str], options: Mapping[str, Any]) -> subprocess.Pop
         raise CachectlError(f"cannot run {command[0]}: {error.strerror}; check the command") from None
 
 
-def _start_witness(signals: Collection[int], stack: ExitStack) -> subprocess.Popen[bytes] | None:
+def _start_witness(stack: ExitStack) -> subprocess.Popen[bytes] | None:
     command, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
-    with suppress(OSError), _blocked(signals):
+    with suppress(OSError), _blocked(FOR_THE_JOB):
         witness = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0))
         stack.callback(witness.kill)
         return witness

@@ -92,13 +92,13 @@ def _name_of(jitted: Any) -> str:
 
 
 class _Entries:
-    """An offer names one entry by its key, and its winner if it is a tuning."""
+    """An offer names one entry by its key and its version."""
 
     name: str
 
     def lacks(self, offer: Offer) -> bool:
         here = _find(offer["key"])
-        return here is None or here.config != offer["config"]
+        return here is None or _version(here) != offer["version"]
 
     def pack(self, offer: Offer) -> bytes:
         live = _live()
@@ -120,7 +120,7 @@ class _Entries:
                 here = live.find("tilelang", entry.key)
                 if here is None or not live.cache_of(here).writable:
                     plan.add.append(entry)
-                elif here.state != "ok" or here.config != entry.config:  # all ranks must use one winner
+                elif here.state != "ok" or _version(here) != _version(entry):  # all ranks must use one winner
                     plan.replace.append((live.with_digests([here])[0], entry))
             outcome = Executor(live.locations, wait_for_user=False).apply(plan)
         for path, cause in outcome.failed:
@@ -156,9 +156,18 @@ class _Tuning(_Entries):
         keys = (key for key, known in list(self._tuner._memory_cache.items()) if key and known is result)
         entry = next((_find(places("autotuner", key)[0].key) for key in keys), None)
         if entry and entry.config == as_json(result.config):
-            return {"key": entry.key, "config": entry.config}
+            return _offer(entry)
         # tilelang stores no tuning that has a `ref_prog`, so the winner's kernel goes, and its config.
         return _kernel_offer(result.kernel) | {"winner": result.config and repr(result.config)}
+
+
+def _offer(entry: Entry) -> Offer:
+    return {"key": entry.key, "version": _version(entry)}
+
+
+def _version(entry: Entry) -> list[Any] | None:
+    """A tuning's winner and the hash of its source, since its key stays the same after an edit to a helper."""
+    return [entry.config, *entry.links[:1]] if entry.config else None
 
 
 def _inside_the_round(owner: Any, *names: str) -> dict[str, Any]:
@@ -174,7 +183,7 @@ def _kernel_offer(kernel: Any) -> Offer:
     for backend in tilelang.cache._dispatch_map.values():
         for key, known in list(backend._memory_cache.items()):
             if known is kernel and (entry := _find(places("kernels", key)[0].key)):
-                return {"key": entry.key, "config": None}
+                return _offer(entry)
     raise CachectlError("tilelang did not save it; is its disk cache off, or read-only?")
 
 

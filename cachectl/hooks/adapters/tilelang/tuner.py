@@ -148,17 +148,17 @@ class _TilelangTuning(Tuning):
         if path is None:
             return None
         try:
-            config = json.loads((path / "best_config.json").read_bytes())
-            now = self._trace(self.decode(config)[0].native)
-            if isinstance(now, Exception):
-                return Cause(reasons.SOURCE_CHANGED, f"its winner no longer builds ({summary(now)})", entry)
-            self._program = now
-            # The file comes second because it is slower, and the fact may be missing. tilelang unpickles it too.
-            is_same = (entry and entry.fact("program") == now.digest) or now.digest == Program(
-                pickle.loads((path / "function.pkl").read_bytes())
-            ).digest
-        except (OSError, ValueError, pickle.UnpicklingError, ImportError, AttributeError, EOFError):
+            config, pickled = (
+                json.loads((path / "best_config.json").read_bytes()),
+                (path / "function.pkl").read_bytes(),
+            )
+        except (OSError, ValueError):
             return None  # then tilelang cannot load it either
+        now = self._trace(self.decode(config)[0].native)
+        if isinstance(now, Exception):
+            return Cause(reasons.SOURCE_CHANGED, f"its winner no longer builds ({summary(now)})", entry)
+        self._program = now
+        is_same = (entry and entry.fact("program") == now.digest) or _digest_in(pickled) in (now.digest, None)
         options = entry and entry.fact("options")
         if is_same and (options is None or now.options in (None, options)):
             return None
@@ -249,6 +249,15 @@ class _TilelangTuning(Tuning):
             config=config, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel, **times
         )
         return winner._replace(native=result)
+
+
+def _digest_in(pickled: bytes) -> str | None:
+    """Of a stored program, which tilelang unpickles at every hit too. None if that will fail."""
+    try:
+        func = pickle.loads(pickled)
+    except Exception:
+        return None
+    return Program(func).digest
 
 
 def _arguments(config: dict[str, Any]) -> dict[str, Any]:
