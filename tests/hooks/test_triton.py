@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 
 import pytest
@@ -373,3 +374,10 @@ def test_a_hooked_run_drops_the_facts_of_deleted_entries(warm):
     path.write_text(path.read_text() + '["0/gone",{}]\n' * 30_000)
     workloads.run(warm, "fill", mode="track")
     assert len(journal.load(str(path))) == 2  # the kernel and its launcher
+
+
+def test_another_ptxas_is_named(warm):
+    version = "Cuda compilation tools, release 12.8, V12.8.1"
+    workloads.run(warm, "fill", mode="track", env={"TRITON_MOCK_PTX_VERSION": version})
+    (miss,) = report(warm)["misses"]
+    assert re.fullmatch(r"ptxas was [\d.]+ and is 12.8.1; compare with \w{8}", miss["detail"])

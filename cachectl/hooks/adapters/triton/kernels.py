@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -54,12 +55,15 @@ def compiler(target: Any) -> dict[str, Any]:
     target = target or triton.runtime.driver.active.get_current_target()
     triton_key = getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key
     variables = sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items())
+    backend = make_backend(target).hash()
+    # torch.compile's worker processes switch to torch's own ptxas, so one program can meet two.
+    tools = {"ptxas": release[1]} if (release := re.search(r"release [\d.]+, V([\d.]+)", backend)) else {}
     return {
         "target": f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch,
         "producer": f"triton {triton.__version__}",
         "build": installed_build("triton"),
-        "toolchain": short_hash(triton_key(), make_backend(target).hash(), variables),
-        "variables": dict(variables),
+        "toolchain": short_hash(triton_key(), backend, variables),
+        "variables": dict(variables) | tools,
     }
 
 
