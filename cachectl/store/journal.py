@@ -55,6 +55,7 @@ class Layout(NamedTuple):
     rows: int
     tail: int
     swept: int  # its size when the keys of vanished entries were last dropped
+    nonce: int = 0  # tells it from an earlier file at its path, whose inode number it may have
 
     @classmethod
     def of(cls, start: bytes) -> Layout:
@@ -67,9 +68,8 @@ class Layout(NamedTuple):
         # Without an index it was compacted by a release that did not sort.
         tail = index + header.get("compacted", 0) if "index" in header else index
         is_readable = header.get("version", VERSION) == VERSION
-        return cls(
-            is_readable, index, min(index + header.get("index", 0), tail), tail, header.get("swept", 0)
-        )
+        rows = min(index + header.get("index", 0), tail)
+        return cls(is_readable, index, rows, tail, header.get("swept", 0), header.get("nonce", 0))
 
     @classmethod
     def read(cls, descriptor: int) -> Layout:
@@ -140,12 +140,17 @@ def _append_lines(path: str, lines: bytes) -> tuple[Layout, int]:
             layout, status = Layout.read(descriptor), os.fstat(descriptor)
             if not layout.is_readable:
                 return layout, 0
-            header = b"" if status.st_size else json.dumps({"version": VERSION}).encode()
+            header = b"" if status.st_size else _header()
             write_all(descriptor, header + b"\n" + lines)  # the newline ends a torn line
             if os.path.samestat(status, os.stat(path)):  # else a compaction has replaced the file
                 return layout, status.st_size
         finally:
             os.close(descriptor)
+
+
+def _header(**sizes: int) -> bytes:
+    nonce = int.from_bytes(os.urandom(6), "big")
+    return json.dumps({"version": VERSION, **sizes, "nonce": nonce}).encode()
 
 
 def _open_or_create(path: str) -> int:
@@ -179,8 +184,8 @@ def compact(path: str, survivors: Callable[[], Collection[bytes]] | None = None)
         index, rows = _merge(lines)
         size = len(index) + len(rows)
         swept = size if survivors else min(size, layout.swept)
-        header = {"version": VERSION, "compacted": size, "index": len(index), "swept": swept}
-        replace_file(path, b"".join([json.dumps(header).encode(), b"\n", index, rows]))
+        header = _header(compacted=size, index=len(index), swept=swept)
+        replace_file(path, b"".join([header, b"\n", index, rows]))
         old.seek(copied)
         if appended_meanwhile := old.read():
             _append_lines(path, appended_meanwhile + b"\n")

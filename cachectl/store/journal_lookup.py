@@ -76,7 +76,7 @@ class _Tail:
         self._by_value: dict[bytes, dict[int, bytes]] = {}
 
     def is_still_in(self, file: BinaryIO) -> bool:
-        """A file that was deleted and made again may have the same inode number."""
+        """For a file without a nonce, or one that was cut short."""
         end, last = self._read
         return os.pread(file.fileno(), len(last), end - len(last)) == last
 

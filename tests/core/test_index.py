@@ -90,6 +90,7 @@ def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_p
     assert tuning.id in {entry.id for entry in Store(root).invalidate(tuning.id).remove}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers_die", [False, True])
 def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
     def in_parallel():

@@ -50,6 +50,15 @@ def test_a_lookup_agrees_with_a_plain_table_whatever_happens_to_the_file(tmp_pat
         }
 
 
+def test_a_file_made_again_with_the_same_inode_and_ending_is_read_anew(tmp_path):
+    path, (first, last) = tmp_path / "facts.jsonl", SUBJECTS[:2]
+    lookup = Lookup(str(path))
+    for value in "xz":
+        path.write_bytes(b"")
+        journal.append(str(path), [(f"{first}/a", {"other": value}), (f"{last}/a", {"call": "-" * 100})])
+        assert lookup.about(first.encode()) == {f"{first}/a": {"other": value}}
+
+
 def test_a_lookup_reads_a_small_part_of_a_large_file(tmp_path):
     def bytes_read():
         return int(Path("/proc/thread-self/io").read_text().split()[1])
