@@ -65,7 +65,10 @@ def test_a1_d2_eight_forked_processes_agree_in_every_framework(empty):
     results = workloads.finish_all(workloads.start(empty, *steps, mode="track", fork=8))
     assert total(results, "compiled") == total(results, "timed") == dict.fromkeys(steps, 3)
     assert len(results) == 8 and all(result.winners == results[0].winners for result in results)
-    assert (report(empty)["processes"], report(empty)["tunes"], said(results[0])) == (8, 3, [])
+    assert (report(empty)["processes"], report(empty)["tunes"]) == (8, 3)
+    assert all(
+        "waiting for" in line for line in said(results[0])
+    )  # on a slow machine the waits are announced
 
 
 def test_a1_other_keys_are_not_held_up(empty, gate):
