@@ -15,6 +15,7 @@ from cachectl.store import arrow
 VERSION = 1
 VERSION_KEY = b"cachectl.bundle.version"
 CONTENTS = "contents"
+IDENTITY = ("id", "kind", "key", "digest")  # by these a bundle is known when a tool has dropped its metadata
 
 # History notes these about the place where an entry lay. They never travel.
 LOCAL_COLUMNS = ("stamp", "points_to")
@@ -65,15 +66,23 @@ def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
 
 
 def fields_to_read(local: bool) -> list[Any]:
-    return [field for field in schema(False, local) if field.name not in _ORIGIN]
+    return [field for field in schema(False, local) if field.name not in (*_FLAGS, *_ORIGIN)]
+
+
+def _converted(column: Any, field: Any) -> Any:
+    """Other tools write other types of text, list and time. Only a time may lose precision."""
+    if column.type == field.type:
+        return column
+    if column.null_count == len(column):  # pandas then has no type to keep
+        return arrow.load().chunked_array([arrow.load().nulls(len(column), field.type)])
+    return arrow.load("compute").cast(column, field.type, safe=field.name not in _TIMES)
 
 
 def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
     """Raises ValueError, or an Arrow error, where a value has the wrong type."""
     pa, values = arrow.load(), {}
     for field in fields_to_read(local):
-        column = table[field.name]
-        column = column if column.type == field.type else column.cast(field.type)
+        column = _converted(table[field.name], field)
         if field.name in _TIMES:
             column = pa.chunked_array([chunk.view(pa.int64()) for chunk in column.chunks], pa.int64())
         values[field.name] = column.to_pylist()
@@ -88,7 +97,7 @@ def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
     for name in _REPEATED:
         values[name] = [text and sys.intern(text) for text in values[name]]
     for name in _JSON:
-        values[name] = [text and _object(text) for text in values[name]]
+        values[name] = [_object(text) if text else None for text in values[name]]
     values["latency_ms"] = [n and measured(n) for n in values["latency_ms"]]
     values["links"] = [tuple(filter(None, links or ())) for links in values["links"]]
     values["path"], nothing = [path] * table.num_rows, [None] * table.num_rows

@@ -7,8 +7,12 @@ from itertools import accumulate, chain
 from typing import Any
 
 from cachectl.entry import Entry
-from cachectl.store import arrow, bundle_schema, parquet_parts
+from cachectl.errors import CachectlError
+from cachectl.store import arrow, bundle, bundle_schema, parquet_parts
 from cachectl.store.state import BATCH_BYTES, BATCH_ENTRIES, Batch
+from cachectl.units import format_size, plain
+
+MAX_ENTRY_BYTES = 2 * 10**9  # with the rest of its batch, it must fit into one array and one page of 2 GiB
 
 # zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
 _LEVEL = 9
@@ -16,8 +20,31 @@ _LISTING_LEVEL = 3
 _PAGE_BYTES = 2 * BATCH_BYTES  # so that a group's contents are one page
 
 
-def packing_order(entries: Iterable[Entry]) -> list[Entry]:
-    """Similar kernels side by side, and each tuning or device binary next to the kernel that repeats it."""
+def require_packable(entries: Sequence[Entry]) -> None:
+    """Refuse, from their listed sizes, entries that `Bundle` could not read back."""
+    for entry in entries:
+        _require_size(entry, entry.size)
+    if len(entries) > bundle.MAX_ENTRIES or sum([entry.size for entry in entries]) > bundle.MAX_UNPACKED:
+        raise CachectlError(
+            f"these entries are more than the limit of {bundle.MAX_ENTRIES:,} or "
+            f"{format_size(bundle.MAX_UNPACKED)} that one bundle or copy can hold; select fewer at a time"
+        )
+
+
+def _require_size(entry: Entry, size: int) -> None:
+    if size > MAX_ENTRY_BYTES:
+        raise CachectlError(
+            f"{entry.kind} {entry.id[:8]} ({plain(entry.label)}) has {format_size(size)}, more than the limit of "
+            f"{format_size(MAX_ENTRY_BYTES)} that a bundle or a copy can hold of one entry; "
+            f"select the others, or delete it for good with `cachectl prune {entry.id[:8]}`"
+        )
+
+
+def packing_order(entries: Iterable[Entry], *, with_files: bool = True) -> list[Entry]:
+    """Similar kernels side by side, and each tuning or device binary next to the kernel that repeats it.
+
+    Every writer starts here, so this also refuses what is too large, before any contents are read.
+    """
 
     def likeness(entry: Entry) -> tuple[Any, ...]:
         if not entry.files:
@@ -34,11 +61,16 @@ def packing_order(entries: Iterable[Entry]) -> list[Entry]:
             entry.id,
         )
 
-    return sorted(entries, key=likeness)
+    ordered = sorted(entries, key=likeness)
+    if with_files:
+        require_packable(ordered)
+    return ordered
 
 
 def pack(batch: Batch) -> bytes:
     """A batch as a bundle of one row group, which `write_packed` joins with others."""
+    for entry, files in batch:  # it may have grown since it was listed
+        _require_size(entry, sum([len(file.data) for file in files.values()]))
     return _encoded([_table(batch)] if batch else [], bundle_schema.schema(True, False), _LEVEL)
 
 
@@ -46,10 +78,13 @@ def write_packed(path: str, parts: Iterable[bytes]) -> None:
     empty = pack([])  # also loads pyarrow, once for all workers
     with open(path, "wb") as sink:
         parquet_parts.join(sink, chain([empty], parts))
+    bundle.Bundle(path, name="the new bundle").check_footer()  # names and facts count towards the limits too
 
 
 def listing(entries: Sequence[Entry], *, local: bool = False) -> bytes:
     """A bundle without contents. The entries must have their digests."""
+    if len(entries) > bundle.MAX_ENTRIES:
+        raise CachectlError(f"that is more than the limit of {bundle.MAX_ENTRIES:,} entries; select fewer")
     schema = bundle_schema.schema(False, local)
     groups = (entries[start : start + BATCH_ENTRIES] for start in range(0, len(entries), BATCH_ENTRIES))
     tables = (arrow.load().table(bundle_schema.to_columns(group, local), schema=schema) for group in groups)
