@@ -1,4 +1,7 @@
 # Add to .gitlab-ci.yml. The runner's image has cachectl and the GPU stack.
+# On GitLab's Free tier a job's own token may not download artifacts, so every job would start cold.
+# There, set the masked CI/CD variable GITLAB_TOKEN to an access token with the read_api scope.
+# Do not mark it as protected, or merge requests will not get it.
 variables:
   CACHECTL_ROOT: $CI_PROJECT_DIR/.kernel-cache
 
@@ -20,7 +23,8 @@ kernel-cache:
   script:
     - cachectl run -- pytest
     - cachectl verify
-    - cachectl export -o kernel-cache.parquet
+    # Only what this run used. Or the kernels of old code would be passed on from pipeline to pipeline.
+    - cachectl export --used-by last -o kernel-cache.parquet
   artifacts:
     paths: [kernel-cache.parquet]
     expire_in: 2 weeks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,13 +23,13 @@ class Wanted(NamedTuple):
     def found(self, repository: str, run: str, commit: object, branch: object) -> str:
         return f"{self.name} of {repository}, {run} on {branch}, commit {commit}"
 
-    def not_found(self, repository: str, passed_over: Counter[str]) -> str:
+    def not_found(self, repository: str, passed_over: Counter[str], advice: str | None = None) -> str:
         where = f"run {self.run} of {repository}" if self.run else repository
         if self.branch:
             where += f", branch {self.branch}"
         if reasons := ", ".join(f"{count} {reason}" for reason, count in passed_over.most_common()):
-            return f"no usable artifact {self.name!r} in {where} ({reasons}); run the job that uploads it"
-        return f"no artifact {self.name!r} in {where}; check the name, or run the job that uploads it"
+            return f"no usable artifact {self.name!r} in {where} ({reasons}); {advice or 'run the job that uploads it'}"
+        return f"no artifact {self.name!r} in {where}; {advice or 'check the name, or run the job that uploads it'}"
 
 
 def is_url(text: str) -> bool:
@@ -43,8 +44,14 @@ def is_ci(text: str) -> bool:
     return text.startswith(("github:", "gitlab:"))
 
 
+def remote_versions(names: Iterable[str]) -> set[int]:
+    """The format versions that the markers among these file names state."""
+    found = (re.fullmatch(REMOTE_MARKER + "([0-9]+)", name) for name in names)
+    return {int(match[1]) for match in found if match}
+
+
 def is_remote(path: str) -> bool:
-    return os.path.isdir(path) and any(name.startswith(REMOTE_MARKER) for name in os.listdir(path))
+    return os.path.isdir(path) and bool(remote_versions(os.listdir(path)))
 
 
 def local_path(text: str) -> str | None:

@@ -18,6 +18,10 @@ from cachectl.sources.http import Client, NotFound, Say, token_from
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 # The listing's order is not promised, but reading all of a busy repository's would use up the hourly limit.
 _SORTED_TOGETHER = 1000
+# Runs of other events, such as `issue_comment` and `workflow_run`, are listed under the default branch,
+# although they often check out a fork's code.
+_OWN_CODE_EVENTS = ("push", "schedule", "workflow_dispatch")
+_STARTED_BY = "started by "
 
 
 def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
@@ -35,7 +39,7 @@ def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
     with closing(Client(api, say, headers=_HEADERS, secret=secret, access_hint=hint)) as client:
         for artifact in _newest_first(client, actions, wanted):
             run = artifact.get("workflow_run") or {}
-            reason = _objection(artifact, run, wanted) or _run_objection(client, actions, run)
+            reason = _objection(artifact, run, wanted) or _run_objection(client, actions, run, wanted)
             if reason:
                 passed_over[reason] += 1
                 continue
@@ -45,7 +49,10 @@ def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
                 passed_over["expired"] += 1
                 continue
             return wanted.found(repository, f"run {run['id']}", run["head_sha"], run.get("head_branch"))
-    raise NotFound(wanted.not_found(repository, passed_over))
+    advice = None
+    if any(reason.startswith(_STARTED_BY) for reason in passed_over):
+        advice = f"upload it on one of {', '.join(_OWN_CODE_EVENTS)}, or name a run that you trust with --run"
+    raise NotFound(wanted.not_found(repository, passed_over, advice))
 
 
 def _newest_first(client: Client, actions: str, wanted: Wanted) -> Iterator[dict[str, Any]]:
@@ -67,13 +74,16 @@ def _objection(artifact: dict[str, Any], run: dict[str, Any], wanted: Wanted) ->
     return "expired" if artifact.get("expired") else None
 
 
-def _run_objection(client: Client, actions: str, run: dict[str, Any]) -> str | None:
+def _run_objection(client: Client, actions: str, run: dict[str, Any], wanted: Wanted) -> str | None:
     """An artifact is listed as soon as it is uploaded, whatever becomes of its run."""
     query = urlencode({"status": "success", "head_sha": run["head_sha"], "per_page": 100})
     runs = client.items(f"{actions}/runs?{query}", "workflow_runs")
-    if any(other.get("id") == run["id"] and other.get("conclusion") == "success" for other in runs):
+    listed = next((other for other in runs if other.get("id") == run["id"]), {})
+    if listed.get("conclusion") != "success":
+        return "of a failed or unfinished run"
+    if wanted.run or listed.get("event") in _OWN_CODE_EVENTS:
         return None
-    return "of a failed or unfinished run"
+    return f"{_STARTED_BY}{listed.get('event') or 'an unknown event'}"
 
 
 def _digest(artifact: dict[str, Any], wanted: Wanted) -> str | None:

@@ -15,6 +15,9 @@ from cachectl.sources.addresses import Wanted
 from cachectl.sources.http import Client, NotFound, Refused, Say, token_from
 
 _MAX_PIPELINES = 200  # each costs a request
+_TOKEN_HINT = "check the name, and set GITLAB_TOKEN to a token with the read_api scope"
+# On the Free tier GitLab answers a job token with 404, exactly as if there were no artifact.
+_JOB_TOKEN_HINT = f"{_TOKEN_HINT}, since CI_JOB_TOKEN may download artifacts only on Premium and Ultimate"
 
 
 def fetch(project: str, wanted: Wanted, path: str, say: Say) -> str:
@@ -23,12 +26,15 @@ def fetch(project: str, wanted: Wanted, path: str, say: Say) -> str:
     if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
         raise UsageError("name the project as gitlab:GROUP/PROJECT, or set CI_PROJECT_PATH")
     api = (os.environ.get("CI_API_V4_URL") or "https://gitlab.com/api/v4").rstrip("/")
-    hint = "check the name, and set GITLAB_TOKEN to a token with the read_api scope"
-    with closing(Client(api, say, secret=_secret(), access_hint=hint)) as client:
+    secret = _secret()
+    is_job_token = "JOB-TOKEN" in secret
+    hint = _JOB_TOKEN_HINT if is_job_token else _TOKEN_HINT
+    with closing(Client(api, say, secret=secret, access_hint=hint)) as client:
         search = _Search(client, f"{api}/projects/{quote(project, safe='')}", project, wanted, path)
         origin = search.in_pipeline(wanted.run) if wanted.run else search.newest()
     if origin is None:
-        raise NotFound(wanted.not_found(project, search.passed_over))
+        may_lack_access = is_job_token or search.listing_was_refused
+        raise NotFound(wanted.not_found(project, search.passed_over, hint if may_lack_access else None))
     return origin
 
 
@@ -45,6 +51,7 @@ class _Search:
     def __init__(self, client: Client, url: str, project: str, wanted: Wanted, path: str) -> None:
         self.client, self.url, self.project, self.wanted, self.path = client, url, project, wanted, path
         self.passed_over: Counter[str] = Counter()
+        self.listing_was_refused = False
 
     def in_pipeline(self, number: int) -> str | None:
         pipeline = self.client.json(f"{self.url}/pipelines/{number}")
@@ -59,6 +66,7 @@ class _Search:
             pipelines = list(islice(listing, _MAX_PIPELINES))
         except (NotFound, Refused):
             # A job's own token may download artifacts, but not list a private project's pipelines.
+            self.listing_was_refused = True
             return self._by_branch("set GITLAB_TOKEN to see its number and commit")
         for pipeline in pipelines:
             if origin := self._from(pipeline):
@@ -82,7 +90,7 @@ class _Search:
             return self._pass_over("from a fork")
         # The expiry date is no guide: GitLab keeps each branch's latest artifacts beyond it.
         if not self._download(f"jobs/{job.get('id')}/artifacts"):
-            return self._pass_over("expired")
+            return self._pass_over("expired or out of reach")
         return self.wanted.found(self.project, f"pipeline {number}", pipeline.get("sha"), ref)
 
     def _by_branch(self, why_unnamed: str) -> str | None:

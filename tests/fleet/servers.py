@@ -119,12 +119,28 @@ class GitHub(Server):
         self.storage = storage
         self.runs, self.artifacts, self.contents = [], [], {}
 
-    def upload(self, data, *, day, branch="main", conclusion="success", fork=False, gone=False, **fields):
+    def upload(
+        self,
+        data,
+        *,
+        day,
+        branch="main",
+        event="schedule",
+        conclusion="success",
+        fork=False,
+        gone=False,
+        **fields,
+    ):
         """Adds a run with one artifact, and returns the run."""
         number = len(self.runs) + 1
         run = {"id": 9000 + number, "head_branch": branch, "head_sha": f"{number:040x}"}
         self.runs.append(
-            run | {"status": "completed" if conclusion else "in_progress", "conclusion": conclusion}
+            run
+            | {
+                "status": "completed" if conclusion else "in_progress",
+                "conclusion": conclusion,
+                "event": event,
+            }
         )
         owners = {
             "repository_id": self.REPOSITORY_ID,
@@ -175,6 +191,7 @@ class GitLab(Server):
         self.api = f"{self.url}/api/v4"
         self.storage = storage
         self.pipelines, self.jobs, self.merge_requests = [], {}, {}
+        self.is_free_tier = False
 
     def upload(self, data, *, job="warm cache", ref="main", status="success", merge_from=None, child=False):
         """Adds a pipeline with one job, and returns the pipeline. `data` None: its artifacts expired."""
@@ -193,6 +210,8 @@ class GitLab(Server):
             return Reply(401, {"message": "401 Unauthorized"})
         known = re.fullmatch(r"/api/v4/projects/(?:acme%2Fgpu%2Fkernels|7)/(.*)", request.path)
         if not known or not request.has_token:
+            return Reply(404, {"message": "404 Project Not Found"})
+        if self.is_free_tier and "JOB-TOKEN" in request.headers:
             return Reply(404, {"message": "404 Project Not Found"})
         if found := re.fullmatch(r"jobs/(\d+)/artifacts", known[1]):
             return self._archive(int(found[1]) - 1000)

@@ -64,8 +64,32 @@ def test_the_workflow_passes_actionlint(tmp_path):
     assert lint(workflow.replace("github.token", "github.tokn")).returncode == 1
 
 
+def test_the_workflows_actions_run_on_node_24():
+    first_on_node_24 = {"checkout": 5, "upload-artifact": 6}
+    used = re.findall(r"uses: actions/([\w-]+)@v(\d+)", (RECIPES / "github-actions.yml").read_text())
+    assert {name: int(major) >= first_on_node_24[name] for name, major in used} == dict.fromkeys(
+        first_on_node_24, True
+    )
+
+
+def test_the_gitlab_recipe_says_what_the_free_tier_needs():
+    assert re.search(r"(?s)Free tier.*GITLAB_TOKEN", (RECIPES / "gitlab-ci.yml").read_text())
+
+
+@pytest.fixture
+def old_artifact(tmp_path):
+    """Of a kernel that the code no longer has."""
+    Store(tuned(tmp_path / "old", 64)).export(tmp_path / "old.parquet")
+    return uploaded(tmp_path / "old.parquet")
+
+
+def has_the_old_kernel(state):
+    return any(entry.key == "A" * 52 for entry in Store().ls(state=state))
+
+
 @pytest.mark.frameworks
-def test_github_the_nightly_run_warms_a_pull_request(job, github, tmp_path, monkeypatch):
+def test_github_the_nightly_run_warms_a_pull_request(job, github, old_artifact, tmp_path, monkeypatch):
+    github.upload(old_artifact, day=1)
     (recipe,) = yaml.safe_load((RECIPES / "github-actions.yml").read_text())["jobs"].values()
     monkeypatch.setenv("GITHUB_REPOSITORY", "acme/kernels")
 
@@ -76,12 +100,15 @@ def test_github_the_nightly_run_warms_a_pull_request(job, github, tmp_path, monk
 
     assert not compiled_nothing(run("schedule"))
     upload = recipe["steps"][-1]["with"]
-    github.upload(uploaded(tmp_path / "schedule" / upload["path"]), day=1, name=upload["name"])
+    assert has_the_old_kernel(tmp_path / "schedule/.kernel-cache")
+    assert not has_the_old_kernel(tmp_path / "schedule" / upload["path"])
+    github.upload(uploaded(tmp_path / "schedule" / upload["path"]), day=2, name=upload["name"])
     assert compiled_nothing(run("pull_request"))
 
 
 @pytest.mark.frameworks
-def test_gitlab_the_default_branch_warms_a_merge_request(job, gitlab, tmp_path, monkeypatch):
+def test_gitlab_the_default_branch_warms_a_merge_request(job, gitlab, old_artifact, tmp_path, monkeypatch):
+    gitlab.upload(old_artifact, job="kernel-cache")
     recipe = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())
     monkeypatch.delenv("GITLAB_TOKEN")
     variables = {"CI_JOB_TOKEN": TOKEN, "CI_PROJECT_PATH": "acme/gpu/kernels", "CI_DEFAULT_BRANCH": "main"}
@@ -93,6 +120,8 @@ def test_gitlab_the_default_branch_warms_a_merge_request(job, gitlab, tmp_path, 
 
     assert not compiled_nothing(run("kernel-cache"))
     (path,) = recipe["kernel-cache"]["artifacts"]["paths"]
+    assert has_the_old_kernel(tmp_path / "kernel-cache/.kernel-cache")
+    assert not has_the_old_kernel(tmp_path / "kernel-cache" / path)
     gitlab.upload(uploaded(tmp_path / "kernel-cache" / path), job="kernel-cache")
     assert compiled_nothing(run("test"))
 

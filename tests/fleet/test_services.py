@@ -61,6 +61,19 @@ def test_github_naming_a_run_lifts_no_rule(github, from_github, flaw, reason):
         from_github(run=run["id"])
 
 
+@pytest.mark.parametrize(
+    "event", ["issue_comment", "workflow_run", "pull_request_target", "pull_request", None]
+)
+def test_github_a_run_that_may_have_built_a_forks_code_must_be_named(github, from_github, event):
+    run = github.upload(b"a fork's", day=9, event=event)
+    with pytest.raises(NotFound, match=rf"\(1 started by {event or 'an unknown event'}\);.* --run"):
+        from_github(branch="main")
+    for day, own in enumerate(["push", "schedule", "workflow_dispatch"], 1):
+        github.upload(own.encode(), day=day, event=own)
+        assert from_github(branch="main")[0] == own.encode()
+    assert from_github(run=run["id"])[0] == b"a fork's"
+
+
 def test_github_old_uploads_have_no_digest_or_date(github, from_github):
     github.upload(b"old", day=1, digest=None, created_at=None)
     assert from_github()[0] == b"old"
@@ -121,6 +134,18 @@ def test_gitlab_job_token_downloads_by_branch(gitlab, storage, from_gitlab, job_
     assert data == b"cache"
     assert "pipeline on release/1 (set GITLAB_TOKEN to see its number and commit)" in origin
     assert not storage.requests[0].has_token
+
+
+def test_gitlab_free_tier_names_the_token_that_it_needs(gitlab, from_gitlab, job_token_only, monkeypatch):
+    gitlab.is_free_tier = True
+    pipeline = gitlab.upload(b"cache")
+    for wanted in ({}, {"run": pipeline["id"]}):
+        with pytest.raises(NotFound, match=r"set GITLAB_TOKEN .* only on Premium and Ultimate"):
+            from_gitlab(**wanted)
+    monkeypatch.setenv("GITLAB_TOKEN", TOKEN)
+    assert from_gitlab()[0] == b"cache"
+    with pytest.raises(NotFound, match=r"read_api scope$"):
+        from_gitlab("acme/another")
 
 
 def test_gitlab_job_token_takes_no_fork_either(gitlab, from_gitlab, job_token_only):
