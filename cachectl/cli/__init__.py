@@ -16,8 +16,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments == ["--version"]:  # before anything is imported
         print(f"cachectl {__version__}")
         return 0
-    if owns_process:
-        _tune_process()
+    if not owns_process:
+        return _run_and_flush(arguments)
+    from cachectl.cli.signals import cleaning_up_before_termination
+
+    _open_closed_streams()
+    _tune_process()
+    with cleaning_up_before_termination():
+        return _run_and_flush(arguments)
+
+
+def _run_and_flush(arguments: list[str]) -> int:
+    from cachectl.cli import output
+
     try:
         code = _run(arguments)
         sys.stdout.flush()
@@ -26,9 +37,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (BrokenPipeError, SystemExit) as stop:
         if not isinstance(stop, BrokenPipeError) and not isinstance(stop.__context__, BrokenPipeError):
             raise  # Typer turns a closed pipe into exit 1, but also exits after completing a word
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
+        output.discard(sys.stdout)
         return 141  # silently, and as the shell reports it for other tools
+    except OSError as error:
+        output.discard(sys.stdout)
+        output.error(f"cannot write the output ({error.strerror}); send it somewhere else")
+        return 1
     return code
+
+
+def _open_closed_streams() -> None:
+    """After `>&-` Python has no stream there, and the next file to be opened would take its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode, errors="backslashreplace")  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
 
 
 def _tune_process() -> None:
@@ -66,6 +90,7 @@ def _run(arguments: list[str]) -> int:
         output.error(str(error))
         return error.exit_code
     except OSError as error:
+        sys.stdout.flush()  # raises again if it is the output that cannot be written
         output.error(describe_error(error) + output.advice_for(error))
         return 1
     except typer.Abort:

@@ -115,7 +115,22 @@ def note(text: str) -> None:
     # In a log a note stays one line, like an error, so that it can be searched for.
     lines = wrapped(plain(text), width(sys.stderr) - 6) if sys.stderr.isatty() else [plain(text)]
     for number, line in enumerate(lines):
-        print("     " if number else styled("note:", "yellow", sys.stderr), line, file=sys.stderr)
+        log(f"{'     ' if number else styled('note:', 'yellow', sys.stderr)} {line}")
+
+
+def log(line: str) -> None:
+    """A line on stderr. That nobody can read it is no reason to stop the work."""
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Send the rest of a broken stream nowhere, or Python complains about it when it exits."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)
 
 
 class Notes:
@@ -132,7 +147,7 @@ class Notes:
 
 
 def error(text: str) -> None:
-    print(styled("error:", "red", sys.stderr), plain(text), file=sys.stderr)
+    log(f"{styled('error:', 'red', sys.stderr)} {plain(text)}")
 
 
 def advice_for(problem: OSError) -> str:

@@ -248,6 +248,21 @@ def test_a_closed_pipe_is_no_error(root):
     assert (child.stderr.read(), child.wait()) == ("", 141)
 
 
+@pytest.mark.slow
+def test_closed_and_full_streams(root, tmp_path):
+    def run(redirection, *arguments):
+        command = ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, *arguments, "--root", root]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    code, _, notes = run(">&- <&-", "invalidate", "scale_rows")
+    assert code == 0 and "error" not in notes and Store(root).ls("scale_rows") == []
+    for redirection in ("2>&-", "2>/dev/full"):  # with a note to print
+        assert run(redirection, "ls", "scale_rows", "--json") == (0, "[]\n", "")
+    code, _, error = run(">/dev/full", "ls", "--json")
+    assert code == 1 and error.startswith("error: ") and error.count("\n") == 1 and "No space" in error
+
+
 def test_looking_loads_no_framework_and_no_pyarrow(root):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "ls", "--root", root]
     loaded = {
