@@ -122,7 +122,7 @@ class _Log:
         self._shown: Phase | None = None
 
     def print(self, line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
+        output.log(line)
 
     def show(self, phase: "Phase") -> None:
         if self._shown is None or self._shown.mode != phase.mode:
@@ -203,6 +203,9 @@ def _advise(outcome: "Outcome") -> None:
     last, report = outcome.phases[-1], outcome.report
     for warning in report["warnings"]:
         output.note(warning)
+    if outcome.all_failed:
+        output.error("no test passed and nothing was cached; fix the cause above, and run this again")
+        return
     if last.tests and last.tests.failed:
         output.note(
             f"{count(last.tests.failed, 'test')} failed; kernels that they did not reach are still cold"
@@ -223,3 +226,5 @@ def _advise(outcome: "Outcome") -> None:
         output.note(
             "no process ran with the hooks on; install cachectl into the Python that the command uses"
         )
+    elif outcome.bundle and not outcome.bundle.entries:
+        output.note("the bundle is empty, since nothing was compiled or tuned into these caches")

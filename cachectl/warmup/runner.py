@@ -8,7 +8,6 @@ Each phase is a fresh process under the hooks. The caches hold all the state, so
 from __future__ import annotations
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +17,12 @@ from cachectl.api import Store
 from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
 from cachectl.parallel import usable_cores
+from cachectl.sources.scratch import scratch_directory
 from cachectl.store import runs
 from cachectl.store.export import Export
 from cachectl.store.folding import fold
 from cachectl.store.run_ids import directory_of, group_of, new_run_id
-from cachectl.warmup import progress, suite
+from cachectl.warmup import passes, progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.slots import create_slots
 
@@ -55,6 +55,7 @@ class Outcome:
     phases: list[Phase] = field(default_factory=list)
     bundle: Export | None = None
     exit_code: int = 0
+    all_failed: bool = False  # no test passed, and none reached a kernel
 
     def to_json(self) -> dict[str, Any]:
         return self.report | {
@@ -95,17 +96,20 @@ def warm_up(
     workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
         {"validate": 1} if validate else {}
     )
-    with tempfile.TemporaryDirectory(prefix="cachectl-warmup-") as scratch:
+    with scratch_directory() as scratch:
         variables = create_slots(os.path.join(scratch, "slots"), cores) | {
             "CACHECTL_MAX_WORKERS": str(min(max_workers or _threads_from_environment(), cores)),
             "CACHECTL_VALIDATE": "all" if revalidate else "pending",
+            passes.VARIABLE: os.path.join(scratch, "passed"),
         }
         for mode, count in workers_by_mode.items() if files or not paths else ():
             command = suite.pytest_command(files, count, arguments) if paths else arguments
             counter = {progress.VARIABLE: os.path.join(scratch, mode)}
             phase = run.perform(Phase(mode, count if paths else None), command, variables | counter)
             outcome.phases.append(phase)
-            if phase.exit_code and not (paths and phase.exit_code in _PYTEST_SUCCESS):
+            if paths and phase.exit_code == 1 and not os.path.exists(variables[passes.VARIABLE]):
+                outcome.all_failed = not run.has_cached_anything()
+            if phase.exit_code and (outcome.all_failed or not (paths and phase.exit_code in _PYTEST_SUCCESS)):
                 outcome.exit_code = phase.exit_code
                 break
     outcome.report = run.report()
@@ -150,11 +154,18 @@ class _Run:
         self, store: Store, on_progress: Callable[[Phase], None], on_line: Callable[[str], None] | None
     ) -> None:
         self._locations, self._on_progress, self._on_line = store.locations, on_progress, on_line
-        self._id = new_run_id()
+        self._store, self._id, self._started_ns = store, new_run_id(), time.time_ns()
         self._counted = progress.LogCounter(self._locations.store, self._id)
 
     def report(self) -> dict[str, Any]:
         return runs.summarise(self._id, runs.read_events(runs.log_files(self._locations.store, self._id)))
+
+    def has_cached_anything(self) -> bool:
+        """Made or found by this run. What an earlier one left does not count until it is used."""
+        if any(self._counted.events()[name] for name in ("hit", "compiled", "tuned")):
+            return True
+        live = self._store.live()  # for processes that ran without the hooks
+        return any(live.touched_since(live.entries(), self._started_ns))
 
     def perform(self, phase: Phase, command: Sequence[str], variables: dict[str, str]) -> Phase:
         started, before = time.monotonic(), self._counted.events()

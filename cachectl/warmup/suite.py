@@ -49,7 +49,8 @@ def pytest_command(files: Sequence[str], workers: int, extra: Sequence[str]) -> 
     if workers > 1 and not has_xdist:
         raise CachectlError("pytest-xdist is missing or turned off; install it, or pass -n 1")
     return [
-        *(sys.executable, "-m", "pytest", "-p", "cachectl.hooks.pytest_plugin", *files),
+        *(sys.executable, "-m", "pytest", "-p", "cachectl.hooks.pytest_plugin"),
+        *("-p", "cachectl.warmup.passes", *files),
         # A project's `-x` would leave the rest of its kernels cold.
         *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", *extra),
         # Last, so that no other `-n` can make validation parallel.

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -79,12 +80,35 @@ def test_failing_tests_and_collection_errors_stop_nothing(tmp_path):
     files = {
         "bench_a.py": "import missing_module",
         "bench_b.py": bench("first", "second", body="raise MemoryError"),
+        "bench_c.py": "def test_that_passes(): pass",
         "pytest.ini": "[pytest]\naddopts = -x",
     }
     outcome = cachectl_in(write(tmp_path, files), "warmup", ".", "-n", 2, "-o", "out/cache.parquet")
     assert sorted(seen(tmp_path, "mode")) == [("validate",)] * 2 + [("warmup",)] * 2
-    assert "3 tests failed" in outcome.err
+    assert "3 tests failed" in outcome.err and "the bundle is empty" in outcome.err
     assert (tmp_path / "out/cache.parquet").exists()
+
+
+def test_a_run_that_passes_no_test_fails_unless_it_cached_something(tmp_path, corpus, monkeypatch):
+    files = {
+        "bench_a.py": "import missing_module",
+        "bench_b.py": bench("fails", body="raise MemoryError")
+        + "def test_skips(): __import__('pytest').skip()",
+    }
+    monkeypatch.chdir(write(tmp_path, files))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # which takes most of the time
+    shutil.copytree(corpus / "gpu/tilelang", "root/tilelang")  # what an earlier run left does not count
+    command = ("warmup", ".", "-n", 1, "--root", "root", "-o", "cache.parquet")
+    pytests = ("--", "-p", "no:xdist")
+
+    outcome = cachectl(*command, "--json", *pytests, code=1)
+
+    assert outcome.err.splitlines()[-1].startswith("error: no test passed and nothing was cached;")
+    assert (outcome.json["exit_code"], outcome.json["bundle"]) == (1, None)
+    assert seen(tmp_path, "mode") == [("warmup",)] and not (tmp_path / "cache.parquet").exists()
+    compile_and_fail = f"import shutil; shutil.copytree({str(corpus / 'gpu/triton')!r}, 'root/triton'); 1 / 0"
+    write(tmp_path, {"bench_b.py": bench("fails", body=compile_and_fail)})
+    assert cachectl(*command, "--no-validate", "--json", *pytests).json["bundle"]["entries"] == 47
 
 
 @pytest.mark.parametrize(
