@@ -16,6 +16,8 @@ from cachectl.sources import addresses
 from cachectl.sources.addresses import Wanted
 from cachectl.sources.compatibility import Judge, Target, mount_warnings
 from cachectl.sources.http import NotFound, Unavailable
+from cachectl.sources.local import Unrecognised
+from cachectl.sources.remote import Remote
 from cachectl.sources.resolve import Found, open_source
 from cachectl.store.live import Live
 from cachectl.store.merge import plan_merge
@@ -70,11 +72,15 @@ def _open(source: str, wanted: Wanted, stack: ExitStack, live: Live, hint: str) 
     path = addresses.local_path(source)
     if path is not None and not os.path.exists(path):
         raise NotFound(f"{source} does not exist{hint}")
-    found = open_source(source, wanted, stack, live.notify)
+    try:
+        found = open_source(source, wanted, stack, live.notify)
+    except Unrecognised as error:
+        raise NotFound(str(error)) from None
     if not found.states:
         raise NotFound(f"{found.origin} holds no bundle or cache{hint}")
     for state in found.states:
-        state.entries()  # a remote is listed now, while its failure can still be passed over
+        if isinstance(state, Remote):  # listed now, while its failure can still be passed over
+            state.require_readable()
     return found
 
 

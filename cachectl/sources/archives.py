@@ -1,8 +1,9 @@
-"""Unpacking zip and tar files from elsewhere. Only plain files and directories come out, and only inside."""
+"""Unpacking zip, tar and compressed files. Only plain files and directories come out, and only inside."""
 
 from __future__ import annotations
 
 import bz2
+import errno
 import gzip
 import lzma
 import os
@@ -12,29 +13,98 @@ import tarfile
 import time
 import zipfile
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
 from cachectl.errors import BadInput
+from cachectl.sources.archive_links import Links
 from cachectl.store import arrow
 from cachectl.store.bundle import MAX_UNPACKED
 from cachectl.units import format_size
 
 MAX_MEMBERS = 10_000_000
-_MAX_TRAILER = 1 << 24
+MAX_DEPTH = 100  # of a member's path
+MAX_HEADER = 16 * 10**6  # a tar member's name and attributes, which tarfile holds in memory
+_MAX_LINK = 4096
+_CHUNK = 1 << 20
+_ZIP_MEMBER = b"PK\x01\x02"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def _by_arrow(codec: str) -> Callable[[IO[bytes]], Any]:
+    return lambda file: arrow.load().CompressedInputStream(file, codec)
+
+
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
-    b"\x28\xb5\x2f\xfd": lambda file: arrow.load().CompressedInputStream(file, "zstd"),
+    b"\x28\xb5\x2f\xfd": _by_arrow("zstd"),
+    b"\x50\x2a\x4d\x18": _by_arrow("zstd"),  # pzstd starts with a frame that readers skip
+    b"\x04\x22\x4d\x18": _by_arrow("lz4"),
 }
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
 def is_archive(start: bytes) -> bool:
-    """Told from a file's first 512 bytes."""
-    return start.startswith((*_ZIP, *_DECOMPRESSORS)) or start[257:262] == b"ustar"
+    """Whether a file with these first 512 bytes is a zip, a tar or compressed."""
+    return start.startswith(_ZIP) or is_compressed(start) or _is_tar(start)
+
+
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_DECOMPRESSORS)) and not _is_tar(start)  # a tar starts with any name
+
+
+def _is_tar(start: bytes) -> bool:
+    return start[257:262] == b"ustar"
+
+
+def is_from_macos(name: str) -> bool:
+    """What its Finder, tar and zip add beside the real files."""
+    return name.startswith("._") or name in (".DS_Store", "__MACOSX")
+
+
+def decompressed_start(path: str, name: str) -> bytes:
+    with _explaining(name), _decompressed(path) as stream:
+        return bytes(stream.read(tarfile.BLOCKSIZE))
+
+
+@contextmanager
+def _decompressed(path: str) -> Iterator[Any]:
+    with open(path, "rb") as file:
+        start = file.read(8)
+        file.seek(0)
+        opener = next(opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic))
+        with opener(file) as stream:
+            yield stream
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileExistsError, NotADirectoryError, IsADirectoryError):
+        raise refusal(name, "holds a file and a directory under one name") from None
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            raise refusal(name, "holds a name that is too long for a file") from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a wild offset
+            raise
+        raise BadInput(
+            f"{name} is cut short or damaged ({str(error) or 'it ends early'}); get it again, or do without it"
+        ) from None
+    except (RuntimeError, ValueError, OverflowError, IndexError) as error:  # encrypted, or an unknown method
+        raise BadInput(f"{name} cannot be unpacked ({error}); unpack it yourself, or do without it") from None
+
+
+def refusal(name: str, why: str) -> BadInput:
+    return BadInput(f"refusing {name}: it {why}; nothing was changed, so pack only the caches or bundles")
+
+
+class Unpacked(NamedTuple):
+    lost_links: list[str]  # these lead out of the archive or to nothing, and were left out
+    escaping: list[str]  # members whose path leaves the archive, which were put inside all the same
 
 
 class Unpacker:
@@ -43,90 +113,132 @@ class Unpacker:
     def __init__(self) -> None:
         self._size = self._members = 0
 
-    def unpack(self, path: str, name: str, directory: str) -> None:
+    def unpack(self, path: str, name: str, directory: str) -> Unpacked:
+        """A compressed file that is no tar comes out under its name without the last suffix."""
         self._name, self._directory = name, directory
         self._room = self._size + shutil.disk_usage(directory).free
-        with open(path, "rb") as file:
-            start = file.read(8)
+        self._links = Links(directory)
+        self._escaping: list[str] = []
+        with _explaining(name), open(path, "rb") as file:
+            start = file.read(tarfile.BLOCKSIZE)
             file.seek(0)
-            try:
-                if start.startswith(_ZIP):
-                    self._unzip(file)
-                else:
-                    opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-                    self._untar(_Counting(opener(file) if opener else file))
-            except (FileExistsError, NotADirectoryError, IsADirectoryError):
-                raise self._refusal("holds a file and a directory under one name") from None
-            except (
-                zipfile.BadZipFile,
-                tarfile.TarError,
-                zlib.error,
-                lzma.LZMAError,
-                EOFError,
-                OSError,
-            ) as error:
-                if isinstance(error, OSError) and error.errno:
-                    raise
-                raise BadInput(f"{name} is cut short or damaged ({error}); download it again") from None
-            except (RuntimeError, ValueError) as error:  # encrypted, or an unknown compression
-                raise BadInput(f"{name} cannot be unpacked ({error})") from None
+            if is_compressed(start):
+                self._decompress(path)
+            elif start.startswith(_ZIP):
+                self._unzip(file)
+            else:
+                self._untar(file)
+            for existing, new in self._links.second_names():
+                if place := self._admit(new, 0):
+                    os.link(os.path.join(directory, existing), self._prepared(place))
+        return Unpacked(self._links.lost, self._escaping)
 
-    def _refusal(self, why: str) -> BadInput:
-        return BadInput(f"refusing {self._name}: it {why}; nothing was changed")
-
-    def _admit(self, member: str, size: int, is_plain: bool) -> None:
-        if member.startswith("/") or ".." in member.replace("\\", "/").split("/") or "\0" in member:
-            raise self._refusal(f"holds {member[:100]!r}, a path that leaves it")
-        if not is_plain:
-            raise self._refusal(f"holds {member[:100]!r}, a symbolic link or other special file")
-        self._size += size
+    def _admit(self, member: str, size: int) -> str | None:
+        """Where a member goes, or None if it is left out."""
         self._members += 1
         if self._members > MAX_MEMBERS:
-            raise self._refusal(f"holds more than the limit of {MAX_MEMBERS:,} files")
+            raise refusal(self._name, f"holds more than the limit of {MAX_MEMBERS:,} files")
+        self._count_bytes(size)
+        if member.startswith("/") or ".." in member.replace("\\", "/").split("/"):
+            self._escaping.append(member)
+        parts = [part for part in member.split("/") if part not in ("", ".", "..")]
+        if len(parts) > MAX_DEPTH:
+            raise refusal(self._name, f"holds a path deeper than the limit of {MAX_DEPTH} directories")
+        return None if any(map(is_from_macos, parts)) else "/".join(parts) or None
+
+    def _count_bytes(self, size: int) -> None:
+        self._size += max(size, 0)
         if self._size > MAX_UNPACKED:
-            raise self._refusal(f"unpacks to more than the limit of {format_size(MAX_UNPACKED)}")
+            raise refusal(self._name, f"unpacks to more than the limit of {format_size(MAX_UNPACKED)}")
         if self._size > self._room:
-            raise self._refusal(
-                f"unpacks to more than is free in {os.path.dirname(self._directory)} (TMPDIR)"
+            raise BadInput(
+                f"{self._name} unpacks to more than is free in {os.path.dirname(self._directory)}; "
+                "set TMPDIR to a larger disk"
             )
+
+    def _decompress(self, path: str) -> None:
+        start = decompressed_start(path, self._name)
+        with _decompressed(path) as stream:
+            if _is_tar(start) or start == bytes(tarfile.BLOCKSIZE):  # an empty tar is all zeros
+                return self._untar(stream)
+            inner = os.path.splitext(os.path.basename(self._name))[0].lstrip(".") or "contents"
+            with open(self._prepared(inner), "wb") as target:
+                while chunk := stream.read(_CHUNK):
+                    self._count_bytes(len(chunk))
+                    target.write(chunk)
 
     def _unzip(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file) as archive:
-            for info in archive.infolist():
-                is_plain = stat.S_IFMT(info.external_attr >> 16) in (0, stat.S_IFREG, stat.S_IFDIR)
-                self._admit(info.filename, info.file_size, is_plain)
-            for info in archive.infolist():
-                if not info.is_dir():
-                    with archive.open(info) as source:
-                        modified = time.mktime((*info.date_time, 0, 0, -1))
-                        self._write(info.filename, source, info.external_attr >> 16, modified)
+            members = archive.infolist()
+            # A wrong length makes zipfile take the following members for this one's comment.
+            if any(_ZIP_MEMBER in info.comment + info.extra for info in members):
+                raise zipfile.BadZipFile("its list of files is garbled")
+            # Windows PowerShell writes backslashes.
+            places = [self._admit(info.filename.replace("\\", "/"), info.file_size) for info in members]
+            for info, place in zip(members, places, strict=True):
+                mode = info.external_attr >> 16
+                # Directories are opened too. That compares their two headers, and a damaged name shows.
+                with archive.open(info) as source:
+                    if not place or (info.filename.endswith(("/", "\\")) and not info.file_size):
+                        continue
+                    if stat.S_ISLNK(mode):
+                        self._links.add_symbolic(place, os.fsdecode(source.read(_MAX_LINK)))
+                    else:
+                        self._write(place, source, mode, time.mktime((*info.date_time, 0, 0, -1)))
 
-    def _untar(self, stream: Any) -> None:
-        with tarfile.open(fileobj=stream, mode="r|") as archive:
+    def _untar(self, file: Any) -> None:
+        stream: Any = _Bounded(file)
+        end_of_members = 0
+        # With `ignore_zeros` it reads to the very end: joined tars, and a compressed stream's checksum.
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all in memory
-                self._admit(info.name, info.size, info.isfile() or info.isdir())
-                if source := archive.extractfile(info):
-                    self._write(info.name, source, info.mode, info.mtime)
-            stream.read(_MAX_TRAILER)  # a compressed stream's checksum comes last
-            if stream.position < archive.offset + tarfile.BLOCKSIZE:
+                end_of_members = archive.offset
+                stream.limit = end_of_members + MAX_HEADER
+                place = self._admit(info.name, info.size)
+                if place and info.issym():
+                    self._links.add_symbolic(place, info.linkname)
+                elif place and info.islnk():
+                    self._links.add_hard(place, info.linkname)
+                elif place and info.isfile() and (source := archive.extractfile(info)):
+                    self._write(place, source, info.mode, info.mtime)
+            if archive.offset <= end_of_members:
                 raise EOFError("its end is missing")
 
-    def _write(self, member: str, source: IO[bytes], mode: int, modified: float) -> None:
-        path = os.path.join(self._directory, member)
+    def _prepared(self, place: str) -> str:
+        path = os.path.join(self._directory, place)
         os.makedirs(os.path.dirname(path), exist_ok=True)
+        return path
+
+    def _write(self, place: str, source: IO[bytes], mode: int, modified: float) -> None:
+        path = self._prepared(place)
         with open(path, "wb") as target:
             shutil.copyfileobj(source, target)
         os.chmod(path, 0o755 if mode & 0o100 else 0o644)
-        with suppress(OverflowError):
+        with suppress(OverflowError, ValueError):
             os.utime(path, (modified, modified))
 
 
-class _Counting:
+class _CheckedHeader(tarfile.TarInfo):
+    """By itself, tarfile passes over a damaged header without a word."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
+
+
+class _Bounded:
+    """A stream that can be read only up to `limit`."""
+
     def __init__(self, stream: Any) -> None:
-        self._stream, self.position = stream, 0
+        self._stream, self._position, self.limit = stream, 0, MAX_HEADER
 
     def read(self, size: int) -> bytes:
+        if self._position > self.limit:
+            raise ValueError(f"a header or gap in it is over the limit of {format_size(MAX_HEADER)}")
         data: bytes = self._stream.read(size)
-        self.position += len(data)
+        self._position += len(data)
         return data

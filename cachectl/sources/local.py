@@ -3,62 +3,112 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from cachectl.errors import BadInput
 from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
 from cachectl.formats.shared_files import SharedFileFormat
-from cachectl.locations import SHARED_DIR, Cache, Locations
+from cachectl.locations import Cache, Locations
+from cachectl.sources import archives, cache_parts, file_types
 from cachectl.sources.addresses import is_remote
+from cachectl.sources.scratch import scratch_directory
 from cachectl.store.bundle import Bundle
 from cachectl.store.live import Live
-from cachectl.store.parquet_parts import MAGIC
 from cachectl.store.state import State
 
-_MAX_DEPTH = 6  # of directories and archives together
-_NEVER_SEARCHED = (SHARED_DIR, ".git", "__MACOSX")
+MAX_DEPTH = 100  # of directories, through all archives
+MAX_NESTING = 8  # of archives inside archives
+
+_COMPILED = ("tilelang", "triton", "flaggems")  # a framework fills these, so nothing is looked for in them
+_WHAT_IS_READ = "a bundle, a root, a cache directory or an archive of those"
+
+
+class Unrecognised(BadInput):
+    """A source that is not empty, but in which no entries could be found."""
+
+
+class _Place(NamedTuple):
+    path: str
+    name: str  # for messages
+    depth: int = 0
+    nesting: int = 0  # how many archives it came out of
+
+    def child(self, name: str) -> _Place:
+        return _Place(
+            os.path.join(self.path, name), os.path.join(self.name, name), self.depth + 1, self.nesting
+        )
 
 
 def find_states(
     path: str, stack: ExitStack, notify: Callable[[str], None], name: str | None = None
 ) -> list[State]:
-    """Archives are unpacked into temporary directories that last as long as `stack`. `name` is for messages."""
-    return _Finder(stack, notify).given(os.path.realpath(path), name or path)
+    """Archives are unpacked into temporary directories that last as long as `stack`. `name` is for messages.
+
+    No states means that the source is empty. One that holds only other files raises `Unrecognised`.
+    """
+    name = name or path
+    finder = _Finder(stack, notify)
+    states = finder.given(_Place(os.path.realpath(path), name))
+    passed_over = [f"{_some(names)}: {why}" for why, names in finder.passed_over.items()]
+    if (passed_over or finder.other_files) and not any(map(_is_recognised, states)):
+        cause = f"passed over {passed_over[0]}" if passed_over else f"only {_some(finder.other_files)}"
+        raise Unrecognised(f"{name} holds no bundle or cache ({cause}); name {_WHAT_IS_READ}")
+    for each in passed_over:
+        notify(f"passed over {each}")
+    return states
+
+
+def _is_recognised(state: State) -> bool:
+    """A bundle or a remote says that it is empty. A directory without entries could be anything."""
+    return not isinstance(state, Live) or bool(state.entries())
+
+
+def _some(names: list[str]) -> str:
+    return min(names) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 class _Finder:
     def __init__(self, stack: ExitStack, notify: Callable[[str], None]) -> None:
-        from cachectl.sources import archives
-
         self._stack, self._notify = stack, notify
-        self._is_archive, self._unpacker = archives.is_archive, archives.Unpacker()
-        self._temporary = False
+        self._unpacker = archives.Unpacker()
+        self._seen: set[tuple[int, int]] = set()  # by device and inode, so that links add nothing twice
+        self.other_files: list[str] = []  # looked at, and not ours
+        self.passed_over: dict[str, list[str]] = {}  # could be ours, by the reason for not reading them
 
-    def given(self, path: str, name: str) -> list[State]:
-        if not os.path.exists(path):
-            raise BadInput(f"{name} does not exist")
-        if os.path.isdir(path):
-            return self._in_directory(path, name, 0)
-        if not os.path.isfile(path):
-            raise BadInput(f"{name} is not a regular file; save it to one first")
-        found = self._in_file(path, name, 0)
-        return [self._single_file(path, name)] if found is None else found
+    def given(self, place: _Place) -> list[State]:
+        if not os.path.exists(place.path):
+            raise BadInput(f"{place.name} does not exist")
+        if os.path.isdir(place.path):
+            part = cache_parts.part_of_a_cache(place.path, place.name, self._notify)
+            return [self._naming_strangers(part, place)] if part else self._in_directory(place)
+        if not os.path.isfile(place.path):
+            raise BadInput(f"{place.name} is not a regular file; save it to one first")
+        start = file_types.start_of(place.path)
+        if archives.is_archive(start):
+            return self._in_archive(place, is_given=True)
+        if file_types.is_parquet(place.path, start):
+            return [Bundle(place.path, name=place.name)]
+        return [self._single_file(place)]
 
-    def _live(self, caches: list[Cache], name: str) -> Live:
-        return Live(
-            Locations(tuple(caches), ""), name=name, use_index=not self._temporary, notify=self._notify
-        )
+    def _pass_over(self, place: _Place, why: str) -> None:
+        self.passed_over.setdefault(why, []).append(place.name)
 
-    def _single_file(self, path: str, name: str) -> State:
+    def _live(self, caches: Iterable[Cache], place: _Place) -> Live:
+        locations = Locations(tuple(caches), "")
+        return Live(locations, name=place.name, use_index=not place.nesting, notify=self._notify)
+
+    def _single_file(self, place: _Place) -> State:
+        path, name = place.path, place.name
         adapters = [adapter for adapter in FORMATS.values() if isinstance(adapter, SharedFileFormat)]
         # By name as a last resort, so that a broken file is told what is wrong with it.
         for adapter in [a for a in adapters if a.recognises(path)] or [
             a for a in adapters if path.endswith(a.suffix)
         ]:
             cache = Cache(adapter.family, os.path.dirname(path), name, file=os.path.basename(path))
-            state = self._live([cache], name)
+            state = self._live([cache], place)
             scan = state.scan(cache)
             if broken := next((entry for entry in scan.entries if entry.key == cache.file), None):
                 raise BadInput(f"{name}{(broken.problem or '').removeprefix(broken.key)}")
@@ -68,47 +118,159 @@ class _Finder:
             f"{name} is not a bundle, a zip or tar, a FlagGems database, recorded configs or benchmarks"
         )
 
-    def _in_file(self, path: str, name: str, depth: int) -> list[State] | None:
-        if path.endswith(".db"):  # only SQLite may open these
-            return [self._single_file(path, name)] if FORMATS["flaggems"].recognises(path) else None
-        with open(path, "rb") as file:
-            start = file.read(512)
-        # A compressed log or a wheel beside the bundles is not unpacked.
-        if self._is_archive(start) and (depth == 0 or path.endswith((".zip", ".tgz")) or ".tar" in path[-8:]):
-            import tempfile
+    def _in_file(self, place: _Place) -> list[State]:
+        if place.path.endswith(".db") and FORMATS["flaggems"].recognises(place.path):
+            return [self._single_file(place)]
+        start = file_types.start_of(place.path)
+        if file_types.is_worth_unpacking(place.path, start):
+            return self._in_archive(place, is_given=False)
+        if file_types.is_parquet(place.path, start):
+            if not file_types.is_another_table(place.path):
+                return [Bundle(place.path, name=place.name)]
+            self._pass_over(place, "a Parquet file, but not a bundle")
+        elif file_types.is_named_like_a_source(place.path):
+            self._pass_over(place, "damaged, or of a kind that cachectl does not read")
+        else:
+            self.other_files.append(place.name)
+        return []
 
-            directory = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-"))
-            self._unpacker.unpack(path, name, directory)
-            self._temporary = True
-            return self._in_directory(directory, name, depth + 1)
-        return [Bundle(path, name=name)] if start.startswith(MAGIC) or path.endswith(".parquet") else None
-
-    def _in_directory(self, path: str, name: str, depth: int) -> list[State]:
-        if is_remote(path):
-            from cachectl.sources.remote import Remote
-
-            return [Remote.at(path, self._notify)]
-        root = Locations.of_root(path, name).caches
-        if any(
-            not os.path.islink(c.path) and _holds(c.family, c.path) for c in root if _is_compiled(c.family)
-        ):
-            return [self._live(list(root), name)]
-        bare = [Cache(family, path, name) for family in FORMATS if _holds(family, path)]
-        states: list[State] = [self._live(bare, name)] if bare else []
-        if depth < _MAX_DEPTH and not any(_is_compiled(cache.family) for cache in bare):
-            for child in sorted(list_directory(path), key=lambda child: child.name):
-                inner = os.path.join(name, child.name)
-                if child.is_dir(follow_symlinks=False) and child.name not in _NEVER_SEARCHED:
-                    states += self._in_directory(child.path, inner, depth + 1)
-                elif child.is_file() and not child.name.startswith("."):
-                    states += self._in_file(child.path, inner, depth + 1) or []
+    def _in_archive(self, place: _Place, is_given: bool) -> list[State]:
+        if place.nesting >= MAX_NESTING:
+            raise Unrecognised(
+                f"{place.name} lies inside more archives than the limit of {MAX_NESTING}; unpack them first"
+            )
+        outer, self._seen = self._seen, set()  # a removed file's inode is used again
+        with ExitStack() as own:
+            top = _Place(own.enter_context(scratch_directory()), place.name, place.depth, place.nesting + 1)
+            unpacked = self._unpacker.unpack(place.path, place.name, top.path)
+            if is_given:
+                _refuse_escaping(place, unpacked)
+            states = self._in_directory(top)
+            self._report_lost_links(top, unpacked.lost_links, states)
+            if states:  # an unrelated archive is not judged, and takes no room
+                _refuse_escaping(place, unpacked)
+                self._stack.enter_context(own.pop_all())
+        self._seen = outer
         return states
 
+    def _report_lost_links(self, top: _Place, links: list[str], states: list[State]) -> None:
+        caches = [c for state in states if isinstance(state, Live) for c in state.locations.caches]
+        inside = tuple(f"{cache.path}/" for cache in caches if cache.family in _COMPILED)
+        for link in map(top.child, links):
+            if f"{link.path}/".startswith(inside):
+                raise BadInput(
+                    f"{link.name} is part of a cache, but a symbolic link that leads out of its archive; "
+                    "pack the files themselves, as `tar -h` does"
+                )
+            self._pass_over(link, "a link to something that the archive does not hold")
 
-def _holds(family: str, path: str) -> bool:
-    return os.path.isdir(path) and FORMATS[family].recognises(path)
+    def _in_directory(self, place: _Place) -> list[State]:
+        self._seen.add(_inode(place))
+        if is_remote(place.path):
+            from cachectl.sources.remote import Remote
+            from cachectl.sources.storage import Storage
+
+            return [Remote(Storage(place.path, place.name), self._notify)]
+        root = Locations.of_root(place.path, place.name).caches
+        if any(_holds(cache) for cache in root if cache.family in _COMPILED):
+            return self._in_root(place, root)
+        bare = list(filter(_holds, (Cache(family, place.path, place.name) for family in FORMATS)))
+        if any(cache.family == "tilelang" for cache in bare) and cache_parts.lacks_its_version(place.path):
+            raise Unrecognised(
+                f"{place.name} is part of a tilelang cache, without the directory that names its version; "
+                "copy or pack the cache from above that directory"
+            )
+        if any(cache.family in _COMPILED for cache in bare):
+            return [self._naming_strangers(self._live(bare, place), place)]
+        if (unmarked := self._unmarked_cache(place)) is not None:
+            return unmarked
+        states: list[State] = [self._live(bare, place)] if bare else []
+        for child in sorted(list_directory(place.path), key=lambda child: (child.is_symlink(), child.name)):
+            if not file_types.is_ignored(child.name):
+                states += self._in_child(place.child(child.name))
+        return states
+
+    def _in_child(self, place: _Place) -> list[State]:
+        if not os.path.exists(place.path):
+            self._pass_over(place, "a link to nothing")
+        elif _inode(place) in self._seen:
+            pass
+        elif os.path.isfile(place.path):
+            if states := self._in_file(place):  # else it may be known by another of its names
+                self._seen.add(_inode(place))
+            return states
+        elif not os.path.isdir(place.path):
+            self.other_files.append(place.name)
+        elif place.depth > MAX_DEPTH:
+            raise Unrecognised(
+                f"{place.name[:100]}... goes deeper than the limit of {MAX_DEPTH} directories; "
+                "name a directory further down"
+            )
+        elif os.path.exists(os.path.join(place.path, "pyvenv.cfg")):
+            self._pass_over(place, "a virtual environment")
+        elif os.path.islink(place.path) and _leads_upwards(place.path):
+            self._pass_over(place, "a link to a directory above it")
+        else:
+            return self._in_directory(place)
+        return []
+
+    def _in_root(self, place: _Place, caches: tuple[Cache, ...]) -> list[State]:
+        """Exactly what `--root` would read. A bundle that was exported into the root is not part of it."""
+        own = {cache.path for cache in caches}
+        for child in (
+            place.child(c.name) for c in list_directory(place.path) if not file_types.is_ignored(c.name)
+        ):
+            if child.path in own and not os.path.exists(child.path):
+                raise Unrecognised(f"{child.name} is a link to nothing; mend or remove it")
+            if child.path not in own and (
+                os.path.isdir(child.path) or file_types.is_named_like_a_source(child.path)
+            ):
+                self._pass_over(child, "beside the caches of a root; name it by itself to read it")
+        return [self._naming_strangers(self._live(caches, place), place)]
+
+    def _naming_strangers(self, live: Live, place: _Place) -> Live:
+        """Caches are not searched any further, so what their scan does not know is named."""
+        for cache in live.locations.caches:
+            for stranger in (
+                place.child(os.path.relpath(path, place.path)) for path in _strangers(live, cache)
+            ):
+                if cache.family in _COMPILED:
+                    self._pass_over(stranger, f"not in a layout of {cache.family} that cachectl knows")
+                else:
+                    self.other_files.append(stranger.name)
+        return live
+
+    def _unmarked_cache(self, place: _Place) -> list[State] | None:
+        """A cache with no sound entry to know it by, such as an emptied one. None if it holds anything foreign."""
+        named = Locations.of_root(os.path.dirname(place.path), place.name).caches
+        families = [
+            cache.family for cache in named if cache.path == place.path and cache.family != "flaggems"
+        ]
+        for family in families or (() if place.depth else ("tilelang", "triton")):
+            live = self._live([cache := Cache(family, place.path, place.name)], place)
+            if not _strangers(live, cache):
+                return [live] if live.entries() else []
+        return None
 
 
-def _is_compiled(family: str) -> bool:
-    """Whether a framework fills such a directory, so that bundles need not be looked for in it."""
-    return family in ("tilelang", "triton", "flaggems")
+def _strangers(live: Live, cache: Cache) -> list[str]:
+    return [path for path in live.scan(cache).unknown if not file_types.is_ignored(os.path.basename(path))]
+
+
+def _inode(place: _Place) -> tuple[int, int]:
+    status = os.stat(place.path)
+    return status.st_dev, status.st_ino
+
+
+def _holds(cache: Cache) -> bool:
+    return os.path.isdir(cache.path) and FORMATS[cache.family].recognises(cache.path)
+
+
+def _leads_upwards(link: str) -> bool:
+    target = os.path.realpath(link)
+    return os.path.commonpath([target, os.path.realpath(os.path.dirname(link))]) == target
+
+
+def _refuse_escaping(place: _Place, unpacked: archives.Unpacked) -> None:
+    if unpacked.escaping:
+        raise archives.refusal(place.name, f"holds {unpacked.escaping[0][:100]!r}, a path that leaves it")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,10 @@ from cachectl.errors import BadInput, UsageError
 from cachectl.filesystem import unique_name, write_file
 from cachectl.formats import FORMATS
 from cachectl.grouping import grouped
-from cachectl.sources.addresses import REMOTE_MARKER
+from cachectl.sources.addresses import REMOTE_MARKER, remote_versions
 from cachectl.sources.elf import Needs, needs_from_json, needs_of
 from cachectl.sources.http import NotFound, Say
+from cachectl.sources.scratch import scratch_directory
 from cachectl.sources.storage import Storage
 from cachectl.store import arrow
 from cachectl.store.bundle import Bundle, by_digest
@@ -62,26 +62,42 @@ class Remote(State):
     def __init__(self, storage: Storage, say: Say, *, may_be_new: bool = False) -> None:
         self.name, self._storage, self._say = storage.name, storage, say
         self.unreadable: list[tuple[str, str]] = []
+        self._unlisted: list[str] = []  # packs without a manifest, and files that are neither
         names = storage.sizes().keys()
-        versions = {name.removeprefix(REMOTE_MARKER) for name in names if name.startswith(REMOTE_MARKER)}
-        if newer := sorted(versions - {str(VERSION)}):
+        versions = remote_versions(names)
+        if newer := sorted(versions - {VERSION}):
             raise BadInput(
                 f"{self.name} has remote format {newer[-1]}, and this release reads {VERSION}; upgrade cachectl"
             )
         self._is_new = not versions
         if self._is_new and not may_be_new:
-            raise NotFound(f"{self.name} is no remote; check the address, or `cachectl push` to it first")
+            raise NotFound(
+                f"{self.name} is no remote; check the address and your access, or `cachectl push` to it first"
+            )
         if self._is_new and any(n not in (_MANIFESTS, _PACKS, "lost+found") and n[0] != "." for n in names):
             raise UsageError(f"{self.name} holds other files and is no remote; push to a new directory in it")
 
     @classmethod
     def at(cls, url: str | os.PathLike[str], say: Say, *, may_be_new: bool = False) -> Remote:
         storage = Storage(os.fspath(url))
-        if storage.is_file():
+        if storage.is_single_file():
             raise UsageError(
                 f"{storage.name} is a file, and a remote is a directory; see `export` and `seed`"
             )
-        return cls(storage, say, may_be_new=may_be_new)
+        remote = cls(storage, say, may_be_new=may_be_new)
+        if not may_be_new:
+            remote.require_readable()
+        return remote
+
+    def require_readable(self) -> None:
+        """A push that cannot be read is left out. A remote that has no other must not pass for an empty one."""
+        if not self._current and (self.unreadable or self._unlisted):
+            cause = (
+                min(self.unreadable)[1]
+                if self.unreadable
+                else f"no manifest lists {min(self._unlisted)}; push again"
+            )
+            raise NotFound(f"nothing in {self.name} can be read: {cause}")
 
     def entries(self) -> list[Entry]:
         return [version.entry for version in self._current.values()]
@@ -104,10 +120,9 @@ class Remote(State):
     @cached_property
     def _current(self) -> dict[Slot, _Version]:
         # Manifests are listed first: the pack of each is then certain to be there already.
-        manifests = [
-            name for name, size in self._storage.sizes(_MANIFESTS).items() if size and _is_ours(name)
-        ]
-        packs = self._storage.sizes(_PACKS)
+        files = [name for name, size in self._storage.sizes(_MANIFESTS).items() if size is not None]
+        manifests, packs = set(filter(_is_ours, files)), self._storage.sizes(_PACKS)
+        self._unlisted = [name for name in (*files, *packs) if name not in manifests and name[0] != "."]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
             versions = [version for manifest in listed for version in manifest]
@@ -119,7 +134,8 @@ class Remote(State):
         """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
         path = f"{self.name}/{_MANIFESTS}/{name}"
         problem = f"{path} has lost its pack; {_MEND}"
-        if has_pack or self._storage.is_file(f"{_PACKS}/{name}"):  # NFS may serve an old listing
+        # NFS may serve an old listing. A bucket does not, and may refuse a question about a missing file.
+        if has_pack or (self._storage.is_local and self._storage.is_file(f"{_PACKS}/{name}")):
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
                 entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
@@ -145,7 +161,7 @@ class Remote(State):
                 yield part
 
         name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
-        with tempfile.TemporaryDirectory(prefix="cachectl-") as directory:
+        with scratch_directory() as directory:
             pack_path, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
             write_packed(pack_path, parts())
             write_file(manifest, listing(listed))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.sources import addresses
 from cachectl.sources.addresses import Wanted
-from cachectl.sources.local import find_states
 from cachectl.store import snapshots
 from cachectl.store.history import History
 from cachectl.store.live import Live
@@ -39,18 +38,19 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
 
 def open_source(source: str, wanted: Wanted, stack: ExitStack, say: Callable[[str], None]) -> Found:
     """The states in a path, URL, CI artifact or remote. Downloads last as long as `stack`."""
+    from cachectl.sources.local import find_states
+
     path, origin = addresses.local_path(source), addresses.shown(source)
     if path is not None and not addresses.is_remote(path):
         _check_digest(path, origin, wanted.sha256)
         return Found(find_states(path, stack, say), origin)
 
-    import tempfile
-
     from cachectl.sources import github, gitlab, http
     from cachectl.sources.remote import Remote
+    from cachectl.sources.scratch import scratch_directory
     from cachectl.sources.storage import Storage
 
-    path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-")), "download")
+    path = os.path.join(stack.enter_context(scratch_directory()), "download")
     name = origin
     if addresses.is_ci(source):
         if not wanted.name:
@@ -60,7 +60,7 @@ def open_source(source: str, wanted: Wanted, stack: ExitStack, say: Callable[[st
         name, origin = f"artifact {wanted.name}", fetch(repository, wanted, path, say)
     elif addresses.is_web(source):
         http.fetch_url(source, path, wanted.sha256, say)
-    elif (storage := Storage(source)).is_file():
+    elif (storage := Storage(source)).is_single_file():
         storage.download(path)
         _check_digest(path, origin, wanted.sha256)
     else:

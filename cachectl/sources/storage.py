@@ -22,10 +22,10 @@ _CHUNK = 8 << 20
 
 
 class Storage:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, name: str | None = None) -> None:
         path = local_path(url)
-        self._is_local = path is not None
-        self.name = shown(url).rstrip("/") if path is None else path
+        self.is_local = path is not None
+        self.name = name or (shown(url).rstrip("/") if path is None else path)
         if path == "" or is_web(url) or is_ci(url):
             raise UsageError(f"{self.name!r} cannot be a remote; name a directory, s3://BUCKET/PATH or gs://")
         with self._reporting("open"):
@@ -41,11 +41,32 @@ class Storage:
         with self._reporting("read"):
             return bool(self._files.get_file_info(self._path(name)).is_file)
 
+    def is_single_file(self) -> bool:
+        """Whether the address itself is a file. A bucket's policy may allow only `PATH/*`, or only `PATH`."""
+        if self.is_local:
+            return self.is_file()
+        failure = None
+        try:
+            if self.sizes():
+                return False
+        except Unavailable as error:
+            failure = error
+        with suppress(Unavailable):
+            if self.is_file():
+                return True
+        if failure:
+            raise failure
+        return False
+
     def sizes(self, directory: str = "") -> dict[str, int | None]:
         """A directory's children, with None for those that are no files."""
         selector = arrow.load("fs").FileSelector(self._path(directory), allow_not_found=True)
-        with self._reporting("list"):
-            return {info.base_name: info.size for info in self._files.get_file_info(selector)}
+        sizes = {}
+        with self._reporting("read"):
+            for info in self._files.get_file_info(selector):
+                with suppress(UnicodeDecodeError):  # a name that is not UTF-8 is none of ours
+                    sizes[info.base_name] = info.size
+        return sizes
 
     def open(self, name: str) -> Any:
         """A file that is fetched in the ranges that are read."""
@@ -63,7 +84,7 @@ class Storage:
     def publish(self, name: str, source: str) -> None:
         path = self._path(name)
         with self._reporting("write to"):
-            if self._is_local:
+            if self.is_local:
                 make_directories(os.path.dirname(path))
                 with replacing(path) as temporary:
                     shutil.copyfile(source, temporary)
@@ -90,7 +111,9 @@ class Storage:
             cause = describe_error(error) if isinstance(error, OSError) else str(error)
             cause = re.sub(r"\S+://\S+", lambda url: shown(url[0]), cause.rpartition("AWS Error ")[2])
             advice = (
-                "the path and its permissions" if self._is_local else "the bucket, endpoint, region and keys"
+                "the path and its permissions"
+                if self.is_local
+                else "the bucket, its policy, and the endpoint, region and keys"
             )
             raise Unavailable(
                 f"cannot {action} {self.name} ({' '.join(cause.split())}); check {advice}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachectl.entry import Entry
-from cachectl.errors import CachectlError
+from cachectl.errors import CachectlError, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.store.bundle_writer import listing, pack, packing_order, write_packed
 from cachectl.store.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
@@ -63,6 +63,11 @@ def export(
             coded = progress(state.each(code_digests, packing_order(entries)), "Exporting", len(entries))
             write_file(
                 temporary, listing(sound([_with_digests(entry, *digests) for entry, digests in coded]))
+            )
+        if entries and not sizes:
+            raise NoMatch(
+                f"no entry is sound ({len(entries):,} tried), so {path} was not written; "
+                "`cachectl verify` says what is wrong"
             )
     return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
 

@@ -1,4 +1,4 @@
-"""G4: whatever a bundle or archive holds, it gets one line and exit 1, and nothing is changed or run."""
+"""Whatever a bundle or archive holds, it gets one line and exit 1, and nothing is changed or run."""
 
 import io
 import json
@@ -184,23 +184,19 @@ def test_pickles_are_never_loaded(corpus, tmp_path):
     assert len(Store(tmp_path / "new").ls()) == 6 and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "link", "cause"),
-    [("../x", False, "leaves"), ("/x", False, "leaves"), ("x", True, "symbolic link")],
-)
-def test_archive_members(bundle, tmp_path, refused, name, link, cause):
+@pytest.mark.parametrize("name", ["../x", "/x", "a/../../x"])
+def test_an_archive_member_that_leaves_it(bundle, tmp_path, refused, name):
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         tar.add(bundle, "good.parquet")
-        member = tarfile.TarInfo(name)
-        member.type, member.linkname = (tarfile.SYMTYPE, "/etc") if link else (tarfile.REGTYPE, "")
-        tar.addfile(member, io.BytesIO())
-    refused(tmp_path / "a.tar", cause)
+        tar.addfile(tarfile.TarInfo(name), io.BytesIO())
+    refused(tmp_path / "a.tar", "leaves")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(tmp_path / "a.tar", "inner.tar")
+    refused(tmp_path / "a.zip", "leaves")
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.write(bundle, "good.parquet")
-        member = zipfile.ZipInfo(name)
-        member.external_attr = (stat.S_IFLNK if link else stat.S_IFREG) << 16
-        archive.writestr(member, "/etc")
-    refused(tmp_path / "a.zip", cause)
+        archive.writestr(zipfile.ZipInfo(name), "")
+    refused(tmp_path / "a.zip", "leaves")
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])

@@ -14,6 +14,7 @@ from cachectl.store import arrow
 from tests.fleet.tools import tool
 
 KEY, SECRET, REGION, BUCKET = "test-key", "test-secret", "us-east-1", "fleet"
+SCOPED_KEY, SCOPED_PATH = "scoped-key", "fleet/team/kernels"  # this key may use only SCOPED_PATH/*
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
@@ -21,7 +22,12 @@ _SERVICES = ("master", "volume", "filer", "s3")
 def s3_server(directory):
     """Yields the endpoint's address, once BUCKET can be written to."""
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (directory / "users.json").write_text(json.dumps({"identities": [user]}))
+    scoped = {
+        "name": "scoped",
+        "credentials": [{"accessKey": SCOPED_KEY, "secretKey": SECRET}],
+        "actions": [f"{action}:{SCOPED_PATH}/*" for action in ("Read", "List", "Write")],
+    }
+    (directory / "users.json").write_text(json.dumps({"identities": [user, scoped]}))
     ports = _free_ports([f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")])
     options = ports | {
         "dir": ".",

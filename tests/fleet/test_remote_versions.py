@@ -131,18 +131,23 @@ def test_a_damaged_entry_is_not_pushed(remote, root):
     assert len(digests(root, remote)) == 7 and entry.id not in digests(root, remote)
 
 
-@pytest.mark.parametrize("fault", ["manifest cut short", "pack deleted"])
-def test_one_bad_push_stops_nobody_and_the_next_mends_it(remote, tmp_path, fault):
+@pytest.mark.parametrize("fault", ["manifest cut short", "manifest emptied", "pack deleted"])
+def test_one_bad_push_stops_nobody_and_the_next_mends_it(remote, corpus, tmp_path, fault):
     source = tuned(tmp_path / "source", 64)
     Store(source).push(remote)
     (manifest,), (pack,) = (remote / "manifests").iterdir(), (remote / "packs").iterdir()
     if fault == "pack deleted":
         pack.unlink()
     else:
-        manifest.write_bytes(manifest.read_bytes()[:100])
+        manifest.write_bytes(manifest.read_bytes()[: 0 if fault == "manifest emptied" else 100])
 
-    assert "left out: " in cachectl("pull", remote, "--root", tmp_path / "here").err
+    for command in ("pull", "seed"):  # while it is the only one
+        error = cachectl(command, remote, "--root", tmp_path / "here", code=1).err.splitlines()[-1]
+        assert error.startswith(f"error: nothing in {remote} can be read") and manifest.name in error
+    cachectl("seed", remote, "--optional", "--root", tmp_path / "here")
     assert manifest.name in cachectl("verify", "--in", remote, code=3).out
+    Store(corpus / "history/triton-3.4.0").push(remote)
+    assert "left out: " in cachectl("pull", remote, "--root", tmp_path / "other").err
     Store(source).push(remote)
     cachectl("pull", remote, "--root", tmp_path / "here")
     assert winner(tmp_path / "here") == 64

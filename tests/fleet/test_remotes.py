@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from cachectl import Selector, Store
+from cachectl.sources.http import Unavailable
 from cachectl.sources.storage import Storage
 from tests.fleet import seaweed
 from tests.fleet.roots import tuned
@@ -132,6 +133,26 @@ def test_a_bundle_in_a_bucket_is_a_source(s3, bundle, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_policy_for_only_what_lies_below_the_address_is_enough(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", seaweed.SCOPED_KEY)
+    url, root = f"s3://{seaweed.SCOPED_PATH}", tuned(tmp_path / "root", 64)
+    with pytest.raises(Unavailable, match="ACCESS_DENIED"):
+        Storage(url).is_file()
+    cachectl("push", url, "--root", root)
+    for command in ("pull", "seed"):
+        assert cachectl(command, url, "--root", tmp_path / command, "--json").json["added"] == 1
+    cachectl("verify", "--in", url)
+    assert "its policy" in cachectl("push", s3, "--root", root, code=1).err
+
+
+def test_a_policy_for_only_one_object_is_enough(web, bundle, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    whole = Reply(body=bundle.read_bytes(), headers={"Connection": "close"})
+    web.answer = lambda request: whole if request.path == "/bucket/cache.parquet" else Reply(403)
+    assert len(Store().ls(state="s3://bucket/cache.parquet")) == 73
+
+
+@pytest.mark.slow
 def test_the_address_can_hold_endpoint_and_keys_and_the_log_never_does(
     s3, s3_endpoint, tmp_path, monkeypatch
 ):
@@ -160,7 +181,8 @@ def test_s3_goes_through_the_proxy(web, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", web.url)
     web.answer = lambda request: Reply(403)
     cachectl("pull", "s3://bucket/kernels", code=1)
-    assert web.requests[0].target == "http://127.0.0.1:1/bucket/kernels"
+    assert web.requests[0].target.startswith("http://127.0.0.1:1/bucket")
+    assert web.requests[0].query["prefix"] == "kernels/"
 
 
 def test_gs_reaches_its_endpoint(web):
@@ -168,4 +190,4 @@ def test_gs_reaches_its_endpoint(web):
     url = f"gs://anonymous@bucket/kernels?scheme=http&endpoint_override={web.url.removeprefix('http://')}"
     (line,) = cachectl("pull", url, code=1).err.splitlines()
     assert line.startswith("error: cannot read gs://bucket/kernels (")
-    assert "/b/bucket/o/kernels" in web.requests[0].path
+    assert web.requests[0].path.endswith("/b/bucket/o") and web.requests[0].query["prefix"] == "kernels/"

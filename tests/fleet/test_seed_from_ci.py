@@ -1,5 +1,8 @@
 import hashlib
 import io
+import os
+import signal
+import threading
 import zipfile
 
 import pytest
@@ -7,7 +10,7 @@ import pytest
 from cachectl import Store
 from tests.fleet.roots import tuned, winner
 from tests.fleet.servers import Reply
-from tests.support import cachectl, digests, tree
+from tests.support import cachectl, digests, spawn, tree
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -39,7 +42,7 @@ def here(private_home, tmp_path, monkeypatch):
     return tmp_path / "here"
 
 
-def test_g1_github_takes_the_newest_usable_artifact_of_our_own(github, artifact, here):
+def test_github_takes_the_newest_usable_artifact_of_our_own(github, artifact, here):
     wrong = artifact(64)
     github.upload(wrong, day=28, expired=True)
     github.upload(wrong, day=27, fork=True)
@@ -58,7 +61,7 @@ def test_g1_github_takes_the_newest_usable_artifact_of_our_own(github, artifact,
 
 
 @pytest.mark.slow
-def test_g1_gitlab_takes_the_newest_usable_artifact_of_our_own(gitlab, artifact, here):
+def test_gitlab_takes_the_newest_usable_artifact_of_our_own(gitlab, artifact, here):
     wrong = artifact(64)
     gitlab.upload(wrong)
     good = gitlab.upload(artifact(128))
@@ -75,7 +78,7 @@ def test_g1_gitlab_takes_the_newest_usable_artifact_of_our_own(gitlab, artifact,
 
 
 @pytest.mark.slow
-def test_g2_no_token_reaches_the_storage_host_or_a_log(github, gitlab, storage, bundle, here):
+def test_no_token_reaches_the_storage_host_or_a_log(github, gitlab, storage, bundle, here):
     github.upload(zipped(bundle), day=1)
     gitlab.upload(zipped(bundle))
     for command in (GITHUB, GITLAB):
@@ -94,7 +97,7 @@ def test_g2_no_token_reaches_the_storage_host_or_a_log(github, gitlab, storage, 
     ("fault", "message"),
     [("cut", "was cut short"), ("digest", "has the SHA-256 digest"), ("garbage", "artifact kernel-cache")],
 )
-def test_g2_a_bad_body_leaves_the_store_unchanged(github, storage, artifact, here, fault, message):
+def test_a_bad_body_leaves_the_store_unchanged(github, storage, artifact, here, fault, message):
     cachectl("seed", tuned(here.parent / "before", 256))
     before, data = (tree(here), Store().log()), artifact(128)
     if fault == "cut":
@@ -123,7 +126,7 @@ def test_g2_a_bad_body_leaves_the_store_unchanged(github, storage, artifact, her
         ("closed", "cannot reach 127.0.0.1", 3),
     ],
 )
-def test_g3_each_trouble_has_its_message_and_may_go_cold(
+def test_each_trouble_has_its_message_and_may_go_cold(
     request, service, trouble, message, retries, pauses, here
 ):
     server, command = request.getfixturevalue(service), GITHUB if service == "github" else GITLAB
@@ -171,6 +174,26 @@ def test_a_url_is_a_source_and_a_state(web, artifact, here):
     cachectl("import", url)
     log = cachectl("log", "--json").out
     assert log.count(f"{web.url}/cache") >= 2 and "must-stay-secret" not in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_seed_leaves_no_archive_or_download(web, artifact, tmp_path, number):
+    (tmp_path / "cache.zip").write_bytes(artifact(64))
+    (tmp_path / "tmp").mkdir()
+    asked, over = threading.Event(), threading.Event()
+    web.answer = lambda request: asked.set() or (over.wait(60) and Reply(404))
+    child = spawn(
+        *("seed", tmp_path / "cache.zip", f"{web.url}/slow"),
+        env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    )
+    assert asked.wait(60) and len(list((tmp_path / "tmp").iterdir())) == 2
+    child.send_signal(number)
+    child.send_signal(number)
+    error = child.communicate(timeout=60)[1]
+    over.set()
+    assert (child.returncode, tree(tmp_path / "tmp")) == (-number, {}) and "Traceback" not in error
 
 
 def test_sha256_checks_a_local_file_too(bundle):

@@ -1,0 +1,66 @@
+"""Telling the files that a search should read from those that only lie beside them."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cachectl.errors import BadInput
+from cachectl.filesystem import TEMPORARY_PREFIX
+from cachectl.locations import SHARED_DIR
+from cachectl.sources import archives
+from cachectl.store import arrow, bundle_schema
+from cachectl.store.parquet_parts import MAGIC
+
+# These hold no entries, and an empty root may have them. `code_cache` is FlagGems' generated Python.
+_IGNORED = (SHARED_DIR, "code_cache", "lost+found", ".git", ".gitignore", ".gitkeep", ".keep")
+_ZIPS_OF_OTHER_THINGS = (".whl", ".egg", ".jar", ".pt", ".pt2", ".pth", ".ckpt", ".npz", ".docx", ".xlsx")
+_ARCHIVE_NAME = re.compile(
+    r"\.(zip|7z|rar|t(ar|gz|xz|bz2?|zst)|(tar|parquet|db)\.(gz|xz|bz2|zstd?|lz\w*|Z))$"
+)
+_COMPRESSED_JSON = re.compile(r"\.jsonl?\.\w+$")
+
+
+def is_ignored(name: str) -> bool:
+    return name in _IGNORED or name.startswith((TEMPORARY_PREFIX, ".nfs")) or archives.is_from_macos(name)
+
+
+def is_named_like_a_source(path: str) -> bool:
+    return path.endswith((".parquet", ".db")) or _ARCHIVE_NAME.search(path) is not None
+
+
+def start_of(path: str) -> bytes:
+    if path.endswith(".db"):  # closing it here would drop this process's SQLite locks
+        return b""
+    with open(path, "rb") as file:
+        return file.read(512)
+
+
+def is_parquet(path: str, start: bytes) -> bool:
+    """By its name too, so that a broken bundle is told what is wrong with it."""
+    return start.startswith(MAGIC) or path.endswith(".parquet")
+
+
+def is_another_table(path: str) -> bool:
+    """A Parquet file that cannot be read is not: it may be a damaged bundle, and is reported as one."""
+    pa = arrow.load()
+    try:
+        with pa.OSFile(os.fsencode(path)) as file:
+            schema = arrow.load("parquet").read_schema(file)
+        is_marked = bundle_schema.VERSION_KEY in (schema.metadata or {})
+        return not is_marked and not {"kind", "key"} <= set(schema.names)
+    except (pa.ArrowException, OSError, ValueError):
+        return False
+
+
+def is_worth_unpacking(path: str, start: bytes) -> bool:
+    """An archive is, unless it is a wheel, a checkpoint or a compressed log."""
+    if not archives.is_compressed(start):
+        return archives.is_archive(start) and not path.endswith(_ZIPS_OF_OTHER_THINGS)
+    if is_named_like_a_source(path) or _COMPRESSED_JSON.search(path):
+        return True
+    try:
+        inner = archives.decompressed_start(path, path)
+    except BadInput:  # a log that is still being written, or a file that only starts like a compressed one
+        return False
+    return inner.startswith(MAGIC) or archives.is_archive(inner)
