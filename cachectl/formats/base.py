@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -13,6 +12,7 @@ from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files
+from cachectl.json_text import parse_json as parse_json
 from cachectl.locations import Cache
 
 # Starts the `problem` of an entry that looks crafted. A source that holds one is refused whole.
@@ -187,14 +187,6 @@ class Format(ABC):
     def place(self, cache: Cache, entry: Entry) -> Entry:
         """The entry as it will be known once written to this cache."""
         return entry
-
-
-def parse_json(data: bytes | str) -> Any:
-    """`json.loads`, raising ValueError for anything that it cannot read."""
-    try:
-        return json.loads(data)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
 
 
 @lru_cache(maxsize=16)

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from cachectl.entry import LATEST_TIME, Entry, measured
-from cachectl.formats.base import parse_json
+from cachectl.json_text import parse_json
 from cachectl.store import arrow
 
 VERSION = 1
