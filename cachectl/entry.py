@@ -77,6 +77,9 @@ class Entry(NamedTuple):
     # Known from the other entries of its state: see `store/versions.py`.
     superseded: bool = False
 
+    # Why cachectl cannot tell whether it is sound. That is no damage, so `state` stays "ok".
+    unknown: str | None = None
+
     @property
     def family(self) -> str:
         return FAMILY_OF[self.kind]

@@ -6,20 +6,24 @@ import errno
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from cachectl.entry import Entry, Files
 from cachectl.filesystem import (
     delete,
     exchange,
+    list_directory,
     make_directories,
     make_directory,
     retrying,
     unique_name,
     write_file,
 )
-from cachectl.formats.base import CHANGED, TRASH_PREFIX, Change, Result, Scan, Workspace
+from cachectl.formats.base import CHANGED, TRASH_PREFIX, Change, Result, Workspace
+from cachectl.formats.findings import STRAYS
+from cachectl.formats.folder import UNFINISHED, Unknown, is_same_writing
+from cachectl.grouping import grouped
 from cachectl.locations import Cache
 
 if TYPE_CHECKING:
@@ -42,8 +46,11 @@ def stage(files: Files, workspace: Workspace) -> str:
 
 
 class Publisher:
-    def __init__(self, adapter: DirectoryFormat, cache: Cache) -> None:
+    def __init__(self, adapter: DirectoryFormat, cache: Cache, links: Sequence[str]) -> None:
+        """`links` are the symbolic links among the files of the cache's entries."""
         self._adapter, self._cache = adapter, cache
+        self._links_into = grouped(links, lambda link: os.path.dirname(os.path.realpath(link)))
+        self._has_strays = os.path.isdir(cache.shared(STRAYS))
         self._safe_parents = {cache.path}
         self._last_written: dict[str, int | None] = {}
 
@@ -56,6 +63,8 @@ class Publisher:
                 self._apply(change)
             except _Skip as skip:
                 yield Result(change, skipped=str(skip))
+            except Unknown:
+                yield Result(change, skipped=CHANGED)
             except OSError as error:
                 yield Result(change, error=error)
             else:
@@ -76,17 +85,60 @@ class Publisher:
         path, loose = os.path.join(self._cache.path, key), self._adapter.loose_files(key)
         self._require_inside(os.path.dirname(path))
         if old:
-            self._require_removable(old, os.path.dirname(path) if loose else path)
+            directory = os.path.dirname(path) if loose or os.path.islink(path) else path
+            self._require_removable(old, directory)
+            self._detach_links(path, loose)
         if loose:
             self._apply_loose(change, os.path.dirname(path), loose)
-        elif new is None:
-            delete(_rename_to_trash(path))
-        elif old is None:
-            self._add(key, staged, path)
-        elif old.digest == new.digest and old.state == "ok":  # only its absolute paths change
-            self._fill(staged, path)
-        elif not exchange(staged, path):  # after an exchange, the old entry goes with the staging directory
-            self._replace_in_two_steps(staged, path)
+            return
+        with self._keeping_strays(change, path):
+            if new is None:
+                delete(_rename_to_trash(path))
+            elif old is None:
+                self._add(key, staged, path)
+            elif old.digest == new.digest and old.state == "ok" and not os.path.islink(path):
+                self._fill(staged, path)  # only its absolute paths change
+            elif not exchange(staged, path):  # if it works, the old entry goes with the staging directory
+                self._replace_in_two_steps(staged, path)
+
+    def _detach_links(self, path: str, loose: list[str] | None) -> None:
+        """Other entries' symbolic links to this one's files become hard links, which outlive it."""
+        if not self._links_into or (os.path.islink(path) and not loose):
+            return
+        for link in self._links_into.get(os.path.realpath(os.path.dirname(path) if loose else path), ()):
+            target = os.path.realpath(link)
+            if (
+                os.path.islink(link)
+                and os.path.isfile(target)
+                and (not loose or os.path.basename(target) in loose)
+            ):
+                temporary = f"{os.path.dirname(link)}/{UNFINISHED}{os.getpid()}_{unique_name()}"
+                os.link(target, temporary, follow_symlinks=False)
+                _rename(temporary, link)
+                if os.path.dirname(link) in self._last_written:  # this was no compiler at work
+                    self._last_written[os.path.dirname(link)] = _modified(os.path.dirname(link))
+
+    @contextmanager
+    def _keeping_strays(self, change: Change, path: str) -> Iterator[None]:
+        """History has no copy of what is no part of an entry, so that waits until the entry is back."""
+        names = self._adapter.strays(self._cache, change.entry.key) if change.old else []
+        if not (names or self._has_strays):
+            yield
+            return
+        waiting = self._cache.shared(STRAYS, change.entry.key.replace("/", "-"))
+        self._require_inside(waiting)
+        try:
+            for name in names:
+                make_directories(waiting)
+                is_taken = os.path.lexists(f"{waiting}/{name}")
+                _rename(f"{path}/{name}", f"{waiting}/{name}" + (f".{unique_name()}" if is_taken else ""))
+            yield
+        finally:
+            with suppress(OSError):  # where there is no entry to go back to, they stay
+                for child in [] if os.path.islink(path) else list_directory(waiting):
+                    if not os.path.lexists(f"{path}/{child.name}"):
+                        os.rename(child.path, f"{path}/{child.name}")
+                os.rmdir(waiting)
 
     def _require_inside(self, directory: str) -> None:
         if directory in self._safe_parents:
@@ -97,7 +149,7 @@ class Publisher:
         self._safe_parents.add(directory)
 
     def _require_removable(self, old: Entry, directory: str) -> None:
-        if old.stamp and self._adapter.stamp(old) != old.stamp:
+        if old.stamp and not is_same_writing(old.stamp, self._adapter.stamp(old)):
             raise _Skip(CHANGED)
         if old.path in self._last_written and _modified(old.path) != self._last_written[old.path]:
             raise _Skip(CHANGED)
@@ -117,9 +169,8 @@ class Publisher:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
-            there = Scan()
-            self._adapter.examine(self._cache, key, there)
-            if there.entries or there.unknown or there.notes:
+            there = self._adapter.look_at(self._cache, key)
+            if there.entries or there.unknown or there.unreadable:
                 raise _Skip(CHANGED if there.entries else _OCCUPIED) from None
             self._fill(staged, path)
 
@@ -128,7 +179,7 @@ class Publisher:
         names = os.listdir(staged)
         last = self._adapter.commit_mark(names)
         # While this is there, a directory without its commit mark counts as unfinished, not as damaged.
-        scratch = f"{path}/tmp.pid_{os.getpid()}_{unique_name()}"
+        scratch = f"{path}/{UNFINISHED}{os.getpid()}_{unique_name()}"
         _rename(staged, scratch)
         for name in sorted(names, key=lambda name: name == last):
             _rename(f"{scratch}/{name}", f"{path}/{name}")

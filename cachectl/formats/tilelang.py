@@ -3,6 +3,8 @@
 to 0.1.8    KEY/ and autotuner/KEY/ (0.1.5 keeps its tunings beside the kernels)
 to 0.1.11   VERSION-MACHINE/{kernels,autotuner}/KEY/
 later       VERSION/OS-MACHINE/{kernels,autotuner}/KEY/ and VERSION/cuda-binaries/KEY[.cubin]
+
+Other devices have their own, such as ascend-binaries/ and pto-binaries/.
 """
 
 from __future__ import annotations
@@ -18,8 +20,9 @@ from cachectl.entry import Candidate, Entry, Files, entry_id, fingerprint, measu
 from cachectl.filesystem import list_directory
 from cachectl.formats import binaries, tilelang_params
 from cachectl.formats.base import Memo, Scan, parse_json_once
-from cachectl.formats.directories import DirectoryFormat, Flaw, missing
-from cachectl.formats.folder import Folder
+from cachectl.formats.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
+from cachectl.formats.findings import Findings
+from cachectl.formats.folder import MAX_DESCRIBED_BYTES, Folder
 from cachectl.locations import SHARED_DIR, Cache
 
 KERNEL, TUNING, BINARY = "tilelang-kernel", "tilelang-autotune", "tilelang-binary"
@@ -27,28 +30,56 @@ KERNEL, TUNING, BINARY = "tilelang-kernel", "tilelang-autotune", "tilelang-binar
 _VERSION = r"\d+\.\d+[\w.+]{0,80}"
 _NAMESPACE = rf"{_VERSION}(?:/[a-z0-9]{{1,20}})?-\w{{1,20}}/"
 _KEY = "[0-9a-f]{64}"
+_BINARY_CACHE = re.compile("[a-z0-9]{1,20}-binaries")
+_LOOSE_SUFFIXES = (".cubin", ".fatbin", ".aibin", ".mcbin")
+_LOOSE = "|".join(map(re.escape, _LOOSE_SUFFIXES))
+_NEWEST_RELEASE = (0, 1, 16)
+# A build of tilelang itself says at most its backend and commit. A fork says more, such as `_maca`.
+_UPSTREAM_VERSION = re.compile(r"[\d.]+(?:(?:post|dev|rc)\d+)?(?:_(?:cuda|cu\d+|rocm\d*|cpu|metal|git\w+))*")
 _PLACES = (
     (re.compile(rf"{_NAMESPACE}kernels/{_KEY}", re.ASCII), (KERNEL,)),
     (re.compile(rf"(?:{_NAMESPACE})?autotuner/{_KEY}", re.ASCII), (TUNING,)),
-    (re.compile(rf"{_VERSION}/cuda-binaries/{_KEY}(?:\.cubin|\.fatbin)?", re.ASCII), (BINARY,)),
+    (re.compile(rf"{_VERSION}/{_BINARY_CACHE.pattern}/{_KEY}(?:{_LOOSE})?", re.ASCII), (BINARY,)),
     (re.compile(_KEY), (KERNEL, TUNING)),
 )
 _CONTAINER = re.compile(
-    rf"autotuner/|{_VERSION}/(?:cuda-binaries/)?|{_NAMESPACE}(?:kernels/|autotuner/)?", re.ASCII
+    rf"autotuner/|{_VERSION}/(?:{_BINARY_CACHE.pattern}/)?|{_NAMESPACE}(?:kernels/|autotuner/)?", re.ASCII
 )
 _STAGING = (".staging", "tmp")
 _SCRATCH_NAME = re.compile(rf"{_KEY}[_.].+|\d+_[0-9a-f-]{{32,36}}.*")
 _HARMLESS = (SHARED_DIR, "frontend", "py-cache", "sparse_compressor")
 
-_DEVICE_SOURCES = ("device_kernel.cu", "kernel.cu", "device_kernel.py", "device_kernel.asc")
-_HOST_SOURCES = ("host_kernel.cu", "wrapped_kernel.cu", "host_kernel.py", "host_kernel.c")
+_DEVICE_SOURCES = (
+    "device_kernel.cu",
+    "kernel.cu",
+    "device_kernel.py",
+    "device_kernel.asc",
+    "device_kernel.ptodsl.py",
+)
+_HOST_SOURCES = ("host_kernel.cu", "wrapped_kernel.cu", "host_kernel.py", "host_kernel.c", "host_kernel.asc")
 _PARAMETERS = ("params.json", "params.pkl")
-_BINARIES = ("executable.so", "kernel_lib.so", "kernel.cubin", "kernel.fatbin", "launcher_lib.so")
+_BINARIES = (
+    "executable.so",
+    "kernel_lib.so",
+    "kernel.cubin",
+    "kernel.fatbin",
+    "launcher_lib.so",
+    "kernel.mcbin",
+    "kernel.aibin",
+)
 _TUNING_FILES = ("best_config.json", "latency.json", "function.pkl")
 _OWN_FILES = frozenset((*_DEVICE_SOURCES, *_HOST_SOURCES, *_PARAMETERS, *_BINARIES, *_TUNING_FILES)) | {
     "manifest.json",
     "metadata.json",
 }
+_KNOWN_FILES = _OWN_FILES | {
+    "kernel.py",
+    "launcher.cpp",
+    "out_idx.json",
+    "prim_func.pkl",
+    "resource_usage.json",
+}
+_SHA256 = re.compile(_KEY)
 _SYMBOLS = (
     re.compile(rb"__global__[\w\s]*?\bvoid\s+(?:__launch_bounds__\([^)]*\)\s*)?([^\s(]+)\s*\("),
     re.compile(rb"\bint32_t ([^\s(;=]+)\("),  # target "c"
@@ -59,24 +90,23 @@ _SYMBOLS = (
 class Tilelang(DirectoryFormat):
     family = "tilelang"
 
-    def scan(self, cache: Cache, memo: Memo) -> Scan:
-        scan = Scan()
+    def walk(self, cache: Cache, memo: Memo, scan: Findings) -> None:
         self._walk(cache, "", memo, scan)
         _describe_binaries(scan.entries)
-        return scan
 
-    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> None:
+    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> None:
         for name in self.scan_keys(cache, prefix, memo, scan):
             path = os.path.join(cache.path, prefix, name)
             is_directory = os.path.isdir(path) and not os.path.islink(path)
+            binary = prefix + name.removesuffix(".sha256")
             if is_directory and _CONTAINER.fullmatch(f"{prefix}{name}/"):
                 self._walk(cache, f"{prefix}{name}/", memo, scan)
             elif is_directory and name in _STAGING:
-                _scan_staging(path, scan)
-            elif name.endswith(".sha256") and self.kinds_at(prefix + name.removesuffix(".sha256")):
-                scan.leftovers += [] if os.path.exists(path.removesuffix(".sha256")) else [path]
+                _scan_staging(path, scan, is_private=name == ".staging")
+            elif not is_directory and self.kinds_at(binary) and self.loose_files(binary):
+                scan.leftovers += [] if os.path.lexists(path.removesuffix(".sha256")) else [path]
             elif name not in _HARMLESS:
-                scan.unknown.append(path)
+                scan.add_other(path)
 
     def ids(self, cache: Cache, prefix: str = "") -> Iterator[str]:
         for child in list_directory(os.path.join(cache.path, prefix)):
@@ -88,10 +118,11 @@ class Tilelang(DirectoryFormat):
     def recognises(self, path: str) -> bool:
         for child in list_directory(path):
             inside = {grandchild.name for grandchild in list_directory(child.path)}
-            if self.kinds_at(child.name) and inside & _OWN_FILES:
+            # Triton 3.0 has such keys too, and its kernel named `kernel` has a `kernel.cubin`.
+            if self.kinds_at(child.name) and (inside & _OWN_FILES) - {"kernel.cubin"}:
                 return True
             if _CONTAINER.fullmatch(child.name + "/") and any(
-                name in ("kernels", "autotuner", "cuda-binaries")
+                name in ("kernels", "autotuner")
                 or _CONTAINER.fullmatch(f"{child.name}/{name}/")
                 or self.kinds_at(f"{child.name}/{name}")
                 for name in inside
@@ -103,7 +134,7 @@ class Tilelang(DirectoryFormat):
         return next((kinds for place, kinds in _PLACES if place.fullmatch(key)), ())
 
     def loose_files(self, key: str) -> list[str] | None:
-        if not key.endswith((".cubin", ".fatbin")):
+        if not key.endswith(_LOOSE_SUFFIXES):
             return None
         name = key.rpartition("/")[2]
         return [name, name + ".sha256"]
@@ -129,13 +160,27 @@ class Tilelang(DirectoryFormat):
         _describe_kernel(folder, fields)
         if kind == TUNING:
             _describe_tuning(folder, fields)
-        _require_loadable(folder, needs_manifest=kind == KERNEL and _release(version) >= (0, 1, 14))
+        has_manifest = (0, 1, 14) <= _release(version) <= _NEWEST_RELEASE and _is_upstream(version)
+        _require_loadable(folder, needs_manifest=kind == KERNEL and has_manifest)
+
+    def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
+        return self._knows(key, folder.stats)
+
+    def _knows(self, key: str, names: Collection[str]) -> bool:
+        version, known = _version(key), self.loose_files(key) or _KNOWN_FILES
+        if _release(version) > _NEWEST_RELEASE or not (_is_upstream(version) or "_maca" in (version or "")):
+            return False
+        return all(name in known or name.startswith(".") for name in names)
 
     def check(self, entry: Entry, files: Files) -> str | None:
-        for name, expected in _checksums(files).items():
+        checksums = _checksums(files)
+        for name, expected in checksums.items():
             if name in files and files[name].sha256 != expected:
                 return f"{name} does not match its checksum"
-        return super().check(entry, files)
+        # A file that matches its checksum is what tilelang wrote, whatever it looks like to us.
+        loaded = self.loose_files(entry.key) or _KNOWN_FILES
+        names = [name for name in files if name in loaded and name not in checksums]
+        return binaries.check_structure(files, names, is_known_vendor=self._knows(entry.key, files))
 
     def has_checksums(self, files: Files) -> bool:
         return bool(_checksums(files))
@@ -169,13 +214,15 @@ class Tilelang(DirectoryFormat):
         return [Candidate(entry.config, entry.latency_ms)] if entry.config else []  # losers are not kept
 
 
-def _scan_staging(path: str, scan: Scan) -> None:
+def _scan_staging(path: str, scan: Scan, is_private: bool) -> None:
+    """tilelang itself deletes old directories in its private `.staging`. Anyone may use a `tmp`."""
     for child in list_directory(path):
-        if child.name == "cuda-binaries" and child.is_dir(follow_symlinks=False):
-            _scan_staging(child.path, scan)
-        else:  # `tmp` is a common name, so only what tilelang would put there counts as ours
-            ours = "/.staging" in path or _SCRATCH_NAME.fullmatch(child.name)
-            (scan.leftovers if ours else scan.unknown).append(child.path)
+        is_directory = child.is_dir(follow_symlinks=False)
+        if is_directory and _BINARY_CACHE.fullmatch(child.name):
+            _scan_staging(child.path, scan, is_private)
+        else:
+            is_tilelangs = (is_private and is_directory) or _SCRATCH_NAME.fullmatch(child.name)
+            (scan.leftovers if is_tilelangs else scan.unknown).append(child.path)
 
 
 def _first(names: Iterable[str], present: Collection[str]) -> str | None:
@@ -194,19 +241,21 @@ def _release(version: str | None) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
 
 
-def _kernel_name(symbol: str) -> str:
-    return re.sub(r"_kernel(_\d+)?$", "", symbol)
+@lru_cache(maxsize=64)
+def _is_upstream(version: str | None) -> bool:
+    return version is None or bool(_UPSTREAM_VERSION.fullmatch(version))
+
+
+def _kernel_name(symbol: str) -> str | None:
+    return re.sub(r"_kernel(_\d+)?$", "", symbol) or None
 
 
 def _load(folder: Folder, name: str) -> dict[str, Any]:
     if name not in folder.stats:
-        raise missing(name)
-    try:
-        document = parse_json_once(folder.read(name))
-    except ValueError:
-        raise Flaw(f"{name} is not valid JSON" if folder.read(name) else f"{name} is empty") from None
+        raise missing(name, Unexpected)
+    document = load_json(name, folder.read(name))
     if not isinstance(document, dict):
-        raise Flaw(f"{name} is not a JSON object")
+        raise Unexpected(f"{name} is not a JSON object")
     return document
 
 
@@ -235,39 +284,48 @@ def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
     fields["latency_ms"] = measured(_load(folder, "latency.json").get("latency"))
     fields["mark"] = fingerprint(f"{fields['mark']}{fields['config']}{fields['latency_ms']}".encode())
     if "function.pkl" not in folder.stats:
-        raise missing("function.pkl")
+        raise missing("function.pkl", Unexpected)
 
 
 def _require_loadable(folder: Folder, needs_manifest: bool) -> None:
     stats = folder.stats
+    listed: Any = {}
     if needs_manifest or "manifest.json" in stats:
         listed = _load(folder, "manifest.json").get("files")
         if not isinstance(listed, dict) or not all(isinstance(item, dict) for item in listed.values()):
-            raise Flaw("manifest.json lists no files")
+            raise Unexpected("manifest.json lists no files")
         for name, expected in listed.items():
             _require_size(folder, name, expected.get("size"))
     else:
         for names in (_DEVICE_SOURCES, _HOST_SOURCES, _PARAMETERS, _BINARIES):
             if not _first(names, stats):
-                raise missing(" or ".join(names[:3] if names is _BINARIES else names[:2]))
-        if "kernel.cubin" in stats and "kernel.py" not in stats:
-            raise missing("kernel.py")
+                raise missing(" or ".join(names[:3] if names is _BINARIES else names[:2]), Unexpected)
+        if ("kernel.cubin" in stats or "kernel.mcbin" in stats) and "kernel.py" not in stats:
+            raise missing("kernel.py", Unexpected)
     for name, status in stats.items():
-        if not status.st_size and name in _OWN_FILES and name not in _HOST_SOURCES:
-            raise Flaw(f"{name} is empty")
+        if not status.st_size and name in _OWN_FILES and name not in _HOST_SOURCES and name not in listed:
+            raise (Unexpected if name in _DEVICE_SOURCES else Flaw)(f"{name} is empty")
 
 
 def _require_size(folder: Folder, name: str, size: object) -> None:
+    if type(size) is not int:
+        raise Unexpected(f"no size is stated for {name}")
     if name not in folder.stats:
         raise missing(name)
     if folder.stats[name].st_size != size:
         raise Flaw(f"{name} has {folder.stats[name].st_size} bytes, not {size}")
 
 
+def _device_binary(names: Collection[str]) -> str | None:
+    """It is named after its format, which for another device may be one that we do not know."""
+    others = [name for name in names if name.startswith("kernel.")]
+    return _first(_BINARIES, names) or (others[0] if len(others) == 1 else None)
+
+
 def _describe_binary(folder: Folder, loose: str | None, fields: dict[str, Any]) -> None:
-    name = loose or _first(_BINARIES, folder.stats)
+    name = loose or _device_binary(folder.stats)
     if name is None:
-        raise missing("kernel.cubin")
+        raise missing("kernel.cubin", Unexpected)
     binary = folder.read(name)
     fields["arch"] = binaries.architecture(binary)
     if code := binaries.machine_code(binary):
@@ -275,8 +333,8 @@ def _describe_binary(folder: Folder, loose: str | None, fields: dict[str, Any]) 
         fields.update(name=_kernel_name(code.symbol), mark=code.digest, links=(link,))
     if not loose:
         _require_size(folder, name, _load(folder, "metadata.json").get("size"))
-    elif code is None and name.endswith(".cubin"):
-        raise Flaw(f"{name} is not a whole cubin")
+    elif code is None and name.endswith(".cubin") and len(binary) < MAX_DESCRIBED_BYTES:
+        raise Unexpected(f"{name} is not a whole cubin")
 
 
 def _describe_binaries(entries: list[Entry]) -> None:
@@ -298,10 +356,11 @@ def _checksums(files: Files) -> dict[str, str]:
     try:
         if "manifest.json" in files:
             listed = parse_json_once(files["manifest.json"].data)["files"]
-            return {name: item["sha256"] for name, item in listed.items()}
-        if "metadata.json" in files:
-            return {_first(_BINARIES, files) or "": parse_json_once(files["metadata.json"].data)["sha256"]}
+        elif "metadata.json" in files:
+            listed = {_device_binary(files) or "": parse_json_once(files["metadata.json"].data)}
+        else:
+            checked = [name for name in files if _SHA256.match(name) and f"{name}.sha256" in files]
+            return {name: files[f"{name}.sha256"].data.decode(errors="replace").strip() for name in checked}
+        return {name: item["sha256"] for name, item in listed.items() if _SHA256.fullmatch(item["sha256"])}
     except (ValueError, LookupError, TypeError, AttributeError):
         return {}
-    companions = [name for name in files if name.endswith(".sha256")]
-    return {n.removesuffix(".sha256"): files[n].data.decode(errors="replace").strip() for n in companions}

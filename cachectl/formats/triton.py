@@ -1,4 +1,4 @@
-"""Triton 3.2 and later: one flat directory per key, holding a kernel, a tuning or modules."""
+"""Triton 3.0 and later, and its forks: one flat directory per key, holding a kernel, a tuning or modules."""
 
 from __future__ import annotations
 
@@ -9,20 +9,29 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint, measured
 from cachectl.filesystem import list_directory
-from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
-from cachectl.formats.directories import DirectoryFormat, Flaw, missing
-from cachectl.formats.folder import Folder
+from cachectl.formats.base import Memo, as_text, flat_config, join_values, parse_json_once
+from cachectl.formats.binaries import check_structure
+from cachectl.formats.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
+from cachectl.formats.findings import Findings
+from cachectl.formats.folder import UNFINISHED, Folder, Unknown
 from cachectl.locations import SHARED_DIR, Cache
 
 KERNEL, TUNING, MODULE = "triton-kernel", "triton-autotune", "triton-module"
 
-_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")  # base32; 3.2 has URL-safe base64
+# A SHA-256: in base32, in 3.2 in URL-safe base64, and before in hexadecimal, as other tools spell theirs too.
+_OWN_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")
+# Ascend keys a module by an MD5, in the same three spellings.
+_KEY = re.compile(
+    rf"{_OWN_KEY.pattern}|[0-9a-f]{{64}}|[A-Z2-7]{{26}}|[A-Za-z0-9_-]{{21}}[AQgw]|[0-9a-f]{{32}}"
+)
+_NEWEST_RELEASE = (3, 9)
 # One directory can hold a module for each Python ABI, so each module is an entry of its own.
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
 _BASE32_DIGITS = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghijklmnopqrstuv")
@@ -31,8 +40,21 @@ _ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
 _GROUP = "__grp__"
 _FILE_STEM_LENGTH = 150
 _TUNING_SUFFIX = ".autotune.json"
-_BINARY_SUFFIXES = (".cubin", ".hsaco")
-_STAGE_SUFFIXES = (".source", ".ttir", ".ttgir", ".llir", ".ptx", ".amdgcn", ".json", *_BINARY_SUFFIXES)
+_BINARY_SUFFIXES = (".cubin", ".hsaco", ".mcfatbin", ".npubin")
+_FIRST_STAGES = (".source", ".ttir")
+_VENDOR_STAGES = (".mlir", ".ttadapter", ".mlirbc", ".bcmlir")
+_STAGE_SUFFIXES = (
+    *_FIRST_STAGES,
+    ".ttgir",
+    ".llir",
+    ".ptx",
+    ".amdgcn",
+    *_VENDOR_STAGES,
+    ".json",
+    *_BINARY_SUFFIXES,
+)
+_MODULE_NAME = re.compile(r"(\w+_utils|\w*launcher\w*)(\.[\w-]+)?\.so")
+_ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # only to build launchers with
 _FUNCTION = re.compile(rb"tt\.func public @[^(\n]*\((.*)\n")
 _ARGUMENT = re.compile(r"%[\w$.-]+: (?:!tt\.ptr<(\w+)|!tt\.tensordesc<(?:tensor<)?(\w+)|(\w+))")
 _LOCATION = re.compile(
@@ -43,11 +65,10 @@ _LOCATION = re.compile(
 class Triton(DirectoryFormat):
     family = "triton"
 
-    def scan(self, cache: Cache, memo: Memo) -> Scan:
-        scan = Scan()
-        others = self.scan_keys(cache, "", memo, scan)
-        scan.unknown += [os.path.join(cache.path, name) for name in others if name != SHARED_DIR]
-        return scan
+    def walk(self, cache: Cache, memo: Memo, scan: Findings) -> None:
+        for name in self.scan_keys(cache, "", memo, scan):
+            if name != SHARED_DIR:
+                scan.add_other(os.path.join(cache.path, name))
 
     def ids(self, cache: Cache) -> Iterator[str]:
         for child in list_directory(cache.path):
@@ -59,6 +80,9 @@ class Triton(DirectoryFormat):
     def recognises(self, path: str) -> bool:
         return any(
             file.name.endswith((*_STAGE_SUFFIXES, ".so"))
+            if _OWN_KEY.fullmatch(child.name)
+            else _is_group(file.name)
+            or (_MODULE_NAME.fullmatch(file.name) and file.name != "launcher_lib.so")
             for child in list_directory(path)
             if _KEY.fullmatch(child.name)
             for file in list_directory(child.path)
@@ -79,25 +103,41 @@ class Triton(DirectoryFormat):
         if _ending(names, _TUNING_SUFFIX):
             return TUNING
         # The group file comes last. Without it this is a failed or running compile, unless all else is there.
-        lost_its_group = _ending(names, ".json") and _ending(names, _BINARY_SUFFIXES) and not folder.scratch
+        binary = _ending(names, _BINARY_SUFFIXES)
+        lost_its_group = binary and _metadata_of(binary) in names and not folder.scratch
         return KERNEL if lost_its_group else None
 
     def is_filled_in_place(self, entry: Entry) -> bool:
         return entry.kind == KERNEL
 
-    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
-        if modules := [name for name in folder.stats if _MODULE.fullmatch(f"{key}/{name}")]:
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Findings) -> None:
+        names = [name for name in folder.stats if not name.startswith(".")]
+        modules = [name for name in names if _MODULE.fullmatch(f"{key}/{name}")]
+        if modules and (modules == names or _OWN_KEY.fullmatch(key)):
             for name in modules:
                 self.examine(cache, f"{key}/{name}", scan)
-            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if name.startswith("tmp.")]
-        elif folder.links or folder.foreign or not all(n.endswith(_STAGE_SUFFIXES) for n in folder.stats):
+            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if UNFINISHED in name]
+        elif _is_unfinished_compile(folder):
+            scan.leftovers.append(folder.path)
+        elif names and all(name in _ASCEND_HEADERS for name in names):
             scan.unknown.append(folder.path)
         else:
-            scan.leftovers.append(folder.path)
+            raise Unknown("holds files that cachectl does not know")
+
+    def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
+        names = [name for name in folder.stats if not name.startswith(".")]
+        # A tuning names no release, and no accident turns one JSON document into another.
+        if kind != KERNEL or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
+            return False
+        name = self.anchor(names) or _metadata_of(_ending(names, _BINARY_SUFFIXES) or "")
+        metadata = _object_in(folder.read(name)) if name in names else {}
+        release = re.findall(r"\d{1,9}", as_text(metadata.get("triton_version")) or "")[:2]
+        is_known = _backend(metadata) in (None, "cuda", "hip", "maca", "npu")
+        return is_known and tuple(map(int, release)) <= _NEWEST_RELEASE
 
     def commit_mark(self, names: Collection[str]) -> str | None:
         for name in names:
-            if name.startswith(_GROUP):
+            if name.startswith(_GROUP) and name.endswith(".json"):
                 return name
         return None
 
@@ -130,17 +170,27 @@ class Triton(DirectoryFormat):
         return {**files, **{name: _pointing_to(group, entry.points_to or path) for name, group in groups}}
 
     def check(self, entry: Entry, files: Files) -> str | None:
-        if problem := super().check(entry, files):
+        group, name = self.commit_mark(files), self.anchor(files) or ""
+        metadata = _object_in(files[name].data) if name in files else {}
+        # Triton loads nothing else, so a file that somebody left beside these cannot be damage.
+        loaded = [n for n in files if n.endswith((".so", _TUNING_SUFFIX)) and not n.startswith(".")]
+        if group:
+            loaded = [group]
+            with suppress(ValueError):
+                loaded += [
+                    child for child in _parse_group(files[group].data)["child_paths"] if child in files
+                ]
+        is_known_vendor = _backend(metadata) in (None, "cuda", "hip")
+        if problem := check_structure(files, loaded, is_known_vendor=is_known_vendor):
             return problem
-        if (name := self.anchor(files)) and name in files:
-            stated = parse_json_once(files[name].data).get("hash")
-            if isinstance(stated, str) and stated != _hexadecimal(entry.key):
-                return f"{name} belongs to another key"
+        stated, actual = metadata.get("hash"), _hexadecimal(entry.key)
+        if isinstance(stated, str) and len(stated) == len(actual) == 64 and stated != actual:
+            return f"{name} belongs to another key"
         return None
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
         for name in files:
-            if name.startswith(_GROUP):
+            if _is_group(name):
                 try:
                     children = _parse_group(files[name].data)["child_paths"]
                 except ValueError:
@@ -167,41 +217,96 @@ class Triton(DirectoryFormat):
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _ending(files, _TUNING_SUFFIX)
-        return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
+        with suppress(Flaw, Unknown):  # a bundle may call it sound when it is not
+            return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
+        return []
+
+
+def arch_name(backend: str | None, arch: object) -> str | None:
+    """MetaX numbers its GPUs as NVIDIA does, but its 80 is no `sm_80`."""
+    if type(arch) is not int:
+        return as_text(arch)
+    return sys.intern(f"{'sm' if backend in (None, 'cuda') else backend}_{arch}")
 
 
 def _ending(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
     for name in names:
-        if name.endswith(suffix):
+        if name.endswith(suffix) and not name.startswith("."):  # macOS puts a `._NAME` beside each file
             return name
     return None
 
 
+def _is_group(name: str) -> bool:
+    return name.startswith(_GROUP) and name.endswith(".json")
+
+
+def _metadata_of(binary: str) -> str:
+    return binary.rpartition(".")[0] + ".json"
+
+
+def _is_unfinished_compile(folder: Folder) -> bool:
+    """A compile writes its stages in order, then the metadata. Other tools keep files of their own here."""
+    names = folder.stats
+    if folder.strays or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
+        return False
+    if not names or any(UNFINISHED in name for name in folder.scratch):
+        return True
+    return bool(_ending(names, _FIRST_STAGES)) and not _ending(names, ".json")
+
+
+def _object_in(data: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(document := parse_json_once(data), dict):
+            return document
+    return {}
+
+
+def _load(name: str, data: bytes) -> Any:
+    document = load_json(name, data)
+    if not (document and isinstance(document, dict | list)):
+        raise Flaw(f"{name} holds no data")
+    return document
+
+
+def _backend(metadata: dict[str, Any]) -> str | None:
+    target = metadata.get("target")
+    return as_text(target.get("backend") if isinstance(target, dict) else None) or as_text(
+        metadata.get("backend_name")
+    )
+
+
 def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) -> None:
     stats = folder.stats
-    name = group.removeprefix(_GROUP) if group else _ending(stats, ".json") or ""
+    name = group.removeprefix(_GROUP) if group else _metadata_of(_ending(stats, _BINARY_SUFFIXES) or "")
     fields["name"] = name.removesuffix(".json")
     if name not in stats:
-        raise missing(name)
-    try:
-        metadata = parse_json_once(folder.read(name))
-        _describe_build(metadata, folder, fields)
-    except (ValueError, AttributeError):
-        raise Flaw(f"{name} is not valid JSON") from None
+        raise missing(name, Unexpected)
+    metadata = _load(name, folder.read(name))
+    if not isinstance(metadata, dict):
+        raise Unexpected(f"{name} is not a JSON object")
+    _describe_build(metadata, folder, fields)
     fields["mark"] = fingerprint(folder.read(name))
     if group is None:
-        raise missing(_GROUP + name)
+        raise missing(_GROUP + name, Unexpected)
     try:
         children = _parse_group(folder.read(group))["child_paths"]
     except ValueError:
-        raise Flaw(f"{group} is not a valid group file") from None
+        _load(group, folder.read(group))
+        raise Unexpected(f"{group} is not a valid group file") from None
     for child in children:
         if child not in stats:
-            raise missing(child)
-        if not stats[child].st_size:
-            raise Flaw(f"{child} is empty")
-    if metadata.get("backend_name") in ("cuda", "hip") and not _ending(children, _BINARY_SUFFIXES):
-        raise missing("the binary")
+            is_named_as_listed = isinstance(children, list) or str(children[child]).endswith(child)
+            raise missing(child, Flaw if is_named_as_listed else Unexpected)
+        # A backend that we do not know may have nothing to write at one of its stages.
+        if not stats[child].st_size and child.endswith(_STAGE_SUFFIXES):
+            raise (Flaw if child.endswith(_BINARY_SUFFIXES) else Unexpected)(f"{child} is empty")
+    # Some forks call their backend `cuda` too, and have a binary of their own.
+    if (
+        metadata.get("backend_name") in ("cuda", "hip")
+        and not _ending(children, _BINARY_SUFFIXES)
+        and all(child.endswith(_STAGE_SUFFIXES) for child in children)
+    ):
+        raise missing("the binary", Unexpected)
 
 
 def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, Any]) -> None:
@@ -211,8 +316,8 @@ def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, 
     fields["name"] = symbol
     if version := as_text(metadata.get("triton_version")):
         fields["producer"] = sys.intern(f"triton {version}")
-    arch = (metadata.get("target") or {}).get("arch")
-    fields["arch"] = sys.intern(f"sm_{arch}") if isinstance(arch, int) else as_text(arch)
+    if isinstance(target := metadata.get("target"), dict):
+        fields["arch"] = arch_name(_backend(metadata), target.get("arch"))
     parts = [_argument_types(folder)]
     if "num_warps" in metadata:
         parts.append(as_text(f"warps {metadata['num_warps']}, stages {metadata.get('num_stages')}"))
@@ -244,8 +349,8 @@ def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
 
 def _parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[list[Any], list[Candidate]]:
     """The key, and the fastest candidates, winner first."""
+    document = _load(name, data)
     try:
-        document = parse_json_once(data)
         timed = [(_quantiles(timing), config) for config, timing in document["configs_timings"]]
         timed.sort(key=itemgetter(0))
         if timed and all(times and isinstance(config["kwargs"], dict) for times, config in timed):
@@ -253,7 +358,7 @@ def _parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[lis
             return list(document["key"]), fastest
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
-    raise Flaw(f"{name} is not a valid tuning result")
+    raise Unexpected(f"{name} is not a valid tuning result")
 
 
 def _quantiles(timing: Any) -> list[float]:
@@ -277,7 +382,7 @@ def _groups(files: Files) -> dict[str, dict[str, Any]]:
     """The readable group files that hold paths."""
     groups = {}
     for name, file in files.items():
-        if name.startswith(_GROUP):
+        if _is_group(name):
             try:
                 group = _parse_group(file.data)
             except ValueError:
@@ -293,12 +398,16 @@ def _pointing_to(group: dict[str, Any], directory: str) -> File:
 
 
 def _is_same_directory(stated: str, actual: str) -> bool:
-    return stated == actual or (
-        os.path.isabs(stated) and "\0" not in stated and os.path.realpath(stated) == os.path.realpath(actual)
-    )
+    with suppress(ValueError):  # no file can have that name
+        return stated == actual or (
+            os.path.isabs(stated) and os.path.realpath(stated) == os.path.realpath(actual)
+        )
+    return False
 
 
 def _hexadecimal(key: str) -> str:
+    if not _OWN_KEY.fullmatch(key):
+        return key
     if len(key) == 52:  # `base64.b32decode` takes longer than all the other checks together
         return f"{int(key.translate(_BASE32_DIGITS), 32) >> 4:064x}"
     return base64.urlsafe_b64decode(key + "=").hex()

@@ -19,8 +19,9 @@ from cachectl.locations import Cache, index_directory
 # Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
 MINIMUM_ENTRIES = 200
 _REWRITE_SHARE = 0.02
-_REPEATED = ("kind", "name", "signature", "producer", "arch", "gpu", "state")
-_LAYOUT = f"{__version__} {sys.version_info[:2]} columns {Entry._fields}".encode()
+_REPEATED = ("kind", "name", "signature", "producer", "arch", "gpu", "state", "unknown")
+_REVISION = 2  # raise it when the same files come to be described differently
+_LAYOUT = f"{__version__} {_REVISION} {sys.version_info[:2]} columns {Entry._fields}".encode()
 
 
 def _path(cache: Cache) -> str:

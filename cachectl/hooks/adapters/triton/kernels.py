@@ -15,6 +15,7 @@ from triton.runtime.cache import FileCacheManager
 from cachectl.builds import installed_build
 from cachectl.entry import Entry
 from cachectl.formats.base import join_values
+from cachectl.formats.triton import arch_name
 from cachectl.hooks import compiling, gpu, reasons, tracking
 from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
@@ -59,7 +60,7 @@ def compiler(target: Any) -> dict[str, Any]:
     # torch.compile's worker processes switch to torch's own ptxas, so one program can meet two.
     tools = {"ptxas": release[1]} if (release := re.search(r"release [\d.]+, V([\d.]+)", backend)) else {}
     return {
-        "target": f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch,
+        "target": arch_name(target.backend, target.arch),
         "producer": f"triton {triton.__version__}",
         "build": installed_build("triton"),
         "toolchain": short_hash(triton_key(), backend, variables),

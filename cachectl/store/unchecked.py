@@ -1,0 +1,38 @@
+"""What a check of live caches could not judge. None of it is damage, and none of it has passed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from cachectl.entry import Entry
+from cachectl.formats.findings import Findings
+from cachectl.store.live import Live
+
+
+class Unchecked(NamedTuple):
+    entry: Entry | None  # None for a path that is listed as no entry
+    path: str
+    reason: str  # follows the path in a sentence
+    is_unreadable: bool  # otherwise its files or its layout are unknown
+
+
+def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whole: bool) -> list[Unchecked]:
+    """`read` holds the ids of those `asked` for that reading gave. `whole` adds the paths that are no entries."""
+    found = []
+    for entry in asked:
+        if entry.id in read:
+            found += [Unchecked(entry, entry.path, entry.unknown, False)] if entry.unknown else []
+        elif entry.files and os.path.lexists(entry.path):  # one that is gone needs no check
+            found.append(Unchecked(entry, entry.path, entry.unknown or "cannot be read", True))
+    named = {each.path for each in found}
+    for scan in map(live.scan, live.locations.caches if whole else ()):
+        if isinstance(scan, Findings):
+            found += [Unchecked(None, path, reason, False) for path, reason in scan.unlisted.items()]
+            found += [
+                Unchecked(None, path, f"cannot be read: {cause}", True)
+                for path, cause in scan.unreadable.items()
+                if path not in named
+            ]
+    return found
