@@ -203,7 +203,7 @@ def _advise(outcome: "Outcome") -> None:
     last, report = outcome.phases[-1], outcome.report
     for warning in report["warnings"]:
         output.note(warning)
-    if outcome.all_failed:
+    if outcome.did_nothing:
         output.error("no test passed and nothing was cached; fix the cause above, and run this again")
         return
     if last.tests and last.tests.failed:

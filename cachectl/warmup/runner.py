@@ -55,7 +55,7 @@ class Outcome:
     phases: list[Phase] = field(default_factory=list)
     bundle: Export | None = None
     exit_code: int = 0
-    all_failed: bool = False  # no test passed, and none reached a kernel
+    did_nothing: bool = False  # no test passed, and none reached a kernel
 
     def to_json(self) -> dict[str, Any]:
         return self.report | {
@@ -107,15 +107,25 @@ def warm_up(
             counter = {progress.VARIABLE: os.path.join(scratch, mode)}
             phase = run.perform(Phase(mode, count if paths else None), command, variables | counter)
             outcome.phases.append(phase)
-            if paths and phase.exit_code == 1 and not os.path.exists(variables[passes.VARIABLE]):
-                outcome.all_failed = not run.has_cached_anything()
-            if phase.exit_code and (outcome.all_failed or not (paths and phase.exit_code in _PYTEST_SUCCESS)):
+            if paths and _expects_a_pass(phase, total_shards):
+                has_passed = os.path.exists(variables[passes.VARIABLE])
+                outcome.did_nothing = not (has_passed or run.has_cached_anything())
+            if outcome.did_nothing:
+                outcome.exit_code = 1
+                break
+            if phase.exit_code and not (paths and phase.exit_code in _PYTEST_SUCCESS):
                 outcome.exit_code = phase.exit_code
                 break
     outcome.report = run.report()
     if output is not None and not outcome.exit_code:
         outcome.bundle = store.export(output)
     return outcome
+
+
+def _expects_a_pass(phase: Phase, total_shards: int) -> bool:
+    """Skipping every test is a failure too, except in a shard, whose few files may all be for another GPU."""
+    ran_tests = bool(phase.tests and phase.tests.done)
+    return phase.exit_code == 1 or (phase.exit_code == 0 and ran_tests and total_shards == 1)
 
 
 def _check(

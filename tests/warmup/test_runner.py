@@ -111,6 +111,13 @@ def test_a_run_that_passes_no_test_fails_unless_it_cached_something(tmp_path, co
     assert cachectl(*command, "--no-validate", "--json", *pytests).json["bundle"]["entries"] == 47
 
 
+def test_skipping_every_test_fails_too_except_in_a_shard(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"bench_a.py": bench("a", body="__import__('pytest').skip('no GPU')")}))
+    command = ("warmup", ".", "-n", 1, "--no-validate", "-o", "cache.parquet")
+    assert "no test passed" in cachectl(*command, code=1).err and not (tmp_path / "cache.parquet").exists()
+    assert "the bundle is empty" in cachectl(*command, "--total-shards", 2).err
+
+
 @pytest.mark.parametrize(
     ("text", "code", "modes"),
     [
