@@ -57,7 +57,11 @@ def is_compressed(start: bytes) -> bool:
 
 
 def _is_tar(start: bytes) -> bool:
-    return start[257:262] == b"ustar"
+    try:
+        tarfile.TarInfo.frombuf(start, "utf-8", "surrogateescape")  # the oldest format has only its checksum
+    except tarfile.HeaderError:
+        return start[257:262] == b"ustar"  # a damaged one
+    return True
 
 
 def is_from_macos(name: str) -> bool:
@@ -89,6 +93,10 @@ def _explaining(name: str) -> Iterator[None]:
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
             raise refusal(name, "holds a name that is too long for a file") from None
+        if "too much memory" in str(error):  # pyarrow has no setting for zstd's window
+            raise BadInput(
+                f"{name} needs a zstd window over the limit of 128 MiB; unpack it with `zstd -d --long=31`"
+            ) from None
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a wild offset
             raise
         raise BadInput(

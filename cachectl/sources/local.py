@@ -50,6 +50,10 @@ def find_states(
     No states means that the source is empty. One that holds only other files raises `Unrecognised`.
     """
     name = name or path
+    if not os.path.exists(path):
+        raise BadInput(f"{name} does not exist")
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise BadInput(f"{name} is not a regular file; save it to one first")
     finder = _Finder(stack, notify)
     states = finder.given(_Place(os.path.realpath(path), name))
     passed_over = [f"{_some(names)}: {why}" for why, names in finder.passed_over.items()]
@@ -79,13 +83,9 @@ class _Finder:
         self.passed_over: dict[str, list[str]] = {}  # could be ours, by the reason for not reading them
 
     def given(self, place: _Place) -> list[State]:
-        if not os.path.exists(place.path):
-            raise BadInput(f"{place.name} does not exist")
         if os.path.isdir(place.path):
             part = cache_parts.part_of_a_cache(place.path, place.name, self._notify)
             return [self._naming_strangers(part, place)] if part else self._in_directory(place)
-        if not os.path.isfile(place.path):
-            raise BadInput(f"{place.name} is not a regular file; save it to one first")
         start = file_types.start_of(place.path)
         if archives.is_archive(start):
             return self._in_archive(place, is_given=True)

@@ -190,6 +190,23 @@ def test_backslashes_joined_tars_and_an_empty_tar(saved):
     assert imported(saved(gzip.compress(tar_of({})))) == (0, 0)
 
 
+def test_the_oldest_tar_format(small, saved, tmp_path):
+    subprocess.run(["tar", "--format=v7", "-cf", "v7", "small.parquet"], cwd=tmp_path, check=True)
+    assert (
+        imported(tmp_path / "v7") == imported(saved(gzip.compress((tmp_path / "v7").read_bytes()))) == (1, 0)
+    )
+
+
+def test_a_long_zstd_window_is_not_called_damage(saved):
+    packed = bytes.fromhex("28b52ffd 04a0 090000 78 23110483")  # from `printf x | zstd --long=30`
+    assert error_of(saved(packed)).endswith("unpack it with `zstd -d --long=31`")
+
+
+def test_a_pipe_is_named_as_the_cause():
+    with subprocess.Popen(["true"], stdout=subprocess.PIPE) as writer:  # as in `--in <(curl ...)`
+        assert "is not a regular file" in error_of(f"/dev/fd/{writer.stdout.fileno()}")
+
+
 def test_limits_of_size_and_nesting(small, saved, monkeypatch):
     nested = small
     for _ in range(8):
