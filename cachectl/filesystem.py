@@ -9,7 +9,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -80,6 +80,35 @@ def write_file(path: str, data: bytes, mode: int = 0o644, access: int = 0) -> No
         os.close(descriptor)
 
 
+def open_or_create(path: str, flags: int) -> int:
+    """A descriptor of a file that processes share. A new one gets its directory's `shared_access`."""
+    try:
+        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return os.open(path, flags)
+    with suppress(OSError):  # some filesystems have no modes
+        if access := shared_access(os.path.dirname(path)):
+            os.fchmod(descriptor, access & 0o666)
+    return descriptor
+
+
+def is_at(descriptor: int, path: str) -> bool:
+    """False once the open file has been replaced or deleted."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def exists(path: str) -> bool:
+    """Like `os.path.exists`, but it raises where it cannot tell, so that a failure is not taken for absence."""
+    try:
+        retrying(lambda: os.stat(path), path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     written = os.write(descriptor, data)
     while written < len(data):
@@ -102,7 +131,10 @@ def replacing(path: str) -> Iterator[str]:
     try:
         yield temporary
         if os.path.exists(path):
-            os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+            old = os.stat(path)
+            with suppress(OSError):  # after `sudo`, the owner's jobs must still be able to write to it
+                os.chown(temporary, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            os.chmod(temporary, stat.S_IMODE(old.st_mode))
         elif access := shared_access(directory):
             os.chmod(temporary, access & 0o666)
         _sync(temporary)
@@ -117,6 +149,17 @@ def replacing(path: str) -> Iterator[str]:
 def replace_file(path: str, data: bytes) -> None:
     with replacing(path) as temporary:
         write_file(temporary, data)
+
+
+def replace_with_copy(path: str, source: BinaryIO, last_check: Callable[[], None] = lambda: None) -> None:
+    """Part the file at `path`, open as `source`, from its other hard links."""
+    import shutil
+
+    with replacing(path) as temporary, open(temporary, "xb") as copy:
+        shutil.copyfileobj(source, copy)
+        copy.flush()
+        os.fsync(copy.fileno())  # now, so that little time passes after the check
+        last_check()
 
 
 def _sync(path: str) -> None:

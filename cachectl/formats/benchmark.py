@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from cachectl.entry import measured, text_digest
-from cachectl.formats.base import as_text, parse_json
+from cachectl.formats.base import as_text
 from cachectl.formats.records import RecordFormat
 from cachectl.formats.shared_files import Foreign
+from cachectl.json_text import OverLimit, parse_json
 
 
 def record_key(result: Mapping[str, Any]) -> str:
@@ -26,6 +27,8 @@ def parse_line(line: str) -> dict[str, Any]:
     """One result. Raises ValueError with the cause."""
     try:
         result = parse_json(line.lstrip("\ufeff"))  # files joined with `cat` have marks in the middle
+    except OverLimit as error:
+        raise ValueError(f"is {error}") from None
     except ValueError:
         raise ValueError("is not valid JSON") from None
     if not isinstance(result, dict):
@@ -46,13 +49,15 @@ class Benchmarks(RecordFormat):
     file_kind = "benchmark"
 
     def parse(self, text: str) -> list[Any]:
-        records: dict[str, Any] = {}
-        lines = [_record(line) for line in text.split("\n") if line.strip()]
-        for record in lines:
-            key = self.key_of(record)
-            records[key] = records.get(key, []) + record if isinstance(record, list) else record
         if text.strip("\0 \n") and '"kernel"' not in text:
             raise Foreign
+        records: dict[str, Any] = {}
+        for record in (_record(line) for line in text.split("\n") if line.strip()):
+            key = self.key_of(record)
+            if isinstance(record, list) and key in records:
+                records[key] += record
+            else:
+                records[key] = record
         return list(records.values())
 
     def key_of(self, record: Any) -> str:

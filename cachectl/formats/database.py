@@ -18,13 +18,15 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from cachectl.errors import LockTimeout
-from cachectl.filesystem import read_file, unique_name
+from cachectl.filesystem import exists, read_file, unique_name
 from cachectl.formats.base import Workspace
+from cachectl.formats.database_links import stop_sharing
 from cachectl.formats.shared_files import Unreadable
 
 T = TypeVar("T")
 
 JOURNALS = ("-wal", "-journal")
+COMPANIONS = (*JOURNALS, "-shm")
 _ATTEMPT_SECONDS = 0.5
 _COPY_ATTEMPTS = 5
 _TIMESTAMP_TICK_NS = 20_000_000
@@ -43,6 +45,30 @@ def signature(path: str) -> tuple[int, ...]:
             stats.append(os.stat(path + suffix))
     details = (number for s in stats for number in (s.st_ino, s.st_size, s.st_mtime_ns))
     return (max(status.st_ctime_ns for status in stats), *details)
+
+
+def may_be_one(path: str) -> bool:
+    """Whether a file is, or by its name should be, a database. FLAGGEMS_DB_URL allows any name."""
+    if path.endswith(".db"):
+        return True
+    try:
+        with _reading(path, "EXCLUSIVE"):
+            return True
+    except sqlite3.OperationalError:  # busy, or in WAL mode
+        return True
+    except (sqlite3.DatabaseError, UnicodeError) as error:
+        return "not a database" not in str(error)
+
+
+def read_bytes(path: str) -> bytes:
+    """One of a database's files, read by another process."""
+    import subprocess
+
+    _require_readable(path)
+    done = subprocess.run(["cat", "--", path], capture_output=True, check=False)
+    if done.returncode:
+        raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+    return done.stdout
 
 
 @contextmanager
@@ -89,7 +115,6 @@ def _reading(path: str, locking_mode: str) -> Iterator[sqlite3.Connection]:
     So there it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
     """
     with closing(_connect(path, "ro")) as source:
-        source.text_factory = _TEXT
         source.execute(f"PRAGMA locking_mode={locking_mode}")
         source.execute("BEGIN")
         source.execute("SELECT count(*) FROM sqlite_master").fetchall()  # takes the lock, or fails now
@@ -119,7 +144,7 @@ def _copy_files(path: str, stack: ExitStack) -> sqlite3.Connection | None:
         before = signature(path)
         if 0 <= time.time_ns() - before[0] < _TIMESTAMP_TICK_NS:
             time.sleep(_TIMESTAMP_TICK_NS / 1e9)
-        files = [path + suffix for suffix in ("", *JOURNALS) if os.path.exists(path + suffix)]
+        files = [path + suffix for suffix in ("", *JOURNALS) if exists(path + suffix)]
         copied = subprocess.run(["cp", "--", *files, directory], capture_output=True, check=False)
         if copied.returncode == 0 and signature(path) == before:
             for name in os.listdir(directory):
@@ -130,6 +155,7 @@ def _copy_files(path: str, stack: ExitStack) -> sqlite3.Connection | None:
 
 def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T]) -> T:
     """Run `work` in one write transaction, waiting up to `timeout` for other writers."""
+    stop_sharing(path, COMPANIONS)
     deadline = time.monotonic() + timeout
     with _plain_errors(path), closing(_connect(path, "rw", min(timeout, _ATTEMPT_SECONDS))) as database:
         while True:
@@ -151,26 +177,30 @@ def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T])
 def create(path: str, workspace: Workspace) -> None:
     """Make an empty database appear whole, unless a job has just made one."""
     staged = f"{workspace.staging}/{unique_name()}.db"
-    initialise(staged)
-    if workspace.access:
-        os.chmod(staged, workspace.access & 0o666)
+    initialise(staged, workspace.access)
     try:
         os.link(staged, path)
     except OSError as error:
         if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.EXDEV):  # no hard links here
-            initialise(path)
+            initialise(path, workspace.access)
         elif error.errno != errno.EEXIST:
             raise
+    os.unlink(staged)  # or the new database would have two links
 
 
-def initialise(path: str) -> None:
+def initialise(path: str, access: int = 0) -> None:
     with _plain_errors(path), closing(_connect(path, "rwc")) as database:
         database.execute("PRAGMA user_version=0")
+    if access:
+        with suppress(PermissionError):  # another user's job made it first
+            os.chmod(path, access & 0o666)
 
 
 def _connect(path: str, mode: str, timeout: float = _ATTEMPT_SECONDS) -> sqlite3.Connection:
     uri = f"file:{quote(os.fsencode(path))}?mode={mode}"
-    return sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+    connection = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+    connection.text_factory = _TEXT
+    return connection
 
 
 def _busy(path: str) -> LockTimeout:
@@ -188,5 +218,7 @@ def _plain_errors(path: str) -> Iterator[None]:
         known = {"full": errno.ENOSPC, "readonly": errno.EACCES, "unable to open": errno.EACCES}
         number = next((number for word, number in known.items() if word in str(error)), errno.EIO)
         raise OSError(number, str(error), path) from None
-    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+    except UnicodeError:
+        raise Unreadable("is not a sound SQLite database (a name or key in it is not UTF-8)") from None
+    except sqlite3.DatabaseError as error:
         raise Unreadable(f"is not a sound SQLite database ({error})") from None

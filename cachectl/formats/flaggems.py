@@ -13,7 +13,7 @@ from itertools import groupby
 from urllib.parse import unquote
 
 from cachectl.entry import Candidate, Entry, Files, entry_id, exact_digest, fingerprint, measured
-from cachectl.filesystem import is_plain_name, list_directory, mount_of
+from cachectl.filesystem import exists, is_plain_name, list_directory, mount_of
 from cachectl.formats import database
 from cachectl.formats.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text, join_values
 from cachectl.formats.flaggems_tables import Row, Table, dump_values, load_values, unpack
@@ -33,7 +33,7 @@ class FlagGems(SharedFileFormat):
     family = "flaggems"
     suffix = ".db"
     file_kind = CONFIG
-    companions = (*database.JOURNALS, "-shm")
+    companions = database.COMPANIONS
 
     def directory(self, cache: Cache) -> str:
         return cache.path if cache.file else os.path.join(cache.path, "config_cache")
@@ -110,8 +110,11 @@ class FlagGems(SharedFileFormat):
             except OSError:
                 continue  # the scan has said so
 
+    def read_whole(self, path: str) -> bytes:
+        return database.read_bytes(path)
+
     def discard(self, path: str) -> None:
-        if os.path.getsize(path):
+        if os.path.getsize(path) or os.stat(path).st_nlink > 1:
             super().discard(path)
         else:  # a job may have opened it a moment ago, and could not write to an unlinked file
             database.initialise(path)
@@ -168,7 +171,7 @@ class FlagGems(SharedFileFormat):
         )
 
     def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
-        if not os.path.exists(path):
+        if not exists(path):
             if workspace.staging is None:
                 raise Foreign
             database.create(path, workspace)

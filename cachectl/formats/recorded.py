@@ -10,10 +10,11 @@ from typing import Any
 
 from cachectl.entry import Entry, measured
 from cachectl.errors import BadInput
-from cachectl.filesystem import make_directories, read_file
-from cachectl.formats.base import as_text, flat_config, join_values, parse_json
-from cachectl.formats.records import RecordFormat, decode, save
+from cachectl.filesystem import exists, make_directories
+from cachectl.formats.base import as_text, flat_config, join_values
+from cachectl.formats.records import RecordFormat, decode, read_records, save
 from cachectl.formats.shared_files import Foreign, Unreadable
+from cachectl.json_text import OverLimit, parse_json
 
 # What a record may hold beside its config: the times of the winner and of the tuner's reference program.
 LATENCY, REFERENCE = "latency_ms", "ref_latency_ms"
@@ -62,7 +63,7 @@ class RecordedFile:
         """Take in what others have written. The caller holds the cache's lock from here to `add`."""
         if os.path.islink(self.path):
             raise BadInput(f"{self.path} is a symbolic link; cachectl writes only inside the cache")
-        data = read_file(self.path) if os.path.exists(self.path) else None
+        data = read_records(self.path) if exists(self.path) else None
         if data == self._data:
             return
         try:
@@ -112,6 +113,8 @@ def _document(text: str) -> dict[str, dict[str, Any]]:
         # Another tool's broken JSON is none of our business.
         if "::" not in text and len(text.strip("\0 \n")) > 64:
             raise Foreign from None
+        if isinstance(error, OverLimit):
+            raise Unreadable(f"is {error}") from None
         raise Unreadable(f"is not valid JSON: {error}" if text.strip() else "is empty") from None
     if not isinstance(document, dict) or (document and not any("::" in kernel for kernel in document)):
         raise Foreign

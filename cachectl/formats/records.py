@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
 from abc import abstractmethod
@@ -10,18 +10,34 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest, fingerprint
-from cachectl.filesystem import delete, list_directory, read_file, replace_file
-from cachectl.formats.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text, parse_json
+from cachectl.filesystem import delete, exists, list_directory, read_file, replace_file
+from cachectl.formats import database
+from cachectl.formats.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text
 from cachectl.formats.shared_files import Foreign, SharedFileFormat, Unreadable
+from cachectl.json_text import MAX_BYTES, parse_json
+from cachectl.units import format_size
 
 _CONTENT = "record.json"
 
 
+def read_records(path: str) -> bytes:
+    """A file of records, unless it is too large. That is no damage, so it raises OSError and the file stays."""
+    _require_size(path, os.path.getsize(path))
+    return read_file(path)
+
+
+def _require_size(path: str, size: int) -> None:
+    if size > MAX_BYTES:
+        limit = format_size(MAX_BYTES)
+        raise OSError(
+            f"{path}: {format_size(size)} is more than the limit of {limit} for a file of records; split it"
+        )
+
+
 def decode(data: bytes) -> str:
-    """Text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    """Text in the encodings that `json.loads` takes, as editors and shells save it, with any line ends."""
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"is not UTF-8 (line {line})") from None
@@ -31,6 +47,7 @@ def save(path: str, text: str, original: bytes | None) -> bytes:
     """Keeps the line ends that the file had. Returns what was written."""
     newline = "\r\n" if original and b"\r\n" in original else "\n"
     data = text.replace("\n", newline).encode("utf-8", "backslashreplace")
+    _require_size(path, len(data))
     replace_file(path, data)
     return data
 
@@ -66,7 +83,7 @@ class RecordFormat(SharedFileFormat):
 
     def record_in(self, files: Files) -> Any:
         """The reverse of `make_entry`."""
-        return parse_json(files[_CONTENT].data)
+        return parse_json(files[_CONTENT].data, enclosing=1)
 
     def _load(
         self, path: str, text: str, keys: Iterable[str] | None = None
@@ -82,19 +99,21 @@ class RecordFormat(SharedFileFormat):
         if os.path.isdir(path):
             return any(c.name.endswith(self.suffix) and self.recognises(c.path) for c in list_directory(path))
         try:
+            if not path.endswith(self.suffix) and database.may_be_one(path):  # only SQLite may open those
+                return False
             with open(path, "rb") as file:
                 start = file.read(4096)
             looks_like_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
-            entries = self._load(path, decode(read_file(path))).values() if looks_like_json else ()
+            entries = self._load(path, decode(read_records(path))).values() if looks_like_json else ()
         except (Unreadable, Foreign, OSError):
             return False
         return any(entry.state == "ok" for entry, _ in entries)
 
     def list_file(self, path: str, memo: Memo, scan: Scan) -> list[Entry]:
-        return [entry for entry, _ in self._load(path, decode(read_file(path))).values()]
+        return [entry for entry, _ in self._load(path, decode(read_records(path))).values()]
 
     def read_from(self, path: str, keys: Sequence[str]) -> Iterator[tuple[Entry, Files]]:
-        found = self._load(path, decode(read_file(path)), keys)
+        found = self._load(path, decode(read_records(path)), keys)
         return (found[key] for key in keys if key in found)
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
@@ -105,10 +124,10 @@ class RecordFormat(SharedFileFormat):
         return actual.problem or (None if actual.key == entry.key else "holds another key's record")
 
     def require_editable(self, path: str, workspace: Workspace) -> None:
-        self.parse(decode(read_file(path)))
+        self.parse(decode(read_records(path)))
 
     def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
-        original = read_file(path) if os.path.exists(path) else None
+        original = read_records(path) if exists(path) else None
         text = "" if original is None else decode(original)
         current = {} if original is None else self._load(path, text, (c.entry.key for c in changes))
         updates, results = {}, []

@@ -18,6 +18,7 @@ from cachectl.filesystem import (
     TEMPORARY_PREFIX,
     delete,
     describe_error,
+    exists,
     is_plain_name,
     list_directory,
     make_directories,
@@ -63,7 +64,7 @@ class SharedFileFormat(Format):
         """The cache's files. Whatever else lies beside them is noted in `scan`."""
         if cache.file:
             path = os.path.join(cache.path, cache.file)
-            return [path] if os.path.exists(path) else []
+            return [path] if exists(path) else []
         found = []
         for child in sorted(list_directory(self.directory(cache)), key=lambda child: child.name):
             if self._is_own_name(child.name) and child.is_file(follow_symlinks=False):
@@ -124,8 +125,11 @@ class SharedFileFormat(Format):
                 notes.append(f"cannot read {path}: {error}")
 
     def _raw(self, path: str) -> Files:
-        paths = [path, *(path + suffix for suffix in self.companions if os.path.exists(path + suffix))]
-        return {os.path.basename(each): File.of(read_file(each)) for each in paths}
+        paths = [path, *(path + suffix for suffix in self.companions if exists(path + suffix))]
+        return {os.path.basename(each): File.of(self.read_whole(each)) for each in paths}
+
+    def read_whole(self, path: str) -> bytes:
+        return read_file(path)
 
     def check_key(self, entry: Entry) -> str | None:
         name, _, rest = entry.key.partition("/")
@@ -143,7 +147,7 @@ class SharedFileFormat(Format):
         for path, group in self._by_file(cache, changes).items():
             if os.path.islink(path) and not cache.file:
                 raise BadInput(f"{path} is a symbolic link; cachectl writes only inside the cache")
-            if os.path.exists(path) and all("/" in change.entry.key for change in group):
+            if exists(path) and all("/" in change.entry.key for change in group):
                 try:
                     self.require_editable(path, workspace)
                 except Unreadable as error:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cachectl.api import Store
 from cachectl.entry import measured
 from cachectl.errors import BadInput, CachectlError
-from cachectl.filesystem import describe_error, make_directories, replace_file, write_all
+from cachectl.filesystem import (
+    describe_error,
+    is_at,
+    make_directories,
+    open_or_create,
+    replace_with_copy,
+    write_all,
+)
 from cachectl.formats.benchmark import Benchmarks, parse_line, record_key
-from cachectl.formats.records import decode
+from cachectl.formats.records import decode, read_records, save
 from cachectl.formats.shared_files import Unreadable
 from cachectl.hooks.benchmark_report import Record
 from cachectl.store.live import Live
@@ -75,7 +82,7 @@ def _usable(record: Record) -> Record:
 
 def _text_of(path: Path) -> str:
     try:
-        return decode(path.read_bytes())
+        return decode(read_records(str(path)))
     except FileNotFoundError:
         return ""
     except Unreadable as error:
@@ -87,23 +94,44 @@ def _text_of(path: Path) -> str:
 def accept(path: Path, records: Iterable[Record]) -> None:
     """Other benchmarks' lines stay as they are, so the change is small in a review."""
     updates = {record_key(record): [record] for record in records}
-    text = _FORMAT.rewrite(_text_of(path), dict(sorted(updates.items())))
-    newline = "\r\n" if path.exists() and b"\r\n" in path.read_bytes() else "\n"
-    make_directories(str(path.parent))
-    replace_file(os.path.realpath(path), text.replace("\n", newline).encode("utf-8", "backslashreplace"))
+    target = os.path.realpath(path)
+    with _locked(target, to_append=False):
+        text = _FORMAT.rewrite(_text_of(path), dict(sorted(updates.items())))
+        save(target, text, read_records(target))
 
 
 def append(path: Path, lines: Sequence[str]) -> None:
-    """Safe beside other pytest processes, such as shards, that append to the same file."""
-    make_directories(str(path.parent))
-    with open(path, "ab+", buffering=0) as file:
+    with _locked(str(path), to_append=True) as descriptor:
         text = "".join(f"{line}\n" for line in lines)
-        with suppress(OSError):  # no locks here, or a pipe
-            fcntl.flock(file, fcntl.LOCK_EX)
         with suppress(OSError):  # an empty file has no last byte
-            if lines and os.pread(file.fileno(), 1, os.fstat(file.fileno()).st_size - 1) != b"\n":
+            if lines and os.pread(descriptor, 1, os.fstat(descriptor).st_size - 1) != b"\n":
                 text = "\n" + text
-        write_all(file.fileno(), text.encode("utf-8", "backslashreplace"))
+        write_all(descriptor, text.encode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def _locked(path: str, to_append: bool) -> Iterator[int]:
+    """Keeps out other pytest processes, such as shards. The file is its own lock, so the repository gets no other."""
+    make_directories(os.path.dirname(path))
+    while True:
+        if os.path.islink(path) and not os.path.exists(path):
+            path = os.path.realpath(path)
+        # Replacing a file needs no right to write to it, but on NFS only a writer can lock it.
+        writes = to_append or os.access(path, os.W_OK) or not os.path.exists(path)
+        descriptor = open_or_create(path, os.O_RDWR | os.O_APPEND if writes else os.O_RDONLY)
+        try:
+            with suppress(OSError):  # no locks here, or a pipe
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if not is_at(descriptor, path):  # the last holder has replaced it
+                continue
+            if to_append and os.path.isfile(path) and os.fstat(descriptor).st_nlink > 1:  # as after `cp -al`
+                with open(descriptor, "rb", closefd=False) as source:
+                    replace_with_copy(os.path.realpath(path), source)
+                continue
+            yield descriptor
+            return
+        finally:
+            os.close(descriptor)
 
 
 def keep(store: Store, records: Sequence[Record]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -77,6 +78,12 @@ class Session:
             make_directories(os.path.dirname(path))
         with open(path, "ab") as file:
             file.write(text.encode())
+        if not self._log_started and os.stat(os.path.dirname(path)).st_mode & stat.S_IWGRP:
+            from cachectl.filesystem import shared_access
+
+            with suppress(OSError):  # some filesystems have no modes
+                if access := shared_access(os.path.dirname(path)):
+                    os.chmod(path, access & 0o666)
         self._log_started = True
 
     def warn(self, topic: str, message: str) -> None:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from cachectl.entry import LATEST_TIME, Entry, Files, measured
+from cachectl.errors import CachectlError
+from cachectl.filesystem import exists
 from cachectl.formats import FORMATS
 from cachectl.formats.base import as_text
 from cachectl.locations import Cache
@@ -40,14 +43,24 @@ _lookup = lru_cache(maxsize=32)(Lookup)  # each keeps up with its file by itself
 
 
 class Reader:
-    """Asked about one entry, as by hooks, it does not read the whole file."""
+    """Asked about one entry, as by hooks, it does not read the whole file.
+
+    A failed read raises, since a plan, a copy or a check made without the file would be wrong.
+    """
 
     def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
         path = cache.shared(FACTS)
-        return journal.load(path) if entries is None else self._about(path, entries)
+        with _naming_failure(path):
+            try:
+                return journal.load(path) if entries is None else _about(path, entries)
+            except PermissionError:
+                if os.access(cache.path, os.W_OK):
+                    raise
+                return {}  # somebody else's cache can be listed without them, and nothing in it can be lost
 
     def checksums(self, cache: Cache, entries: Sequence[Entry]) -> Facts:
-        return self._about(cache.shared(CHECKSUMS), [entry for entry in entries if entry.files])
+        with _naming_failure(path := cache.shared(CHECKSUMS)):
+            return _about(path, [entry for entry in entries if entry.files])
 
     def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
         """The keys of some entries that have, or had, this value as a fact of `journal.INDEXED`."""
@@ -56,11 +69,23 @@ class Reader:
             if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
                 yield place[1]
 
-    def _about(self, path: str, entries: Sequence[Entry]) -> Facts:
-        subjects = {_subject(entry).encode() for entry in entries}
-        if len(subjects) == 1:
-            return _lookup(path).about(*subjects)
-        return journal.load(path, subjects) if subjects else {}
+
+def _about(path: str, entries: Sequence[Entry]) -> Facts:
+    subjects = {_subject(entry).encode() for entry in entries}
+    if len(subjects) == 1:
+        return _lookup(path).about(*subjects)
+    return journal.load(path, subjects) if subjects else {}
+
+
+@contextmanager
+def _naming_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "ask its owner to share it" if isinstance(error, PermissionError) else "try again"
+        raise CachectlError(
+            f"cannot read {path} ({error.strerror}); {advice}, or move it away to go on without it"
+        ) from None
 
 
 def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -94,12 +119,12 @@ def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
             if carried := (entry.facts or {}) | fields:
                 yield _tie(entry), _with_place(entry, carried)
 
-    known_before = os.path.exists(cache.shared(FACTS))
+    known_before = exists(cache.shared(FACTS))
     journal.append(cache.shared(FACTS), updates())
 
 
 def forget(cache: Cache, entries: Iterable[Entry]) -> None:
-    if os.path.exists(cache.shared(FACTS)):
+    if exists(cache.shared(FACTS)):
         journal.append(cache.shared(FACTS), ((_tie(entry), None) for entry in entries))
 
 

@@ -16,17 +16,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from heapq import nlargest
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from cachectl.errors import LockTimeout
 from cachectl.filesystem import (
+    is_at,
     make_directories,
     mount_of,
-    read_file,
+    open_or_create,
     replace_file,
-    shared_access,
+    retrying,
     write_all,
 )
+from cachectl.json_text import lines_of, parse_json
 from cachectl.store import locks
 
 VERSION = 1
@@ -58,8 +60,8 @@ class Layout(NamedTuple):
     nonce: int = 0  # tells it from an earlier file at its path, whose inode number it may have
 
     @classmethod
-    def of(cls, start: bytes) -> Layout:
-        first = start[:_HEADER_BYTES].partition(b"\n")[0]
+    def read(cls, descriptor: int) -> Layout:
+        first = os.pread(descriptor, _HEADER_BYTES, 0).partition(b"\n")[0]
         stated = parse(first)
         if not isinstance(stated, dict):
             return cls(True, 0, 0, 0, 0)
@@ -67,35 +69,43 @@ class Layout(NamedTuple):
         index = len(first) + 1
         # Without an index it was compacted by a release that did not sort.
         tail = index + header.get("compacted", 0) if "index" in header else index
+        if tail > os.fstat(descriptor).st_size:  # the file was cut, or its header is damaged
+            tail = index
         is_readable = header.get("version", VERSION) == VERSION
         rows = min(index + header.get("index", 0), tail)
         return cls(is_readable, index, rows, tail, header.get("swept", 0), header.get("nonce", 0))
 
-    @classmethod
-    def read(cls, descriptor: int) -> Layout:
-        return cls.of(os.pread(descriptor, _HEADER_BYTES, 0))
-
 
 def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Values]:
-    """Everything, or only what is said of these subjects, which spares parsing the rest."""
+    """Everything, or only what is said of these subjects, which spares parsing the rest.
+
+    A missing file holds nothing. One that cannot be read raises OSError.
+    """
+
+    def read() -> dict[str, Values]:
+        with open(path, "rb") as file:
+            layout = Layout.read(file.fileno())
+            file.seek(layout.rows)
+            lines = _lines(file) if layout.is_readable else ()
+            return replay(
+                lines if subjects is None else (line for line in lines if line[SUBJECT] in subjects)
+            )
+
     try:
-        lines = _lines(read_file(path))
-    except OSError:
+        return retrying(read, path)
+    except (FileNotFoundError, NotADirectoryError):
         return {}
-    return replay(lines if subjects is None else (line for line in lines if line[SUBJECT] in subjects))
 
 
-def _lines(data: bytes) -> Iterator[bytes]:
-    layout, lines = Layout.of(data), io.BytesIO(data)
-    lines.seek(layout.rows if layout.is_readable else len(data))
-    return filter(None, (line.rstrip(b"\n") for line in lines))
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    return filter(None, map(bytes.rstrip, lines_of(file)))
 
 
 def replay(lines: Iterable[bytes]) -> dict[str, Values]:
     table: dict[str, Values] = {}
     lines = iter(lines)
     while some := list(islice(lines, _LINES_AT_ONCE)):
-        for update in parse(b"[" + b",".join(some) + b"]") or map(parse, some):
+        for update in parse(b"[" + b",".join(some) + b"]", enclosing=2) or map(parse, some):
             if type(update) is list and len(update) == 2 and type(update[0]) is str:
                 key, values = update
                 if type(values) is dict:
@@ -110,12 +120,22 @@ def append(path: str, updates: Iterable[tuple[str, Values | None]]) -> None:
         return
     directory = os.path.dirname(path)
     make_directories(directory)
+    _stop_sharing(path)
     with ExitStack() as stack:
         locked = _lock_for_append(directory, stack)
         layout, size_before = _append_lines(path, lines)
         if locked and size_before > 2 * layout.tail + _SLACK:
             with suppress(OSError):
                 compact(path)
+
+
+def _stop_sharing(path: str) -> None:
+    """After `cp -al` two caches have the same file. Compacting it gives this cache one of its own."""
+    with suppress(FileNotFoundError), ExitStack() as stack:
+        if os.lstat(path).st_nlink > 1:
+            with suppress(locks.LocksUnavailable):
+                stack.enter_context(locks.hold(os.path.dirname(path), LOCK, timeout=_LOCK_SECONDS))
+            compact(path)
 
 
 def _lock_for_append(directory: str, stack: ExitStack) -> bool:
@@ -135,14 +155,14 @@ def _lock_for_append(directory: str, stack: ExitStack) -> bool:
 def _append_lines(path: str, lines: bytes) -> tuple[Layout, int]:
     """Returns the file's layout, and the size that it had."""
     while True:
-        descriptor = _open_or_create(path)
+        descriptor = open_or_create(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
         try:
             layout, status = Layout.read(descriptor), os.fstat(descriptor)
             if not layout.is_readable:
                 return layout, 0
             header = b"" if status.st_size else _header()
             write_all(descriptor, header + b"\n" + lines)  # the newline ends a torn line
-            if os.path.samestat(status, os.stat(path)):  # else a compaction has replaced the file
+            if is_at(descriptor, path):  # else a compaction has replaced the file
                 return layout, status.st_size
         finally:
             os.close(descriptor)
@@ -153,17 +173,6 @@ def _header(**sizes: int) -> bytes:
     return json.dumps({"version": VERSION, **sizes, "nonce": nonce}).encode()
 
 
-def _open_or_create(path: str) -> int:
-    flags = os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW
-    try:
-        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
-    except FileExistsError:
-        return os.open(path, flags)
-    if access := shared_access(os.path.dirname(path)):
-        os.fchmod(descriptor, access & 0o666)
-    return descriptor
-
-
 def has_outgrown_its_sweep(path: str) -> bool:
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size > Layout.read(file.fileno()).swept * 5 // 4 + _SLACK // 4
@@ -172,15 +181,18 @@ def has_outgrown_its_sweep(path: str) -> bool:
 def compact(path: str, survivors: Callable[[], Collection[bytes]] | None = None) -> None:
     """The caller holds the lock. With `survivors`, the keys of all other subjects are dropped."""
     with open(path, "rb") as old:
-        data = old.read()
-        data = data[: data.rfind(b"\n") + 1]  # a line that is being written is copied below
-        layout, copied = Layout.of(data), len(data)
+        layout = Layout.read(old.fileno())
         if not layout.is_readable:
             return
+        # From the start, not from where a damaged header may say. Replaying passes over the header and the index.
+        lines = list(lines_of(old))
+        unfinished = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""  # it is copied below
+        copied = old.tell() - len(unfinished)
         # Asked after reading, so that the entry of every line that was read has been published.
         kept = survivors() if survivors else None
-        lines = sorted((line for line in _lines(data) if kept is None or line[SUBJECT] in kept), key=_subject)
-        del data
+        lines = sorted(
+            (line for line in lines if line.strip() and (kept is None or line[SUBJECT] in kept)), key=_subject
+        )
         index, rows = _merge(lines)
         size = len(index) + len(rows)
         swept = size if survivors else min(size, layout.swept)
@@ -227,8 +239,8 @@ def _dump(updates: Iterable[tuple[str, Values | None]]) -> bytes:
     return lines.getvalue()
 
 
-def parse(line: bytes) -> Any:
+def parse(line: bytes, enclosing: int = 1) -> Any:
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
+        return parse_json(line, enclosing=enclosing)
+    except ValueError:
         return None

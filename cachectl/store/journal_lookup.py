@@ -10,27 +10,38 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice, takewhile
+from itertools import islice
 from typing import BinaryIO
 
+from cachectl.filesystem import retrying
+from cachectl.json_text import MAX_LINE_BYTES
 from cachectl.store import journal
 from cachectl.store.journal import SUBJECT, Layout, Values
 
 _OVERLAP_BYTES = 64
 
 
+class _NewerRelease(OSError):
+    """Its journal is neither read nor changed."""
+
+
 class Lookup:
-    """Threads may share one. A file that cannot be read holds nothing."""
+    """Threads may share one. A missing file holds nothing."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._tail = _Tail(None, 0)
 
     def about(self, subject: bytes) -> dict[str, Values]:
-        """The values of each key of this subject."""
-        with suppress(OSError), self._open() as (file, layout, tail):
-            compacted = _starting_with(file, layout.rows, layout.tail, b'["' + subject)
-            return journal.replay([*compacted, *tail.lines_about(subject)])
+        """The values of each key of this subject. Raises OSError if the file cannot be read."""
+
+        def read() -> dict[str, Values]:
+            with self._open() as (file, layout, tail):
+                compacted = _starting_with(file, layout.rows, layout.tail, b'["' + subject)
+                return journal.replay([*compacted, *tail.lines_about(subject)])
+
+        with suppress(FileNotFoundError, NotADirectoryError, _NewerRelease):
+            return retrying(read, self._path)
         return {}
 
     def keys_with(self, value: str) -> list[str]:
@@ -58,7 +69,7 @@ class Lookup:
         with open(self._path, "rb") as file:
             layout, status = Layout.read(file.fileno()), os.fstat(file.fileno())
             if not layout.is_readable:
-                raise OSError("written by a newer release")
+                raise _NewerRelease
             identity, tail = (status.st_ino, layout), self._tail
             if tail.identity != identity or not tail.is_still_in(file):
                 tail = self._tail = _Tail(identity, layout.tail)
@@ -82,8 +93,11 @@ class _Tail:
 
     def catch_up(self, file: BinaryIO) -> None:
         position = file.seek(self._read[0])
-        for line in takewhile(lambda line: line.endswith(b"\n"), file):
-            self._by_subject.setdefault(line[SUBJECT], {})[position] = line
+        while line := file.readline(MAX_LINE_BYTES):
+            if line.endswith(b"\n"):
+                self._by_subject.setdefault(line[SUBJECT], {})[position] = line
+            elif len(line) < MAX_LINE_BYTES:  # still being written
+                break
             for field in _FIELDS:
                 if (at := line.find(field)) >= 0:
                     value = line[at + len(field) : line.find(b'"', at + len(field))]
@@ -115,8 +129,8 @@ def _key(line: bytes) -> str:
 def _line_from(file: BinaryIO, position: int) -> bytes:
     """The first line that starts at or after this position."""
     file.seek(max(0, position - 1))
-    file.readline()
-    return file.readline()
+    file.readline(MAX_LINE_BYTES)
+    return file.readline(MAX_LINE_BYTES)
 
 
 def _starting_with(file: BinaryIO, start: int, end: int, prefix: bytes) -> list[bytes]:
@@ -130,5 +144,5 @@ def _starting_with(file: BinaryIO, start: int, end: int, prefix: bytes) -> list[
     line = _line_from(file, start + bisect_left(range(start, end), True, key=is_reached))
     while line.startswith(prefix) and file.tell() <= end:
         found.append(line)
-        line = file.readline()
+        line = file.readline(MAX_LINE_BYTES)
     return found

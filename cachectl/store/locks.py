@@ -22,7 +22,8 @@ from typing import Any
 
 from cachectl.entry import iso_time
 from cachectl.errors import CachectlError, LockTimeout, UsageError
-from cachectl.filesystem import describe_error, make_directories, shared_access, unique_name
+from cachectl.filesystem import describe_error, is_at, make_directories, mount_of, open_or_create, unique_name
+from cachectl.json_text import parse_json
 from cachectl.locations import Cache
 
 FILE_NAME = "locks"
@@ -33,6 +34,7 @@ DEFAULT_TIMEOUT = 300.0
 _SEAT_SIZE = 512
 _SEATS = 4096
 _NAMES_START = 1 << 30
+_WHOLE_FILE = 0  # as a length
 
 
 class LocksUnavailable(CachectlError):
@@ -50,34 +52,34 @@ def default_timeout(otherwise: float = DEFAULT_TIMEOUT) -> float:
 
 
 def whoami() -> dict[str, Any]:
+    return {"user": _user_name(os.geteuid()), "host": os.uname().nodename}
+
+
+def _user_name(uid: int) -> str:
     import pwd
 
     try:
-        user = pwd.getpwuid(os.geteuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        user = f"uid {os.geteuid()}"
-    return {"user": user, "host": os.uname().nodename}
+        return f"uid {uid}"
 
 
 class _LockFile:
     """Closing any descriptor of a file drops all the process's locks on it, so all threads share one."""
 
     def __init__(self, path: str) -> None:
-        try:
-            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-            if access := shared_access(os.path.dirname(path)):
-                os.fchmod(self.descriptor, access & 0o666)
-        except FileExistsError:
-            writable = os.access(path, os.W_OK, effective_ids=True)
-            self.descriptor = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW)
+        self.path = path
+        self.descriptor, self._why_read_only = _open(path)
         self.users = 0
         self.seats: set[int] = set()
         self.owners: dict[int, tuple[bool, Counter[int]]] = {}  # by offset: shared?, depth by thread
 
-    def try_lock(self, offset: int, shared: bool) -> bool:
+    def try_lock(self, offset: int, shared: bool, length: int = 1) -> bool:
+        if self._why_read_only and not shared:  # the kernel would say "Bad file descriptor"
+            raise OSError(self._why_read_only, os.strerror(self._why_read_only), self.path)
         try:
             fcntl.lockf(
-                self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, offset
+                self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, length, offset
             )
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
@@ -85,13 +87,36 @@ class _LockFile:
             raise
         return True
 
-    def unlock(self, offset: int) -> None:
+    def unlock(self, offset: int, length: int = 1) -> None:
         with suppress(OSError):
-            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, offset)
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, length, offset)
+
+    def _try_first_lock(self, offset: int, shared: bool) -> bool:
+        """A lock counts only on the file that is at the path now. While one is held, that file stays."""
+        self._stop_sharing()
+        locked = self.try_lock(offset, shared)
+        if is_at(self.descriptor, self.path):
+            return locked
+        self.unlock(offset)
+        old, (self.descriptor, self._why_read_only) = self.descriptor, _open(self.path)
+        os.close(old)
+        return self.try_lock(offset, shared)
+
+    def _stop_sharing(self) -> None:
+        """After `cp -al` two caches have the same file. If nobody holds a lock in it, this one lets go of it.
+
+        Not on a network, where another host may go on finding the old file under its name.
+        """
+        if os.fstat(self.descriptor).st_nlink < 2 or ((mount := mount_of(self.path)) and mount.is_network):
+            return
+        with suppress(OSError):
+            if self.try_lock(0, shared=False, length=_WHOLE_FILE) and is_at(self.descriptor, self.path):
+                os.unlink(self.path)
+        self.unlock(0, _WHOLE_FILE)
 
     def enter(self, offset: int, shared: bool, thread: int) -> bool:
         if offset not in self.owners:
-            if not self.try_lock(offset, shared):
+            if not (self.try_lock if self.owners else self._try_first_lock)(offset, shared):
                 return False
             self.owners[offset] = (shared, Counter())
         held_shared, depths = self.owners[offset]
@@ -130,7 +155,28 @@ class _LockFile:
                 self.unlock(seat)
                 continue
             with suppress(ValueError):
-                yield json.loads(os.pread(self.descriptor, _SEAT_SIZE, seat))
+                yield parse_json(os.pread(self.descriptor, _SEAT_SIZE, seat))
+
+
+def _open(path: str) -> tuple[int, int | None]:
+    """A descriptor, and the error number if it is only for reading, which is enough for a shared lock."""
+    make_directories(os.path.dirname(path))
+    try:
+        return open_or_create(path, os.O_RDWR | os.O_NOFOLLOW), None
+    except FileNotFoundError:  # it went between the two attempts to open it
+        return open_or_create(path, os.O_RDWR | os.O_NOFOLLOW), None
+    except OSError as error:
+        if not os.path.exists(path):
+            raise
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW), error.errno
+
+
+def _cause(error: OSError) -> str:
+    with suppress(OSError):
+        if isinstance(error, PermissionError) and os.path.isfile(error.filename or ""):
+            owner = _user_name(os.stat(error.filename).st_uid)
+            return f"{describe_error(error)}: it belongs to {owner}, who can share it with chmod"
+    return describe_error(error)
 
 
 _mutex = threading.RLock()
@@ -154,7 +200,6 @@ def _opened(directory: str) -> Iterator[_LockFile]:
     path, pid = os.path.join(os.path.realpath(directory), FILE_NAME), os.getpid()
     with _mutex:
         if path not in _files:
-            make_directories(os.path.dirname(path))
             _files[path] = _LockFile(path)
         file = _files[path]
         file.users += 1
@@ -205,9 +250,7 @@ def hold(
                 attempts += 1
                 time.sleep(min(0.002 * attempts, 0.05))
         except OSError as error:
-            raise LocksUnavailable(
-                f"locks are unavailable in {directory} ({describe_error(error)})"
-            ) from None
+            raise LocksUnavailable(f"locks are unavailable in {directory} ({_cause(error)})") from None
         command = " ".join([os.path.basename(sys.argv[0] if sys.argv else "python"), *sys.argv[1:]])[:120]
         details = {"name": name, "shared": shared, "pid": pid, "since": time.time(), "command": command}
         seat = None

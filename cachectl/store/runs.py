@@ -5,21 +5,22 @@ Each process appends to a file of its own, so ranks never queue, and one that is
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from cachectl.entry import TUNING_KINDS, iso_time
 from cachectl.errors import BadInput, NoMatch
-from cachectl.filesystem import list_directory, read_file
+from cachectl.filesystem import list_directory, retrying
+from cachectl.json_text import lines_of
 from cachectl.locations import Locations
 from cachectl.names import KernelName
+from cachectl.store.run_events import Event, parse_event
 from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
 
-Event = dict[str, Any]
 _KERNEL_FIELDS = ("name", "module", "qualname", "source", "twin", "kind", "arguments", "id")
 
 
@@ -40,7 +41,8 @@ def _last_written(store: str) -> dict[str, float]:
     times = {}
     for child in list_directory(os.path.join(store, "runs")):
         run = unquote(child.name, errors="surrogateescape")
-        with suppress(OSError, ValueError):  # pruned meanwhile, or empty
+        # Pruned meanwhile, another user's, or empty. After any other error, "last" could be the wrong run.
+        with suppress(FileNotFoundError, PermissionError, ValueError):
             times[run] = max(map(os.path.getmtime, log_files(store, run)))
     return times
 
@@ -65,22 +67,19 @@ def read_events(paths: Iterable[str]) -> list[Event]:
     events: list[Event] = []
     for path in paths:
         with suppress(FileNotFoundError):
-            events += _parse(path, read_file(path))
+            events += retrying(partial(_read, path), path)
     return sorted(events, key=lambda event: event["time"])
 
 
-def _parse(path: str, data: bytes) -> Iterable[Event]:
+def _read(path: str) -> list[Event]:
     process = os.path.basename(path).removesuffix(SUFFIX)
-    for line in data.splitlines():
-        try:
-            event = {**json.loads(line), "process": process}
-            version = event["format"] if event["event"] == "start" else FORMAT
-            event["time"] = float(event["time"])
-        except (ValueError, LookupError, TypeError):
-            continue  # cut short by a kill or a full disk, or still being written
-        if version != FORMAT:
+    with open(path, "rb") as file:
+        events = [event | {"process": process} for event in map(parse_event, lines_of(file)) if event]
+    for event in events:
+        if event["event"] == "start" and event.get("format", FORMAT) != FORMAT:
+            version = repr(event["format"])[:20]
             raise BadInput(f"{path} has log format {version}, and this is format {FORMAT}; upgrade cachectl")
-        yield event
+    return events
 
 
 def report(store: str, run: str = "last") -> dict[str, Any]:
@@ -108,7 +107,7 @@ def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
     ]
     return {
         "run": run,
-        "started": iso_time(events[0]["time"]) if events else None,
+        "started": iso_time(next((event["time"] for event in events if event["time"]), None)),
         "modes": sorted({mode for event in all_of("start") for mode in event.get("modes", ())}),
         "processes": len({event["process"] for event in events}),
         "hits": len(hits),

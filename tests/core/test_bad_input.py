@@ -75,7 +75,8 @@ def test_truncated_and_foreign_files(bundle, tmp_path, refused):
     ):
         path.write_bytes(data)
         refused(path, cause)
-    refused(rewritten(bundle, path, metadata={}), "not a bundle")
+    arrow.load("parquet").write_table(arrow.load().table({"price": [1]}), path)
+    refused(path, "not a bundle")
     refused(rewritten(bundle, path, metadata={b"cachectl.bundle.version": b"2"}), "upgrade cachectl")
 
 

@@ -1,15 +1,17 @@
 """FlagGems' SQLite files, while they are in use."""
 
+import fcntl
 import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
 from cachectl import Selector, Store, filesystem
-from tests.support import cachectl, database_of, digests, one, sql, tree
+from cachectl.formats import FORMATS
+from tests.support import cachectl, database_of, digests, in_child, one, sql, tree
 
 
 @contextmanager
@@ -29,6 +31,18 @@ def held_by_another_process(path, script):
             yield child
         finally:
             child.kill()
+
+
+def is_locked(path):
+    """Whether this process holds one of SQLite's locks on the file, as another process sees it."""
+
+    def attempt():
+        with open(path, "r+b") as file, suppress(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return False
+        return True
+
+    return in_child(attempt)
 
 
 def table_of(entry):
@@ -127,3 +141,34 @@ def test_rows_go_to_the_file_that_the_url_names(bundle, tmp_path, monkeypatch):
     assert cachectl("import", bundle, "--kind", "flaggems", "--json").json["added"] == 16
     assert cachectl("import", bundle, "--kind", "flaggems", "--json").json["skipped"] == 16
     assert {(e.path, e.gpu) for e in Store().ls()} == {(f"{tmp_path}/my tunings#.sqlite", "NVIDIA H200")}
+
+
+def test_reading_a_database_keeps_the_locks_of_a_job_in_the_same_process(root, tmp_path):
+    path = database_of(root)
+    with closing(sqlite3.connect(path, isolation_level=None)) as job:
+        assert not is_locked(path)
+        job.execute("BEGIN IMMEDIATE")
+        for source in (path, path.parent, root / "flaggems", root):
+            cachectl("export", "--in", source, "--kind", "flaggems", "-o", tmp_path / "b.parquet")
+            assert is_locked(path), source
+        assert FORMATS["flaggems"].read_whole(str(path)).startswith(b"SQLite") and is_locked(path)
+
+
+def test_a_database_of_any_name_is_not_opened_as_records(root):
+    path = database_of(root).rename(root / "tunings")
+    with closing(sqlite3.connect(path, isolation_level=None)) as job:
+        job.execute("BEGIN IMMEDIATE")
+        assert [family for family in FORMATS if FORMATS[family].recognises(str(path))] == ["flaggems"]
+        assert is_locked(path)
+
+
+@pytest.mark.parametrize("name", [b"mv_kernel_", b"BLOCK_M", b"CREATE", b"INTEGER"])
+def test_a_damaged_name_in_a_database_is_reported_and_can_be_set_aside(corpus, tmp_path, name):
+    root = shutil.copytree(corpus / "gpu/flaggems", tmp_path / "root/flaggems").parent
+    path = database_of(root)
+    path.write_bytes(path.read_bytes().replace(name, b"\xff" + name[1:]))
+    before = digests(root)
+    assert cachectl("verify", "--repair", "--root", root, "--json").json["repair"]["removed"]
+    assert not Store(root).verify().problems
+    Store(root).undo()
+    assert digests(root) == before

@@ -1,5 +1,8 @@
 """Facts are found without reading them all, and go when their entries have gone."""
 
+import builtins
+import errno
+import io
 import json
 import os
 import shutil
@@ -15,7 +18,7 @@ from cachectl.entry import entry_id
 from cachectl.formats import database
 from cachectl.store import facts, journal, locks, upkeep
 from cachectl.store.journal_lookup import Lookup
-from tests.support import cachectl, database_of, one
+from tests.support import cachectl, database_of, one, tree
 
 SUBJECTS = [entry_id("kind", str(number))[:32] for number in range(6)]
 UPDATE = st.tuples(
@@ -155,3 +158,60 @@ def test_one_row_is_found_as_listed_without_copying_its_database(corpus, name, m
     rows = [entry for entry in live.entries() if entry.family == "flaggems"]
     monkeypatch.delattr(database, "private_copy")
     assert rows and [live.find("flaggems", entry.key) for entry in rows] == rows
+
+
+@pytest.fixture
+def failing_reads(monkeypatch):
+    """Makes the files of one name fail as on a bad disk: when opened, or after their first bytes."""
+
+    def fail(name, when):
+        class Failing(io.FileIO):
+            def readinto(self, buffer):
+                if when == "open" or self.tell() > 300:
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
+                return super().readinto(memoryview(buffer)[:400])
+
+        def opening(path, mode="r", *arguments, **options):
+            if str(path).endswith(name) and mode == "rb":
+                return io.BufferedReader(Failing(path))
+            return real(path, mode, *arguments, **options)
+
+        real = open
+        monkeypatch.setattr(builtins, "open", opening)
+
+    return fail
+
+
+@pytest.mark.parametrize("when", ["open", "later"])
+@pytest.mark.parametrize("name", [facts.FACTS, facts.CHECKSUMS])
+def test_a_failed_read_is_not_an_empty_journal(bundle, tmp_path, failing_reads, name, when):
+    Store(seeded := tmp_path / "root").import_(bundle, "vector_add")
+    cache, before = Store(seeded).locations.cache("triton"), tree(seeded)
+    recorded = Path(cache.shared(name)).read_bytes()
+    failing_reads(name, when)
+    with pytest.raises(OSError):
+        journal.compact(cache.shared(name))
+    upkeep.tidy(cache, force=True)
+    commands = [["verify"], ["snapshot"], ["invalidate", "vector_add"]]
+    for command in commands + [["prune", "--unused-for", "1s", "-y"]] * (name == facts.FACTS):
+        assert f"{name} (Input/output error)" in cachectl(*command, "--root", seeded, code=1).err
+    assert Path(cache.shared(name)).read_bytes() == recorded and tree(seeded) == before
+
+
+@pytest.mark.parametrize("field", ["compacted", "index"])
+def test_compaction_does_not_believe_a_damaged_header(tmp_path, field):
+    path, table = tmp_path / "facts.jsonl", {f"{subject}/a": {"call": "x"} for subject in SUBJECTS}
+    journal.append(str(path), table.items())
+    journal.compact(str(path))
+    header, rest = path.read_bytes().split(b"\n", 1)
+    path.write_bytes(json.dumps(json.loads(header) | {field: len(rest) - 5}).encode() + b"\n" + rest)
+    journal.compact(str(path))
+    assert journal.load(str(path)) == table
+
+
+def test_a_deeply_nested_fact_costs_only_its_own_line(seeded):
+    kernel, cache = one(seeded, "triton-kernel"), Store(seeded).locations.cache("triton")
+    before = cachectl("ls", "--root", seeded, "--json").json
+    with open(cache.shared(facts.FACTS), "a") as file:
+        file.write(f'["{kernel.id[:32]}/{kernel.mark}",{{"deep":{"[" * 900 + "]" * 900}}}]\n')
+    assert cachectl("ls", "--root", seeded, "--json").json == before

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from cachectl import Store
+from cachectl import Store, filesystem
+from cachectl.hooks.session import Session
+from cachectl.store import facts, locks, runs
+from cachectl.store.run_ids import LOG_STORES
 from tests.core.test_databases import held_by_another_process, table_of
 from tests.support import cachectl, database_of, in_child, one, tree
 
@@ -104,3 +107,52 @@ def test_e4_a_group_shares_a_cache_whatever_the_umask(public, bundle):
     done = as_user(61001, lambda: cachectl("prune", "main", "-y", "--json", "--root", root, code=1).json)
     assert (done["removed"], done["failed"], done["failures"][0]["path"]) == (33, 1, str(stubborn))
     assert tree(stubborn) == whole
+
+
+def test_a_lock_file_that_is_not_ours_to_write_is_named_with_its_owner(public):
+    public.chmod(0o777)
+    (public / locks.FILE_NAME).touch(0o444)
+
+    def attempt():
+        with locks.hold(str(public), "key", shared=True):
+            pass
+        with pytest.raises(locks.LocksUnavailable) as raised, locks.hold(str(public), "key"):
+            pass
+        return str(raised.value)
+
+    assert f"locks: Permission denied: it belongs to {locks.whoami()['user']}" in as_user(61001, attempt)
+
+
+def test_a_groups_run_logs_can_be_read_by_the_group(public, monkeypatch):
+    os.chown(public, -1, GROUP if os.geteuid() == 0 else -1)
+    public.chmod(0o2770)
+    monkeypatch.setenv(LOG_STORES, str(public))
+
+    def job():
+        session = Session()
+        session.run = "night"
+        session.log("hit")
+
+    as_user(61001, job)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in public.rglob("*")} == {0o2770, 0o660}
+    assert as_user(61002, lambda: runs.report(str(public))["hits"]) == 1
+
+
+def test_facts_that_we_may_not_read_stop_a_change_but_not_a_look(public, bundle):
+    Store(root := public / "root").import_(bundle, "vector_add")
+    subprocess.run(["chmod", "-R", "a=rwX", root], check=True)
+    Path(Store(root).locations.cache("triton").shared(facts.FACTS)).chmod(0)
+    refused = as_user(
+        61001, lambda: cachectl("prune", "--unused-for", "1s", "-y", "--root", root, code=1).err
+    )
+    assert "facts.jsonl (Permission denied)" in refused
+    (root / "triton").chmod(0o555)
+    assert as_user(61001, lambda: len(Store(root).ls())) == len(Store().ls("vector_add", state=bundle))
+
+
+def test_a_replaced_file_keeps_its_owner(tmp_path):
+    owner = (61001, GROUP) if os.geteuid() == 0 else (os.geteuid(), [os.getegid(), *os.getgroups()][-1])
+    (path := tmp_path / "file").touch(0o640)
+    os.chown(path, *owner)
+    filesystem.replace_file(str(path), b"new")
+    assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (*owner, 0o640)

@@ -1,6 +1,7 @@
 import codecs
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -292,6 +293,18 @@ def test_a_baseline_that_nothing_could_be_slower_than_is_refused(tmp_path, time_
     path.write_text(jsonl(record("a", 1), record("b", time_us)))
     with pytest.raises(BadInput, match=r"line 2 of .* in 'time_us'"):
         benchmark_baselines.read_file(path)
+
+
+def test_shards_that_accept_and_append_at_once_lose_nothing(tmp_path):
+    path = tmp_path / "tests/baselines.jsonl"
+
+    def shard(number):
+        benchmark_baselines.accept(path, [record(f"accepted {number}", 1)])
+        benchmark_baselines.append(path, [json.dumps(record(f"appended {number}", 1))])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(shard, range(24)))
+    assert len(benchmark_baselines.read_file(path)) == 48 and list(path.parent.iterdir()) == [path]
 
 
 def test_appending_mends_a_missing_final_newline(tmp_path):

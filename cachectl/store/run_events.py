@@ -1,0 +1,53 @@
+"""One line of a run log as an event whose fields have the types that its readers count on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cachectl.entry import LATEST_TIME, measured, strict_json
+from cachectl.json_text import parse_json
+
+Event = dict[str, Any]
+
+_TEXTS = frozenset(
+    "kind name module qualname source arguments id reason detail nearest message what".split()  # noqa: SIM905
+)
+_INTEGERS = frozenset({"twin", "miss"})
+
+
+def parse_event(line: bytes) -> Event | None:
+    """None for a line that was cut short by a kill or a full disk, or is still being written.
+
+    A damaged field is dropped and its event kept, so that a miss still fails a strict check.
+    """
+    try:
+        stored = parse_json(line)
+    except ValueError:
+        return None
+    if not (isinstance(stored, dict) and isinstance(stored.get("event"), str)):
+        return None
+    event = {name: value for name, value in stored.items() if _has_its_type(name, value)}
+    time = measured(stored.get("time"))
+    event["time"] = time if time and 0 < time < LATEST_TIME else 0.0
+    if event["event"] == "validated":
+        event |= {side: _timed_config(stored.get(side)) for side in ("old", "new")}
+    return event
+
+
+def _has_its_type(name: str, value: object) -> bool:
+    if name in _TEXTS:
+        return isinstance(value, str)
+    if name in _INTEGERS:
+        return isinstance(value, int)
+    if name == "modes":
+        return isinstance(value, list) and all(isinstance(mode, str) for mode in value)
+    return name != "seconds" or measured(value) is not None
+
+
+def _timed_config(value: object) -> dict[str, Any]:
+    stored = strict_json(value) if isinstance(value, dict) else {}
+    config = stored.get("config")
+    return stored | {
+        "config": config if isinstance(config, dict) else None,
+        "latency_ms": measured(stored.get("latency_ms")),
+    }
