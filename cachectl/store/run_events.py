@@ -12,7 +12,7 @@ Event = dict[str, Any]
 _TEXTS = frozenset(
     "kind name module qualname source arguments id reason detail nearest message what".split()  # noqa: SIM905
 )
-_INTEGERS = frozenset({"twin", "miss"})
+_INTEGERS = frozenset({"format", "twin", "miss"})
 
 
 def parse_event(line: bytes) -> Event | None:

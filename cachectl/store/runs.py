@@ -77,7 +77,7 @@ def _read(path: str) -> list[Event]:
         events = [event | {"process": process} for event in map(parse_event, lines_of(file)) if event]
     for event in events:
         if event["event"] == "start" and event.get("format", FORMAT) != FORMAT:
-            version = repr(event["format"])[:20]
+            version = str(event["format"])[:20]
             raise BadInput(f"{path} has log format {version}, and this is format {FORMAT}; upgrade cachectl")
     return events
 
