@@ -112,6 +112,14 @@ def base_arch(arch: str | None) -> str | None:
     return arch.rstrip("af") if arch and arch.startswith("sm_") else arch
 
 
+def plain_arch(arch: str) -> str:
+    """One spelling of an architecture: sm_90, sm90, 90, 9.0 and sm_90a all name the same GPUs."""
+    arch = arch.lower().partition(":")[0]
+    if numbered := re.fullmatch(r"(?:(sm|maca)[ _-]?)?(\d+)\.?(\d)[a-z]?", arch):
+        return f"{numbered[1] or 'sm'}_{numbered[2]}{numbered[3]}"
+    return f"Ascend{arch[6:].upper()}" if arch.startswith("ascend") else arch
+
+
 def is_id(text: str) -> bool:
     """Whether it could be an entry's id, or enough of the start of one."""
     return bool(_ID_PREFIX.fullmatch(text))
@@ -193,8 +201,8 @@ def _has_words(value: str | None, wanted: str) -> bool:
 
 
 def _is_arch(arch: str | None, wanted: str) -> bool:
-    wanted = re.sub(r"^(?:sm)?(?=\d)", "sm_", wanted.lower())
-    return arch is not None and (fnmatchcase(arch, wanted) or base_arch(arch) == wanted)
+    wanted = re.sub(r"^(sm|maca)?[ _]?(?=\d)", lambda match: f"{match[1] or 'sm'}_", wanted.lower())
+    return arch is not None and (fnmatchcase(arch.lower(), wanted) or base_arch(arch) == wanted)
 
 
 def _has_setting(entry: Entry, pair: str) -> bool:

@@ -95,6 +95,9 @@ class DirectoryFormat(Format):
             raise Unknown("holds files that cachectl does not know")
         scan.leftovers.append(folder.path)
 
+    def require_portable(self, folder: Folder) -> None:
+        """Raise `Unknown` if files in an unknown layout may hold paths, which a copy could not change."""
+
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
         """Take out of `files` whatever depends on where the cache lies."""
         return entry
@@ -234,8 +237,10 @@ class DirectoryFormat(Format):
         if folder.refused_links:
             problem = f"{UNSAFE}{folder.refused_links[0]!r} is a symbolic link that leads out of the cache"
             fields.update(state="damaged", problem=problem, unknown=None)
-        elif "unknown" in fields and folder.is_link:  # it could be any directory, and would be exported
-            raise Unknown("is a symbolic link to files that cachectl does not know")
+        elif folder.is_link and fields.keys() & {"unknown", "problem"}:  # it could be any private directory
+            raise Unknown("is a symbolic link to something that is no whole entry")
+        elif "unknown" in fields:
+            self.require_portable(folder)
 
     def find(self, cache: Cache, key: str) -> Entry | None:
         found = self.look_at(cache, key).entries if self.kinds_at(key) else ()

@@ -30,7 +30,9 @@ _CONFIG_NAME = re.compile(
 _TYPE = re.compile(
     r"(INTEGER|(BIG|SMALL)?INT|VARCHAR(\(\d+\))?|TEXT|FLOAT|DOUBLE|REAL|BOOLEAN|BLOB|NUMERIC)?"
 )
-_PROTOCOL = re.compile(r"triton_cuda_graph\w*|\w+_do_bench")
+_PLAIN_TYPE = re.compile(r"[\w ]*(\(\d+(, ?\d+)?\))?", re.ASCII)  # perhaps a later release's
+# Each vendor's graph replay has its own name, such as `triton_hip_graph_replay_v1`.
+_PROTOCOL = re.compile(r"triton_[a-z0-9]+_graph\w*|\w+_do_bench")
 
 
 class Column(NamedTuple):
@@ -73,8 +75,8 @@ class Table:
         for column in self.columns:
             if not column.name.isidentifier():
                 return f"{UNSAFE}the column name {column.name!r} is not an identifier"
-            if not _TYPE.fullmatch(column.type.upper()):
-                return f"{UNSAFE}the column type {column.type!r} is unknown"
+            if not _PLAIN_TYPE.fullmatch(column.type):
+                return f"{UNSAFE}the column type {column.type!r} is not the name of a type"
         return None
 
     def key_of(self, row: Row) -> list[Any]:
@@ -162,8 +164,9 @@ def dump_values(value: Any) -> str:
 def load_values(text: str | bytes) -> Any:
     if isinstance(text, bytes):
         text = text.decode()
+    value = parse_json(text)  # first, for its limits
     if '{"blob"' not in text:
-        return parse_json(text)
+        return value
     return json.loads(text, object_hook=lambda item: bytes.fromhex(item["blob"]) if "blob" in item else item)
 
 

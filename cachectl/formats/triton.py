@@ -157,6 +157,13 @@ class Triton(DirectoryFormat):
             if not folder.stats[name].st_size:
                 raise Flaw(f"{name} is empty")
 
+    def require_portable(self, folder: Folder) -> None:
+        for name in filter(_is_group, folder.stats):
+            with suppress(ValueError):
+                if all(child in folder.stats for child in _parse_group(folder.read(name))["child_paths"]):
+                    continue
+            raise Unknown(f"holds {name} in a form that cachectl does not know")
+
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
         for name, group in _groups(files).items():
             places = {str(path).rpartition("/")[0] for path in group["child_paths"].values()}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from cachectl.warmup.machine import listed_gpus
+from cachectl.warmup.machine import gpu_of_each_worker, listed_gpus
 
 NEIGHBOURS_VARIABLE = "CACHECTL_WORKERS_ON_GPU"
 _RESERVED_BYTES = 10 * 2**30  # for the CUDA contexts, which torch's allocator does not count
@@ -18,10 +18,10 @@ def spread_over_gpus(specs: Sequence[Any]) -> None:
     gpus = _gpus() if local else []
     if not gpus:
         return
-    for number, spec in enumerate(local):
-        place = number % len(gpus)
-        spec.env["CUDA_VISIBLE_DEVICES"] = gpus[place]
-        spec.env[NEIGHBOURS_VARIABLE] = str(len(local[place :: len(gpus)]))
+    places = gpu_of_each_worker(gpus, len(local))
+    for spec, gpu in zip(local, places, strict=True):
+        spec.env["CUDA_VISIBLE_DEVICES"] = gpu
+        spec.env[NEIGHBOURS_VARIABLE] = str(places.count(gpu))
 
 
 def limit_memory(workers_on_gpu: int) -> None:

@@ -15,6 +15,7 @@ from cachectl.errors import UsageError
 from cachectl.filesystem import mount_of
 from cachectl.installed import installed_versions, is_other_version
 from cachectl.locations import Locations
+from cachectl.select import plain_arch
 from cachectl.sources import gpus
 from cachectl.sources.elf import CPUS, Needs, needs_of
 from cachectl.sources.libraries import Libraries
@@ -104,7 +105,7 @@ class Judge:
         if entry.kind == "benchmark":  # a record of a measurement, which nothing runs
             return None
         archs = self.target.archs
-        if archs and entry.arch and (arch := gpus.plain_arch(entry.arch)) not in archs:
+        if archs and entry.arch and (arch := plain_arch(entry.arch)) not in archs:
             return f"built for {arch}, not {' or '.join(archs)}"
         cpu = _CPU_IN_KEY.search(entry.key) if entry.family == "tilelang" else None
         return _by_cpu(cpu and cpu[1]) or self._by_compiler(entry) or self._by_gpu(entry)

@@ -15,7 +15,7 @@ from functools import cached_property
 from cachectl.sources.elf import Needs
 
 # A container gets these when it starts, so their absence from an image build says nothing.
-_DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-", "libamdhip64.so", "libhsa-runtime")
+_DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-", "libamdhip64.so", "libhsa-runtime", "libascend_hal.so")
 # Wheels bring their own libraries, and load them before any kernel.
 _IN_PACKAGES = ("*/lib", "*.libs", "nvidia/*/lib")
 

@@ -59,6 +59,7 @@ def _summary(live: Live, cache: Cache) -> dict[str, Any]:
         **{name: sum(kind[name] for kind in kinds) for name in ("entries", "size", "files")},
         "kinds": kinds,
         "damaged": sum(entry.state != "ok" for entry in scan.entries),
+        "unknown_entries": sum(entry.unknown is not None for entry in scan.entries),
         "leftovers": len(scan.leftovers) + len(scan.trash),
         "leftovers_size": sum(prune.old_leftovers(live, cache).values()),
         "unknown": len(scan.unknown),

@@ -24,10 +24,11 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
     for entry in asked:
         if entry.id in read:
             found += [Unchecked(entry, entry.path, entry.unknown, False)] if entry.unknown else []
-        elif entry.files and os.path.lexists(entry.path):  # one that is gone needs no check
+        elif not _is_gone(live, entry):
             found.append(Unchecked(entry, entry.path, entry.unknown or "cannot be read", True))
     named = {each.path for each in found}
-    for scan in map(live.scan, live.locations.caches if whole else ()):
+    for cache in live.locations.caches if whole else ():
+        scan = live.scan(cache)
         if isinstance(scan, Findings):
             found += [Unchecked(None, path, reason, False) for path, reason in scan.unlisted.items()]
             found += [
@@ -35,4 +36,20 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
                 for path, cause in scan.unreadable.items()
                 if path not in named
             ]
+        else:  # a database or a file of records
+            failures = (
+                note.removeprefix("cannot read ") for note in scan.notes if note.startswith("cannot read ")
+            )
+            found += [
+                Unchecked(None, cache.path, f"cannot be read in full: {each}", True) for each in failures
+            ]
     return found
+
+
+def _is_gone(live: Live, entry: Entry) -> bool:
+    if entry.files:
+        return not os.path.lexists(entry.path)
+    try:
+        return live.find(entry.family, entry.key) is None
+    except OSError:
+        return False

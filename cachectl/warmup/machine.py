@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
-import subprocess
+from collections.abc import Sequence
+
+from cachectl import nvidia_smi
 
 
 def listed_gpus() -> list[str] | None:
-    """Values for CUDA_VISIBLE_DEVICES, one per GPU. None if neither it nor nvidia-smi can tell."""
+    """Values for CUDA_VISIBLE_DEVICES, one per GPU or partition. None if neither it nor nvidia-smi can tell."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = []
         for gpu in map(str.strip, visible.split(",")):
@@ -16,10 +17,19 @@ def listed_gpus() -> list[str] | None:
                 break
             gpus.append(gpu)
         return gpus
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
+    cards = nvidia_smi.cards()
+    if cards is None:
         return None
-    partitions = re.findall(r"\(UUID: (MIG-[^)]+)\)", listing.stdout)
-    count = len(re.findall(r"^GPU \d+:", listing.stdout, re.MULTILINE))
-    return partitions or [str(number) for number in range(count)]
+    if not any(card.partitions for card in cards):
+        return [card.number for card in cards]
+    # Beside partitions, CUDA's numbers are not those of nvidia-smi.
+    return [uuid for card in cards for uuid in [each.uuid for each in card.partitions] or [card.uuid]]
+
+
+def gpu_of_each_worker(gpus: Sequence[str], workers: int) -> list[str]:
+    """Every GPU or partition gets a worker, the largest first, and further workers go by size."""
+    cards = nvidia_smi.cards() if any(gpu.startswith("MIG-") for gpu in gpus) else None
+    slices = {partition.uuid: partition.slices for card in cards or () for partition in card.partitions}
+    sizes = [slices.get(gpu, nvidia_smi.WHOLE_CARD_SLICES) for gpu in gpus]
+    turns = ((turn / size, -size, at) for at, size in enumerate(sizes) for turn in range(workers))
+    return [gpus[at] for *_, at in sorted(turns)[:workers]]

@@ -203,6 +203,8 @@ def test_without_a_gpu_the_choice_between_models_is_pointed_out(seed, tmp_path):
         (H100, "H100", True),
         ("NVIDIA H200 NVL", H200, False),
         ("NVIDIA H20", "H200", False),
+        (f"{H200} MIG 1g.18gb", "H200", False),
+        (f"{H200} MIG 1g.18gb", "H200 1g.18gb", True),
         ("NVIDIA GH200 480GB", "H200", False),
         ("NVIDIA A100-SXM4-80GB", "NVIDIA_A100-SXM4-80GB", True),
     ],
@@ -225,6 +227,22 @@ def test_a_partition_is_not_the_whole_gpu(seed, machine, tmp_path, here):
     machine.plug_in((H200, "9.0"), mig="Enabled")
     seed(tuned(tmp_path / "whole", 64, gpu=H200), tuned(tmp_path / "part", 128, gpu=f"{H200} MIG 1g.18gb"))
     assert winner(here) == 128
+
+
+def test_a_partition_takes_only_the_tunings_of_its_own_size(seed, tmp_path, monkeypatch):
+    gpus._QUERY[0].write_text(f"""#!/bin/sh
+        [ "$1" = -L ] || exec echo '0, GPU-a, 9.0, Enabled, {H200}\n1, GPU-b, 9.0, Enabled, {H200}'
+        echo 'GPU 0: {H200} (UUID: GPU-a)\n  MIG 7g.141gb    Device  0: (UUID: MIG-large)'
+        echo 'GPU 1: {H200} (UUID: GPU-b)\n  MIG 1g.18gb+me  Device  0: (UUID: MIG-small)'
+    """)
+    gpus._QUERY[0].chmod(0o755)
+    small, large = f"{H200} MIG 1g.18gb", f"{H200} MIG 7g.141gb"
+    assert gpus.detect() == [(large, "sm_90"), (small, "sm_90")]
+    source = tuned(tmp_path / "small", 64, gpu=small)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-large")
+    assert seed(source)["reasons"] == {f"tuned on {small}, not {large}": 1}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-small")
+    assert seed(source)["added"] == 1
 
 
 def test_e5_a_noexec_mount_is_named_and_no_entry_is_blamed(seed, bundle, here, tmp_path, monkeypatch):

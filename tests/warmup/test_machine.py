@@ -3,11 +3,14 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from cachectl import parallel
+from cachectl.hooks.benchmark_gpus import NEIGHBOURS_VARIABLE, spread_over_gpus
 from cachectl.warmup import machine, slots
 from tests.warmup.helpers import write
 
@@ -44,6 +47,32 @@ def test_gpus_come_from_the_variable_or_else_from_nvidia_smi(tmp_path, monkeypat
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.listed_gpus() == gpus
+
+
+@pytest.mark.parametrize(
+    ("visible", "workers", "shares"),
+    [
+        (None, 3, {"GPU-whole": 1, "MIG-large": 1, "MIG-small": 1}),
+        (None, 11, {"GPU-whole": 7, "MIG-large": 3, "MIG-small": 1}),
+        ("MIG-small,MIG-large", 4, {"MIG-large": 3, "MIG-small": 1}),
+    ],
+)
+def test_workers_of_a_mixed_node_are_spread_by_size(tmp_path, monkeypatch, visible, workers, shares):
+    listing = (
+        "GPU 0: H100 (UUID: GPU-split)\n"
+        "  MIG 1g.10gb     Device  0: (UUID: MIG-small)\n"
+        "  MIG 3g.40gb     Device  1: (UUID: MIG-large)\n"
+        "GPU 1: H100 (UUID: GPU-whole)"
+    )
+    (write(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{listing}'"}) / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    specs = [SimpleNamespace(popen=True, env={}) for _ in range(workers)]
+    spread_over_gpus(specs)
+    assert Counter(spec.env["CUDA_VISIBLE_DEVICES"] for spec in specs) == shares
+    assert {spec.env["CUDA_VISIBLE_DEVICES"]: int(spec.env[NEIGHBOURS_VARIABLE]) for spec in specs} == shares
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cachectl.hooks.patching import Hook, Patches, deferred, instances
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from cachectl.hooks.work import Place
 
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
+# From 0.1.12 and from 0.1.16. PTO's cache inherits from Ascend's.
+_BINARY_CACHES = {"cuda_binary_cache": "CUDABinaryCache", "ascend_binary_cache": "AscendBinaryCache"}
 
 
 def module(name: str = "") -> Any:
@@ -43,11 +46,11 @@ def patch(patches: Patches) -> None:
         kernels, "load_frontend_cached"
     ):  # 0.1.11's shortcut from a call to an entry, which misses edits
         patches.wrap(kernels, "load_frontend_cached", lambda *args, **kwargs: None)
-    with suppress(ImportError):  # from 0.1.12
-        from tilelang.cache.cuda_binary_cache import CUDABinaryCache
-
-        patches.wrap(CUDABinaryCache, "load", _kernels("load_binary"))
-        patches.wrap(CUDABinaryCache, "save", _kernels("save_binary"))
+    for source, name in _BINARY_CACHES.items():
+        with suppress(ImportError):
+            binaries = getattr(import_module(f"tilelang.cache.{source}"), name)
+            patches.wrap(binaries, "load", _kernels("load_binary"))
+            patches.wrap(binaries, "save", _kernels("save_binary"))
     patches.on_undo(patch_tilelang())
 
 
@@ -78,7 +81,7 @@ def places(directory: str, key: str) -> list[Place]:
     env = module().env
     roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]
     namespace = module("cache.kernel_cache").KernelCache._get_cache_namespace()
-    if directory == "cuda-binaries":
+    if directory.endswith("-binaries"):
         namespace = os.path.dirname(namespace)
     caches = (Cache("tilelang", absolute(root), "tilelang", writable=i == 0) for i, root in enumerate(roots))
     return [Place(cache, f"{namespace}/{directory}/{key}") for cache in caches]

@@ -208,15 +208,16 @@ def save_kernel(original: Hook, cache: Any, key: str, *args: Any, **kwargs: Any)
         getattr(cache, "_publish_kernel_to_disk", partial(original, cache))(key, *args, **kwargs)
 
 
-def _binary_work(key: str, file_format: str) -> Work:
+def _binary_work(cls: Any, key: str, file_format: str) -> Work:
     kernel = _request().work if _request() else Work(KERNEL, None)
-    if not hasattr(module("cache.cuda_binary_cache").CUDABinaryCache, "cache_format"):  # before 0.1.15
+    if not hasattr(cls, "cache_format"):  # before 0.1.15
         key = f"{key}.{file_format}"
-    return dataclasses.replace(kernel, kind=BINARY, places=places("cuda-binaries", key), not_cacheable=None)
+    directory = getattr(cls, "cache_root_dir", "cuda-binaries")
+    return dataclasses.replace(kernel, kind=BINARY, places=places(directory, key), not_cacheable=None)
 
 
 def load_binary(original: Hook, cls: Any, key: str, file_format: str) -> Any:
-    work = _binary_work(key, file_format)
+    work = _binary_work(cls, key, file_format)
     shelf.inspect(work)
     if work.damage:
         shelf.set_aside_unusable(work)
@@ -230,4 +231,4 @@ def load_binary(original: Hook, cls: Any, key: str, file_format: str) -> Any:
 def save_binary(original: Hook, cls: Any, key: str, file_format: str, *args: Any, **kwargs: Any) -> None:
     unless_read_only(original, cls, key, file_format, *args, **kwargs)
     with session.bookkeeping():
-        tracking.made(_binary_work(key, file_format))
+        tracking.made(_binary_work(cls, key, file_format))

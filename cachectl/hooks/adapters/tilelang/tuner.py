@@ -152,8 +152,10 @@ class _TilelangTuning(Tuning):
                 json.loads((path / "best_config.json").read_bytes()),
                 (path / "function.pkl").read_bytes(),
             )
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             return None  # then tilelang cannot load it either
+        if not isinstance(config, dict):  # a layout that we do not know
+            return None
         now = self._trace(self.decode(config)[0].native)
         if isinstance(now, Exception):
             return Cause(reasons.SOURCE_CHANGED, f"its winner no longer builds ({summary(now)})", entry)
