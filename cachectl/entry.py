@@ -34,6 +34,8 @@ CURATED_KINDS = frozenset({"recorded-config", "benchmark"})
 # Evidence for another entry's winner: in a merge it comes from the same side as that winner.
 EVIDENCE_KINDS = frozenset({"flaggems-timings"})
 
+UNREADABLE = "cannot be read"  # starts the `unknown` of such an entry
+
 LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
 
 

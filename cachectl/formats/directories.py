@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from cachectl import parallel
-from cachectl.entry import Entry, File, Files, entry_id
+from cachectl.entry import UNREADABLE, Entry, File, Files, entry_id
 from cachectl.filesystem import retrying
 from cachectl.formats import publishing
 from cachectl.formats.base import (
@@ -197,7 +197,7 @@ class DirectoryFormat(Format):
             scan.unknown.append(path)
         except OSError as error:
             scan.unreadable[path] = error.strerror or str(error)
-            fields["unknown"] = f"cannot be read: {scan.unreadable[path]}"
+            fields["unknown"] = f"{UNREADABLE}: {scan.unreadable[path]}"
             with suppress(OSError, Unknown), self._open(cache, key) as folder:  # its files' names may tell
                 if kind := self.classify(key, folder):
                     scan.entries.append(_entry(kind, key, path, folder, fields))

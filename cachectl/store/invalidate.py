@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cachectl.entry import CURATED_KINDS, TUNING_KINDS, Entry
+from cachectl.entry import CURATED_KINDS, TUNING_KINDS, UNREADABLE, Entry
 from cachectl.select import Selector
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
@@ -41,7 +41,13 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
     # What matched goes last, so that after a kill the same selector still finds the rest.
     layers = related(matched, live.entries()) + matched
     layers = [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
-    plan.remove = [entry for entry in layers if live.cache_of(entry).writable]
+    own = [entry for entry in layers if live.cache_of(entry).writable]
+    plan.remove = [entry for entry in own if not (entry.unknown or "").startswith(UNREADABLE)]
+    if unreadable := len(own) - len(plan.remove):
+        plan.notes.append(
+            f"left {count(unreadable, 'unreadable entry')}, of which no copy can be kept; "
+            "`cachectl prune` removes entries without one"
+        )
     for kind in sorted({entry.kind for entry in curated}):
         number = sum(entry.kind == kind for entry in curated)
         plan.notes.append(f"left {count(number, f'matching {kind} entry')}; add --kind {kind} to remove them")

@@ -184,7 +184,8 @@ def test_huge_metadata_is_named_without_being_read(small, tmp_path, pattern):
     finally:
         tracemalloc.stop()
     (entry,) = [entry for entry in Store(small).ls() if entry.unknown]
-    Store(small).prune(Selector(entry.id))
+    assert "left 1 unreadable entry" in cachectl("invalidate", entry.id, "--root", small, code=1).err
+    Store(small).prune(entry.id)
     assert not file.exists()
 
 
