@@ -1,11 +1,13 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from cachectl import Store
 from cachectl.formats import publishing
+from tests import workloads
 from tests.support import FIXTURES
 
 _OUR_VARIABLES = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_", "XDG_", "GITHUB_", "CI_")
@@ -34,6 +36,24 @@ def private_home(tmp_path_factory, monkeypatch):
 def no_wait_for_compilers(monkeypatch):
     """Tests that change a cache beside a running compiler set this back."""
     monkeypatch.setattr(publishing, "QUIET_NS", 0)
+
+
+@pytest.fixture(scope="session")
+def _shortcuts(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("shortcuts")
+    subprocess.run([sys.executable, workloads.DIRECTORY / "shortcuts.py", directory], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WORKLOAD_SHORTCUTS", str(directory))
+        patch.setenv("CXX", str(directory / "c++"))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shortcuts_for_frameworks(request):
+    """The other tests run where no framework is installed."""
+    tests = [item for item in request.session.items if item.path == request.path]
+    if any(test.get_closest_marker("frameworks") for test in tests):
+        request.getfixturevalue("_shortcuts")
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,6 @@ from tests import workloads
 from tests.hooks.support import clone
 
 
-@pytest.fixture(autouse=True)
-def shared_index(tmp_path_factory, monkeypatch):
-    """Or every test would hash Triton's library again."""
-    monkeypatch.setenv("WORKLOAD_INDEX", str(tmp_path_factory.getbasetemp() / "index"))
-
-
 @pytest.fixture
 def empty(tmp_path):
     return tmp_path / "root"

@@ -49,8 +49,9 @@ def make(value):
 by_closure = make({0}.0)
 """
 TRITON = """
-    import stub_gpu, triton, triton.language as tl, helper
+    import shortcuts, stub_gpu, triton, triton.language as tl, helper
     from helper import step
+    shortcuts.reuse_triton_key()
 
     @triton.autotune(stub_gpu.configs()[:2], key=["n"])
     @triton.jit

@@ -75,7 +75,8 @@ def environment(root, mode=None, env=None):
         "TRITON_CACHE_AUTOTUNING": "1",
         "CACHECTL_ROOT": root,
         "CACHECTL_MODE": mode,
-        "XDG_CACHE_HOME": os.environ.get("WORKLOAD_INDEX") or root.parent / "xdg-cache",
+        # Shared, so that cachectl hashes each compiler's library once.
+        "XDG_CACHE_HOME": os.environ.get("WORKLOAD_SHORTCUTS") or root.parent / "xdg-cache",
         "TMPDIR": scratch(root),
         **(env or {}),
     }

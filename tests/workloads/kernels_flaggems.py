@@ -1,4 +1,5 @@
 import meter
+import shortcuts
 import stub_gpu
 import stub_torch
 import triton
@@ -8,6 +9,8 @@ if not meter.options.gpu:
     stub_torch.install()
 
 from flag_gems.utils import libentry, libtuner
+
+shortcuts.reuse_triton_key()
 
 
 @libentry()

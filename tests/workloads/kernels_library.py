@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import shortcuts
 import stub_gpu
 import tilelang
 import torch
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 from kernels_tilelang import CPU, GPU, RELEASE, affine, block_of, inputs
 
+shortcuts.reuse_triton_key()
 TARGET = {} if GPU else CPU
 TWO = [{"block": 64}, {"block": 128}]
 

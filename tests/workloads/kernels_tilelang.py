@@ -80,7 +80,7 @@ def launch(name, size):
     kernel = globals()[name](size)
     if GPU or name != "increment":
         x = torch.rand(size, device="cuda" if GPU else "cpu")
-        torch.testing.assert_close(kernel(x), EXPECTED[name](x))
+        assert torch.equal(kernel(x), EXPECTED[name](x))  # `torch.testing` would import SymPy
     return block_of(kernel.prim_func)
 
 

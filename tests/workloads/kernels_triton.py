@@ -1,7 +1,9 @@
+import shortcuts
 import stub_gpu
 import triton
 import triton.language as tl
 
+shortcuts.reuse_triton_key()
 pre_hook_calls = []
 
 
