@@ -346,7 +346,7 @@ def test_a_large_cache_is_not_listed_for_the_reason_of_a_miss(warm, tmp_path):
     code = f"""
         sys.path.insert(0, {str(edited)!r})
         from cachectl.formats.triton import Triton
-        del Triton.scan
+        Triton.scan = None
         steps("scale", "fill:77", "single")
     """
     assert not said(script(warm, code, TRITON_PRELUDE, mode="track"))
