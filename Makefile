@@ -6,14 +6,16 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint docs bench
+.PHONY: demo test-setup test test-quick lint docs bench
 
 demo: $(DEMO_VENV)/.installed
 	PATH="$(abspath $(DEMO_VENV))/bin:$$PATH" scripts/demo
 
-test: $(VENV)/.frameworks
+test-setup: $(VENV)/.frameworks
 	scripts/install-test-tools
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test: test-setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 -m "not frameworks and not gpu and not slow"
@@ -40,7 +42,8 @@ $(VENV)/.installed: pyproject.toml cachectl.pth
 	touch $@
 
 # torch goes first and alone, so that tilelang does not choose a build of its own.
+# The tests import a small part of these packages, and compiling the rest would take most of a minute.
 $(VENV)/.frameworks: $(VENV)/.installed tests/requirements.txt
-	$(BIN)/pip install -q "$$(grep '^torch==' tests/requirements.txt)"
-	$(BIN)/pip install -q -r tests/requirements.txt
+	$(BIN)/pip install -q --no-compile "$$(grep '^torch==' tests/requirements.txt)"
+	$(BIN)/pip install -q --no-compile -r tests/requirements.txt
 	touch $@

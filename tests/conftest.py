@@ -21,6 +21,13 @@ def pytest_addoption(parser):
     parser.addoption("--stress-seconds", type=float, default=15, help="How long the stress test runs.")
 
 
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that parallel workers end together."""
+    with_frameworks = {item.path for item in items if item.get_closest_marker("frameworks")}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in with_frameworks, item.path not in slow))
+
+
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     """No test can reach the user's own caches, store or CI tokens."""
