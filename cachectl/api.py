@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from cachectl.entry import CURATED_KINDS, Entry
-from cachectl.errors import NoMatch, UsageError
-from cachectl.formats import FORMATS
+from cachectl.errors import BadInput, NoMatch, UsageError
+from cachectl.formats.base import CHANGED
 from cachectl.installed import installed_versions
 from cachectl.locations import Locations
 from cachectl.select import Selector, is_id, no_match
@@ -21,18 +25,21 @@ from cachectl.store import (
     invalidate,
     locks,
     prune,
-    snapshots,
     status,
     upkeep,
     verify,
     versions,
 )
 from cachectl.store.executor import Executor
-from cachectl.store.history import History, Record
+from cachectl.store.history import History, Record, snapshots
+from cachectl.store.history.expiry import Expiry
+from cachectl.store.history.restore import plan_restore
+from cachectl.store.history.undo import plan_undo
 from cachectl.store.live import Live
 from cachectl.store.merge import plan_merge
 from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, State, no_progress
+from cachectl.store.verify import Verification
 from cachectl.units import parse_size
 
 if TYPE_CHECKING:
@@ -48,7 +55,8 @@ class Store:
     """The caches under `root`, or without one, those that the frameworks would use in this environment.
 
     Changing methods return the `Plan` that was carried out, or with `dry_run` the one that would be.
-    Its `failed` lists entries that could not be changed. Warnings go to `notify`.
+    Its `failed` lists entries that could not be changed. Warnings go to `notify`. Without it they are
+    dropped, but a root that seems mistyped, or a `diff` of a mistyped name, gives a Python warning.
     """
 
     def __init__(
@@ -63,6 +71,7 @@ class Store:
         self.history = History(self.locations)
         self.timeout, self.progress = timeout, progress
         self.notify = notify or (lambda note: None)
+        self._warn = notify or _warn_the_caller
 
     def live(self) -> Live:
         return Live(self.locations, notify=self.notify)
@@ -95,26 +104,46 @@ class Store:
 
         for warning in mount_warnings(self.locations):
             self.notify(warning)
+        self._warn_of_damaged_history()
         return status.status(self.locations, duplicates, self.notify)
 
     def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
         with self.open(state) as opened:
             everything = versions.mark_superseded(opened.entries())
             entries = self.chooser(select)(everything)
-        if not everything and state == "live":
-            self._explain_emptiness()
-        elif not entries and _selector(select).names:
-            self.notify(str(no_match(_selector(select), everything)))
+            if not everything and state == "live":
+                self._explain_emptiness(opened)
+            elif not entries and _selector(select).names:
+                self.notify(str(no_match(_selector(select), everything)))
         return entries
 
-    def _explain_emptiness(self) -> None:
-        root = self.locations.root
-        if root and not os.path.exists(root):
-            self.notify(f"the root {root} does not exist")
-        elif root and (not os.path.isdir(root) or any(each.recognises(root) for each in FORMATS.values())):
-            self.notify(
-                f"{root} is not a root that holds tilelang/, triton/ and flaggems/; read it with --in"
-            )
+    def _explain_emptiness(self, state: State) -> None:
+        from cachectl.sources.emptiness import why_empty
+
+        if self._is_own(state) and not state.entries() and (cause := why_empty(cast(Live, state))):
+            self._warn(cause)
+
+    def _require_recognised(self, state: State) -> None:
+        """Other states are checked when they are opened."""
+        if self._is_own(state) and not state.entries():
+            from cachectl.sources.emptiness import require_recognised
+
+            require_recognised(cast(Live, state))
+            self._explain_emptiness(state)
+
+    def _is_own(self, state: State) -> bool:
+        return isinstance(state, Live) and state.locations == self.locations
+
+    def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
+        from cachectl.sources.emptiness import require_matches
+
+        require_matches(_selector(select), entries, lambda part: self.chooser(part)(entries))
+
+    def _warn_of_damaged_history(self) -> None:
+        from cachectl.store.history.check import quick_warning
+
+        if warning := quick_warning(self.history):
+            self.notify(warning)
 
     def show(self, id: str, *, state: Path = "live") -> details.Details:
         with self.open(state) as opened:
@@ -145,9 +174,8 @@ class Store:
         from cachectl.store.export import export
 
         with self.open(state) as opened:
+            self._require_recognised(opened)
             entries = self._selected(opened, select)
-            if not entries and state == "live":
-                self._explain_emptiness()
             if not (entries or allow_empty):
                 raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
@@ -237,6 +265,7 @@ class Store:
 
         remote = Remote.at(url, self.notify, may_be_new=True)
         with self.open(state) as opened:
+            self._require_recognised(opened)
             plan = plan_push(opened, self._selected(opened, select), remote, on_conflict)
             return plan if dry_run else send(plan, remote, self.progress)
 
@@ -270,6 +299,7 @@ class Store:
             )
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
+            self._require_recognised(live)
             entries = live.entries()
             if not (matched := self.chooser(selector)(entries)):
                 raise no_match(selector, entries)
@@ -282,30 +312,59 @@ class Store:
 
     def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
         """Without a name it is called after the time, and `prune` can expire it."""
+        self._explain_emptiness(live := self.live())
         if dry_run:
-            return snapshots.rehearse(self.live(), self.history, name)
-        return snapshots.take(self.live(), self.history, name, message, self.timeout, self.progress)
+            return snapshots.rehearse(live, self.history, name)
+        return snapshots.take(live, self.history, name, message, self.timeout, self.progress)
 
-    def delete_snapshot(self, name: str, *, dry_run: bool = False) -> Plan:
-        pruner = prune.HistoryPruner(self.history, [snapshots.find(self.history, name)])
+    def delete_snapshot(self, name: str, *, force: bool = False, dry_run: bool = False) -> Plan:
+        """`force` allows one that was taken of other caches."""
+        expiry = Expiry.of_snapshot(self.history, snapshots.find(self.history, name), force)
         plan = Plan("delete", name, applied=not dry_run)
-        plan.expired = pruner.plan(self.timeout) if dry_run else pruner.apply(self.timeout, plan.failed)
+        (expiry.rehearse if dry_run else expiry.apply)(plan, self.timeout)
         return plan
 
     def log(self) -> list[Record]:
         """Snapshots and operations, newest first."""
+        self._warn_of_damaged_history()
         return self.history.records()
 
     def restore(
-        self, name: str, select: Selection = None, *, dry_run: bool = False, confirm: Confirm | None = None
+        self,
+        name: str,
+        select: Selection = None,
+        *,
+        partial: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
     ) -> Plan:
+        """`partial` does without contents that history has lost. `force` allows a snapshot of other caches."""
         choose = self.chooser(select)
-        return self.change(
-            lambda live, _: snapshots.plan_restore(live, self.history, name, choose), dry_run, confirm
-        )
 
-    def undo(self, *, dry_run: bool = False, confirm: Confirm | None = None) -> Plan:
-        return self.change(lambda live, _: snapshots.plan_undo(live, self.history), dry_run, confirm)
+        def make_plan(live: Live, stack: ExitStack) -> Plan:
+            snapshot = snapshots.find(self.history, name)
+            return plan_restore(live, self.history, snapshot, choose, partial=partial, force=force)
+
+        return self.change(make_plan, dry_run, confirm)
+
+    def undo(
+        self,
+        operation: str | None = None,
+        *,
+        partial: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
+    ) -> Plan:
+        """Take back the operation with this id, or else the last. `partial` and `force` are as for `restore`."""
+        if force and operation is None:
+            raise UsageError("--force needs the id of the operation; `cachectl log` shows it")
+        return self.change(
+            lambda live, _: plan_undo(live, self.history, operation, partial=partial, force=force),
+            dry_run,
+            confirm,
+        )
 
     def diff(
         self,
@@ -315,8 +374,12 @@ class Store:
         *,
         threshold: float = diff.DEFAULT_THRESHOLD,
         sources: bool = False,
+        check: bool = False,
     ) -> diff.Diff:
-        """Compares what is current on each side, or two entries by id. `sources` adds the code's diff."""
+        """Compares what is current on each side, or two entries by id. `sources` adds the code's diff.
+
+        With `check`, a name that matches nothing is an error rather than a warning.
+        """
         with ExitStack() as stack:
             old: State
             new: State
@@ -326,6 +389,14 @@ class Store:
             else:
                 old, new = (stack.enter_context(self.open(state)) for state in (a, b))
                 in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
+                self._require_recognised(old)
+                self._require_recognised(new)
+                try:
+                    self._require_matches(select, in_a + in_b)
+                except NoMatch as error:
+                    if check:
+                        raise
+                    self._warn(str(error))
                 chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
                 in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
                 result = diff.compare(old, in_a, new, in_b, threshold)
@@ -336,7 +407,7 @@ class Store:
     def _entries_with_ids(self, *words: Path) -> tuple[Entry, Entry] | None:
         """A snapshot or a file of the same name comes first."""
         ids = [word for word in words if isinstance(word, str) and is_id(word) and not os.path.exists(word)]
-        if len(ids) < 2 or any(record.name in ids for record in self.log()):
+        if len(ids) < 2 or any({r.name, r.short_id} & set(ids) for r in self.history.records()):
             return None
         live = self.live()
         old, new = (live.with_digests(self._selected(live, id))[0] for id in ids)
@@ -351,6 +422,7 @@ class Store:
         stale: bool = False,
         leftovers: bool = False,
         history: float | str | None = None,
+        whole_store: bool = False,
         dry_run: bool = False,
         confirm: Confirm | None = None,
     ) -> Plan:
@@ -361,9 +433,13 @@ class Store:
             raise UsageError(
                 "say what to prune: a selector, --max-size, --max-files, --stale, --leftovers or --history"
             )
-        pruner = None if history is None else prune.HistoryPruner.of_older(self.history, history)
+        if whole_store and history is None:
+            raise UsageError("--whole-store goes with --history")
+        expiry = None if history is None else Expiry.of_older(self.history, history, whole_store)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
+            if selector or stale or has_budget or not os.path.isdir(self.locations.store):
+                self._require_recognised(live)
             limits = {"--max-size": max_size, "--max-files": max_files, "--stale": "" if stale else None}
             words = [
                 str(selector),
@@ -377,32 +453,42 @@ class Store:
                 plan.remove = prune.over_budget(entries, size, max_files) if has_budget else entries
                 plan.notes += prune.age_notes(plan.remove, selector, has_budget)
             plan.leftovers = prune.leftovers(live) if leftovers else {}
-            plan.expired = pruner.plan(self.timeout) if pruner else {}
+            if expiry:
+                expiry.rehearse(plan, self.timeout)
             return plan
 
         outcome = self.change(make_plan, dry_run, confirm)
         for cache in self.locations.caches:
             if cache.writable and not dry_run:
                 upkeep.tidy(cache, force=True)
-        if pruner and not dry_run:
-            outcome.expired = pruner.apply(self.timeout, outcome.failed)
+        if expiry and not dry_run:
+            expiry.apply(outcome, self.timeout)
         return outcome
 
     def verify(
-        self, select: Selection = None, *, state: Path = "live", repair: bool = False, dry_run: bool = False
-    ) -> verify.Verification:
+        self,
+        select: Selection = None,
+        *,
+        state: Path = "live",
+        history: bool = False,
+        repair: bool = False,
+        dry_run: bool = False,
+    ) -> Verification:
+        """`history` reads the store's own files instead of a state's entries."""
         from cachectl.sources.compatibility import warnings_about
         from cachectl.sources.remote import Remote
 
+        if history:
+            return self._verify_history(select, state, repair, dry_run)
         if repair and state != "live":
             raise UsageError(
                 "--repair works on the live caches only; to repair another root, pass it as --root"
             )
         with self.open(state) as opened:
+            self._require_recognised(opened)
             everything = opened.entries()
+            self._require_matches(select, everything)
             entries = self.chooser(select)(everything)
-            if not entries and _selector(select):  # or a mistyped name would pass for a sound kernel
-                self.notify(str(no_match(_selector(select), everything)))
             result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
             if isinstance(opened, Remote):
                 result.problems += [verify.Problem(None, *unreadable) for unreadable in opened.unreadable]
@@ -412,11 +498,34 @@ class Store:
                     opened, [entry for entry in entries if entry.id not in damaged]
                 ):
                     self.notify(warning)
+        if state == "live":
+            with suppress(BadInput):  # a newer store does not keep the caches from being checked
+                self._warn_of_damaged_history()
         if repair:
             result.repair = self.change(
                 lambda live, _: verify.plan_repair(live, result.problems), dry_run, None
             )
+            rebuilt = [entry for entry, reason in result.repair.skipped if reason == CHANGED]
+            mended = {entry.id for entry in result.repair.outgoing + rebuilt}
+            result.remaining = [
+                each for each in result.problems if not (each.entry and each.entry.id in mended)
+            ]
         return result
+
+    def _verify_history(self, select: Selection, state: Path, repair: bool, dry_run: bool) -> Verification:
+        from cachectl.store.history.repair import verify_history
+
+        if _selector(select) or state != "live":
+            raise UsageError(
+                "--history reads the whole store; `cachectl verify --in NAME` reads one snapshot"
+            )
+        live = self.live()
+        if not os.path.isdir(self.locations.store):
+            self._require_recognised(live)
+            self.notify(f"there is no history in {self.locations.store}")
+        return verify_history(
+            live, self.history, repair=repair, dry_run=dry_run, timeout=self.timeout, progress=self.progress
+        )
 
     def lock(self, *, shared: bool = False) -> AbstractContextManager[dict[str, str]]:
         """Keep other processes' changing commands out. Yields the variables that let a child process in."""
@@ -425,6 +534,12 @@ class Store:
     def lock_status(self) -> list[dict[str, Any]]:
         """Who holds which lock now."""
         return locks.all_holders([*(cache.shared() for cache in self.locations.caches), self.locations.store])
+
+
+def _warn_the_caller(text: str) -> None:
+    """The warning shows the line of the user's program, and so is given once for each."""
+    frames = takewhile(lambda pair: pair[0].f_globals is globals(), traceback.walk_stack(sys._getframe()))
+    warnings.warn(text, stacklevel=len(list(frames)) + 1)
 
 
 def _paths(given: Path | Sequence[Path]) -> Sequence[Path]:

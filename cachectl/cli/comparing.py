@@ -48,9 +48,9 @@ def diff(
     if markdown and as_json:
         raise UsageError("choose one of --markdown and --json")
     is_word = b != "live" and b.isidentifier() and not (is_id(a) and is_id(b))
-    if is_word and not os.path.exists(b) and b not in [record.name for record in store.log()]:
+    if is_word and not os.path.exists(b) and not any(b in (r.name, r.short_id) for r in store.log()):
         raise NoMatch(f"{b} is neither a snapshot nor a file; to compare only that kernel, pass --name {b}")
-    result = store.diff(a, b, selector, threshold=_parse_share(threshold), sources=source)
+    result = store.diff(a, b, selector, threshold=_parse_share(threshold), sources=source, check=check)
     if as_json:
         output.print_json(result.to_json())
     elif markdown:

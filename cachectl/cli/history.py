@@ -7,12 +7,16 @@ import typer
 
 from cachectl.api import Store
 from cachectl.cli import output, render
-from cachectl.cli.options import DryRun, Json, Names, Yes, snapshot_names, waits_for_locks
+from cachectl.cli.options import DryRun, Json, Names, Yes, operation_ids, snapshot_names, waits_for_locks
 from cachectl.errors import UsageError
 from cachectl.select import Selector
 from cachectl.store.history import SNAPSHOT, Record
-from cachectl.store.snapshots import CHANGED_SINCE
+from cachectl.store.history.records import undone_ids
+from cachectl.store.history.undo import CHANGED_SINCE
 from cachectl.units import count, format_size
+
+Force = Annotated[bool, typer.Option("--force", help="Also if it was of other caches than these.")]
+Partial = Annotated[bool, typer.Option("--partial", help="Do without contents that history has lost.")]
 
 
 @waits_for_locks
@@ -24,6 +28,7 @@ def snapshot(
     ] = None,
     message: Annotated[str, typer.Option("-m", "--message", metavar="TEXT", help="A note for the log.")] = "",
     delete: Annotated[bool, typer.Option("--delete", help="Drop the snapshot NAME.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Drop it also if it is of other caches.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -37,7 +42,7 @@ def snapshot(
     if delete:
         if name is None:
             raise UsageError("--delete needs the snapshot's name; `cachectl log` shows them")
-        render.finish(store.delete_snapshot(name, dry_run=dry_run), as_json)
+        render.finish(store.delete_snapshot(name, force=force, dry_run=dry_run), as_json)
         return
     record = store.snapshot(name, message, dry_run=dry_run)
     if as_json:
@@ -59,12 +64,12 @@ def log(
       cachectl log --limit 10
     """
     records = store.log()
-    undone = {id for record in records for id in record.undoes}
+    undone = undone_ids(records)
     if as_json:
         output.print_json([record.to_json() | {"undone": record.id in undone} for record in records[:limit]])
     elif records:
         rows = [_row(record, record.id in undone) for record in records[:limit]]
-        output.table([("WHEN", "WHO", "WHAT", "ENTRIES"), *rows], header=True)
+        output.table([("ID", "WHEN", "WHO", "WHAT", "ENTRIES"), *rows], header=True)
     else:
         output.say("No history yet; `cachectl snapshot` starts it.")
 
@@ -75,7 +80,13 @@ def _row(record: Record, undone: bool) -> tuple[str, ...]:
     numbers = (("+", record.added), ("~", record.replaced), ("-", record.removed))
     changes = " ".join(f"{sign}{number:,}" for sign, number in numbers if number)
     entries = f"{record.entries:,}" if record.operation == SNAPSHOT else changes
-    return when, f"{record.user}@{record.host.partition('.')[0]}", " ".join(filter(None, words)), entries
+    return (
+        record.short_id,
+        when,
+        f"{record.user}@{record.host.partition('.')[0]}",
+        " ".join(filter(None, words)),
+        entries,
+    )
 
 
 @waits_for_locks
@@ -84,6 +95,8 @@ def restore(
     selector: Selector,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A snapshot.", autocompletion=snapshot_names)],
     names: Names = None,
+    partial: Partial = False,
+    force: Force = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -98,20 +111,35 @@ def restore(
       cachectl restore before-upgrade vector_add
     """
     confirm = render.asking("Go on?", lambda plan: plan.remove, yes)
-    render.finish(store.restore(name, selector, dry_run=dry_run, confirm=confirm), as_json)
+    render.finish(
+        store.restore(name, selector, partial=partial, force=force, dry_run=dry_run, confirm=confirm), as_json
+    )
 
 
 @waits_for_locks
-def undo(store: Store, dry_run: DryRun = False, yes: Yes = False, as_json: Json = False) -> None:
-    """Take back the last change made here. Run it again for the one before.
+def undo(
+    store: Store,
+    operation: Annotated[
+        str | None,
+        typer.Argument(metavar="OPERATION", help="Its id in `cachectl log`.", autocompletion=operation_ids),
+    ] = None,
+    partial: Partial = False,
+    force: Force = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Take back the last change to these caches, or the one named.
 
-    An entry that has changed since is left as it is.
+    Run it again for the change before. An entry that has changed since is left as it is.
 
     \b
-    Example:
+    Examples:
       cachectl undo
+      cachectl undo 3f9c2a71 --dry-run
     """
-    plan = store.undo(dry_run=dry_run, confirm=render.asking("Go on?", lambda plan: plan.notes, yes))
+    confirm = render.asking("Go on?", lambda plan: plan.notes, yes)
+    plan = store.undo(operation, partial=partial, force=force, dry_run=dry_run, confirm=confirm)
     if changed := [entry for entry, reason in plan.skipped if reason == CHANGED_SINCE]:
         names = ", ".join(f"{entry.label} {entry.id[:8]}" for entry in changed[:5])
         plan.notes.append(f"left {count(len(changed), 'entry')} that changed since: {names}")

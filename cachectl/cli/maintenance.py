@@ -11,10 +11,13 @@ from cachectl.cli.options import DryRun, InState, Json, Names, Yes, takes_a_comm
 from cachectl.errors import CheckFailed, UsageError
 from cachectl.processes import run_to_the_end
 from cachectl.select import Selector
+from cachectl.store.history.files import REPAIR
 from cachectl.store.locks import describe_holder
 from cachectl.store.plan import Plan
-from cachectl.store.verify import Verification
+from cachectl.store.verify import Problem, Verification
 from cachectl.units import count, format_size
+
+_UNKNOWN_SHOWN = 5
 
 
 @waits_for_locks
@@ -25,7 +28,9 @@ def prune(
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Shrink to this, such as 10GB.")
     ] = None,
-    max_files: Annotated[int | None, typer.Option(min=0, metavar="N", help="Shrink to N files.")] = None,
+    max_files: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Shrink to N files and directories.")
+    ] = None,
     stale: Annotated[
         bool, typer.Option("--stale", help="Other versions of the compilers installed here.")
     ] = False,
@@ -35,6 +40,9 @@ def prune(
     history: Annotated[
         str | None, typer.Option(metavar="AGE", help="Older undo records, unnamed snapshots and run logs.")
     ] = None,
+    whole_store: Annotated[
+        bool, typer.Option("--whole-store", help="With --history: those of other caches too.")
+    ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -64,6 +72,7 @@ def prune(
         stale=stale,
         leftovers=leftovers,
         history=history,
+        whole_store=whole_store,
         dry_run=dry_run,
         confirm=confirm,
     )
@@ -76,6 +85,9 @@ def verify(
     selector: Selector,
     names: Names = None,
     state: InState = "live",
+    history: Annotated[
+        bool, typer.Option("--history", help="Read the store's snapshots and undo records instead.")
+    ] = False,
     repair: Annotated[
         bool, typer.Option("--repair", help="Mend what can be mended, and set the rest aside.")
     ] = False,
@@ -85,35 +97,63 @@ def verify(
 ) -> None:
     """Read every entry and report damage, with exit 3.
 
-    `cachectl undo` takes a repair back.
+    `cachectl undo` takes a repair of the caches back.
 
     \b
     Examples:
       cachectl verify --repair
       cachectl verify --in kernel-cache.parquet
+      cachectl verify --history
     """
-    result = store.verify(selector, state=state, repair=repair, dry_run=dry_run)
+    result = store.verify(selector, state=state, history=history, repair=repair, dry_run=dry_run)
     if as_json:
         output.print_json(result.to_json())
     else:
-        _print_verification(result)
+        _print_verification(result, history)
     if result.repair:
         render.conclude(result.repair)
-    if result.problems and not (result.repair and result.repair.applied):
+    if result.repair and result.repair.applied:
+        if result.remaining:
+            _, path, problem = result.remaining[0]
+            raise CheckFailed(f"could not mend {count(len(result.remaining), 'problem')}: {path}: {problem}")
+    elif result.problems:
         advice = "; `cachectl verify --repair` mends them or sets them aside" if state == "live" else ""
-        raise CheckFailed(f"found {count(len(result.problems), 'problem')}{advice}")
+        advice = f"; {REPAIR} mends what it can" if history else advice
+        can_mend = history or any(problem.entry for problem in result.problems)
+        raise CheckFailed(f"found {count(len(result.problems), 'problem')}{advice if can_mend else ''}")
 
 
-def _print_verification(result: Verification) -> None:
-    for entry, path, problem in result.problems:
+def _print_problems(result: Verification, problems: list[Problem], style: str) -> None:
+    for entry, path, problem in problems:
         if entry:
             output.say(f"{entry.id[:8]}  {entry.kind}  {entry.label}", "bold")
-        output.say(problem, "red", indent=2)
-        output.say(output.short_path(path), "dim", indent=2)
-    output.say(f"Checked {count(result.checked, 'entry')}: {count(len(result.problems), 'problem')}.")
+            output.say(problem, style, indent=2)
+            output.say(output.short_path(path), "dim", indent=2)
+        else:
+            output.say(output.short_path(path), "bold")
+            output.say(problem, style, indent=2)
+        if affected := result.affects.get(path):
+            output.say(f"affects {', '.join(affected)}", indent=2)
+
+
+def _print_verification(result: Verification, is_of_history: bool) -> None:
+    _print_problems(result, result.problems, "red")
+    _print_problems(result, result.unknown[:_UNKNOWN_SHOWN], "yellow")
+    checked = (
+        f"history, with {count(result.checked, 'copy')}" if is_of_history else count(result.checked, "entry")
+    )
+    output.say(f"Checked {checked}: {count(len(result.problems), 'problem')}.")
     if result.structure_only:
         output.say(f"{count(result.structure_only, 'entry')} without checksums: structure checked only.")
-    if result.repair and result.problems:
+    if result.unknown:
+        output.say(
+            f"{count(len(result.unknown), 'item')} that cachectl does not know: not checked, and left alone."
+        )
+    if result.repair and result.mended:
+        output.say("Steps of the repair:" if result.repair.applied else "A repair would:")
+        for step in result.mended:
+            output.say(step, indent=2)
+    elif result.repair and result.problems:
         render.print_plan(result.repair)
 
 

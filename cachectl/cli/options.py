@@ -27,7 +27,11 @@ F = TypeVar("F", bound=Callable[..., None])
 def _completing(words: Callable[[Store], Any]) -> Callable[[typer.Context, str], list[str]]:
     def complete(ctx: typer.Context, incomplete: str) -> list[str]:
         with suppress(CachectlError, OSError):
-            found = {word for word in words(Store(ctx.params.get("root"))) if word and word.isprintable()}
+            found = {
+                word
+                for word in words(Store(ctx.params.get("root"), notify=lambda note: None))
+                if word and word.isprintable()
+            }
             return sorted(word for word in found if word.startswith(incomplete))
         return []
 
@@ -36,6 +40,7 @@ def _completing(words: Callable[[Store], Any]) -> Callable[[typer.Context, str],
 
 kernel_names = _completing(lambda store: names_in(store.ls()))
 snapshot_names = _completing(lambda store: (record.name for record in store.log()))
+operation_ids = _completing(lambda store: (record.short_id for record in store.log() if record.undoable))
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("-n", "--dry-run", help="Show the plan and change nothing.")]

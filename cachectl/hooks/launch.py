@@ -13,7 +13,7 @@ from cachectl.hooks.settings import Settings
 from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.store import runs
-from cachectl.store.folding import fold
+from cachectl.store.history.folding import fold
 from cachectl.store.run_ids import LOG_STORES, directory_of, group_of, new_run_id
 from cachectl.units import count
 

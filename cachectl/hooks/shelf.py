@@ -147,7 +147,7 @@ def _tidy_up() -> None:
     """What takes longer in a larger cache waits until the program has done its work."""
     with session.bookkeeping():
         while _changed:
-            from cachectl.store.folding import fold
+            from cachectl.store.history.folding import fold
 
             fold(*_changed.pop())
         while _noted:
@@ -204,8 +204,8 @@ def _removals(locations: Locations, changed: int) -> dict[str, Record | None]:
     from cachectl.store.history import History
 
     history = History(locations)
-    here = history.places().items()
-    records = [record for record in history.records() if record.undoable and here <= record.caches.items()]
+    identity, family = history.identity(), locations.caches[0].family
+    records = [record for record in history.records() if record.undoable and identity.covers(record, family)]
     return {
         step.id: None if step.after else record
         for record in reversed(records)

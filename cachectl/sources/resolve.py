@@ -10,8 +10,7 @@ from typing import NamedTuple
 from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.sources import addresses
 from cachectl.sources.addresses import Wanted
-from cachectl.store import snapshots
-from cachectl.store.history import History
+from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
 from cachectl.store.state import Combined, State
 
@@ -28,7 +27,7 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
     text, history = os.fspath(spec), History(live.locations)
     if isinstance(spec, str) and "/" not in text:
         try:
-            return history.state(snapshots.find(history, text))
+            return history.state(snapshots.find_copies(history, text))
         except NoMatch as error:
             if not os.path.exists(text):
                 raise NoMatch(f"{text} does not exist as a file, and {error}") from None

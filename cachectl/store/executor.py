@@ -18,7 +18,7 @@ from cachectl.formats import FORMATS
 from cachectl.formats.base import CHANGED, UNSAFE, Change, Workspace
 from cachectl.locations import Cache, Locations
 from cachectl.store import facts, locks, staging, upkeep
-from cachectl.store.history import History, Record
+from cachectl.store.history import History, Record, operations
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, no_progress
@@ -172,7 +172,7 @@ class Executor:
         planned += [change._replace(old=replaced.get(id)) for id, change in staged.items()]
         if not (planned or plan.undoes):
             return
-        record = self.history.begin(plan, planned, manifest) if plan.keeps_copy else None
+        record = operations.begin(self.history, plan, planned, manifest) if plan.keeps_copy else None
         done: list[Change] = []
         try:
             # Rows need free space even to go, so whole files go first.
@@ -197,15 +197,21 @@ class Executor:
         expected = {entry.id: entry for entry in outgoing}
         present = []
         # A group has many small operations. Each would read all the earlier ones' packs.
-        stored = set() if plan.group else self.history.stored_digests()
-        for entry in self.history.keep(live, outgoing, stored, self._progress, "Keeping a copy"):
+        for entry in self.history.packs.save(
+            live, outgoing, self._progress, "Keeping a copy", reuse=not plan.group
+        ):
             if expected.pop(entry.id).digest in (None, entry.digest):
                 present.append(entry)
             else:
                 staged.pop(entry.id, None)
                 outcome.skipped.append((entry, CHANGED))
-        outcome.skipped += [(entry, CHANGED) for entry in expected.values() if entry.id not in staged]
-        return present, self.history.write_manifest(present)
+        for entry in expected.values():
+            if (now := live.find(entry.family, entry.key)) and not list(live.read([now])):
+                staged.pop(entry.id, None)
+                outcome.failed.append((entry.path, "it cannot be read, so no copy could be kept"))
+            elif entry.id not in staged:
+                outcome.skipped.append((entry, CHANGED))
+        return present, self.history.write_manifest(present) if present else None
 
     def _commit(
         self,
@@ -248,9 +254,9 @@ class Executor:
         try:
             if record is None:
                 if done:
-                    self.history.begin(plan, done, None)
+                    operations.begin(self.history, plan, done, None)
             elif plan.undoes or _digests(done) != _digests(planned):
-                self.history.amend(record, done, plan.undoes if finished else [])
+                operations.amend(self.history, record, done, plan.undoes if finished else [])
         except (OSError, CachectlError) as error:
             if plan.undoes:
                 raise

@@ -13,8 +13,8 @@ from cachectl.filesystem import usage
 from cachectl.grouping import grouped
 from cachectl.installed import installed_versions, is_other_version
 from cachectl.locations import Cache, Locations
-from cachectl.store import prune, snapshots
-from cachectl.store.history import History
+from cachectl.store import prune
+from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
 
 

@@ -12,10 +12,11 @@ from cachectl.store import facts
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.store.state import Progress, State
+from cachectl.store.unchecked import unchecked
 
 
 class Problem(NamedTuple):
-    entry: Entry | None  # None where a bundle or pack cannot be read further
+    entry: Entry | None  # None for what cannot be read, and for the files of history
     path: str
     problem: str
 
@@ -31,11 +32,28 @@ class Verification:
     structure_only: int = 0  # of those, the ones that no checksum covers
     problems: list[Problem] = field(default_factory=list)
     repair: Plan | None = None
+    unknown: list[Problem] = field(default_factory=list)  # could not be judged, which is no damage
+    affects: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # snapshots and operations, by a problem's path
+    mended: list[str] = field(default_factory=list)  # what a repair of history does
+    remaining: list[Problem] = field(default_factory=list)  # what a repair leaves
 
     def to_json(self) -> dict[str, Any]:
-        problems = [problem.to_json() for problem in self.problems]
-        result = {"checked": self.checked, "structure_only": self.structure_only, "problems": problems}
-        return result | ({"repair": self.repair.to_json()} if self.repair else {})
+        def shown(problems: list[Problem]) -> list[dict[str, Any]]:
+            return [each.to_json() | {"affects": self.affects.get(each.path, [])} for each in problems]
+
+        result = {
+            "checked": self.checked,
+            "structure_only": self.structure_only,
+            "problems": shown(self.problems),
+            "unknown": [problem.to_json() for problem in self.unknown],
+        }
+        if not self.repair:
+            return result
+        return result | {
+            "repair": self.repair.to_json() | {"mended": self.mended, "remaining": shown(self.remaining)}
+        }
 
 
 def verify(state: State, entries: list[Entry], progress: Progress, *, whole: bool) -> Verification:
@@ -65,15 +83,25 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         covered = adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)
         return entry.problem or moved, not covered
 
+    read: dict[str, str | None] = {}  # by id, why the entry is unknown
     try:
-        inspected = progress(state.each(inspect, entries), "Verifying", len(entries))
-        for entry, (problem, structure_only) in inspected:
+        for entry, (problem, structure_only) in progress(
+            state.each(inspect, entries), "Verifying", len(entries)
+        ):
+            read[entry.id] = entry.unknown
             if problem:
                 result.problems.append(Problem(entry, entry.path, problem))
-            result.checked += 1
-            result.structure_only += structure_only
+            if problem or not entry.unknown:
+                result.checked += 1
+                result.structure_only += structure_only
     except BadInput as error:
         result.problems.append(Problem(None, state.name, str(error)))
+    asked = [e._replace(unknown=read[e.id]) if read.get(e.id, e.unknown) != e.unknown else e for e in entries]
+    for each in unchecked(live, asked, read, whole=whole) if live else ():
+        if each.is_unreadable:
+            result.problems.append(Problem(None, each.path, each.reason))
+        else:
+            result.unknown.append(Problem(each.entry, each.path, each.reason))
     return result
 
 

@@ -20,7 +20,7 @@ from cachectl.parallel import usable_cores
 from cachectl.sources.scratch import scratch_directory
 from cachectl.store import runs
 from cachectl.store.export import Export
-from cachectl.store.folding import fold
+from cachectl.store.history.folding import fold
 from cachectl.store.run_ids import directory_of, group_of, new_run_id
 from cachectl.warmup import passes, progress, suite
 from cachectl.warmup.child import run_child

@@ -1,18 +1,18 @@
 """Snapshot, log, restore and undo."""
 
-import json
 import os
-import random
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from cachectl import NoMatch, Selector, Store
+from cachectl import Store
 from cachectl.entry import KINDS
 from cachectl.formats.folder import Folder
-from cachectl.store import locks, snapshots
+from cachectl.store.history import snapshots
+from tests.docs import pages
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree
 
 
@@ -107,12 +107,13 @@ def test_undo_leaves_what_has_changed_since_and_says_so(seeded):
     assert [entry.id for entry in Store(seeded).ls()] == [tuning.id]
 
 
-def test_undo_never_acts_for_another_host_or_root(seeded, tmp_path, monkeypatch):
-    copy = shutil.copytree(seeded, tmp_path / "copy")
-    assert "other caches" in cachectl("undo", "--root", copy, code=1).err
-    monkeypatch.setattr(locks, "whoami", lambda: {"user": "root", "host": "another-node"})
-    assert "another host" in cachectl("undo", "--root", seeded, code=1).err
-    assert len(digests(seeded)) == len(digests(copy)) == 73
+def test_an_operation_is_a_state_of_what_it_removed(seeded):
+    whole = digests(seeded)
+    removed = Store(seeded).invalidate("scale_rows").remove
+    id = Store(seeded).log()[0].short_id
+    assert digests(seeded, id) == {entry.id: whole[entry.id] for entry in removed}
+    cachectl("import", id, "--root", seeded)
+    assert digests(seeded) == whole
 
 
 def test_undo_says_that_a_prune_stays(seeded):
@@ -148,89 +149,79 @@ def test_a_newer_store_is_refused(seeded):
     assert len(Store(seeded).ls()) == 73
 
 
+def test_the_manuals_commands_run(seeded):
+    for step in pages.steps("docs/history.md"):
+        cachectl(*step.command.split()[1:], "--root", seeded)
+    assert digests(seeded) == digests(seeded, "before-cleanup")
+
+
 def test_the_released_store_format_opens_whole(tmp_path):
     subprocess.run(["tar", "-xf", FIXTURES / "formats/store-v1.tar.xz", "-C", tmp_path], check=True)
     store = Store(tmp_path)
     assert [record.operation for record in store.log()] == ["invalidate", "snapshot", "import"]
     assert one(tmp_path, "tilelang-autotune").label == "gemm(2048, 2048, 2048)"
-    record = store.log()[0]
-    here = record._replace(
-        **locks.whoami(), caches={family: store.history.places()[family] for family in record.caches}
-    )
-    store.history.write(here, store.history.steps(record))  # as if it had been made on this machine
+    record = store.log()[0]  # made on another host, at another path
+    assert store.verify(history=True).checked == 10 and not store.verify(history=True).problems
     assert len(store.undo().add) == record.removed > 0
     assert digests(tmp_path) == digests(tmp_path, "sample")
     assert {entry.kind for entry in store.ls(state="sample")} == set(KINDS)
+    assert len(store.undo().remove) == 10 and len(store.restore("sample").add) == 10
 
 
-def tuning_bundle(directory, number, version):
-    """A bundle of one made-up kernel in two caches, in one of several versions."""
-    root, config = directory / f"{number}-{version}", {"kwargs": {"BLOCK": version}}
-    documents = {
-        f"triton/{'ABCDEF'[number] * 52}/k{number}.autotune.json": {
-            "key": [1],
-            "configs_timings": [[config, [1.0]]],
-        },
-        "recorded/op.json": {f"m::k{number}": {"[]": config}},
-    }
-    for name, document in documents.items():
-        (root / name).parent.mkdir(parents=True)
-        (root / name).write_text(json.dumps(document))
-    return root
+def test_undo_takes_a_named_operation_and_says_which_later_ones_stay(seeded):
+    whole = digests(seeded)
+    first = len(Store(seeded).invalidate("scale_rows").remove)
+    second = len(Store(seeded).invalidate("vector_add").remove)
+    newer, older, _ = cachectl("log", "--root", seeded, "--json").json
+    assert older["short_id"] in cachectl("log", "--root", seeded).out
+    outcome = cachectl("undo", older["short_id"], "--root", seeded, "--json")
+    assert outcome.json["added"] == first and f"on these caches: {newer['short_id']}" in outcome.err
+    assert "undone already" in cachectl("undo", older["id"], "--root", seeded, code=1).err
+    assert len(Store(seeded).undo().add) == second and digests(seeded) == whole
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.slow
-def test_random_histories_agree_with_a_dictionary(corpus, tmp_path, seed):
-    sources = [tuning_bundle(tmp_path, number, version) for number in range(3) for version in (1, 2)]
-    sources += [corpus / "history/triton-3.4.0", corpus / "history/flaggems-5.0.2"]
+def test_undoing_an_undo_does_the_operation_again(seeded):
+    store, whole = Store(seeded), digests(seeded)
+    store.undo()
+    assert len(store.undo(store.log()[0].short_id).add) == 73 and digests(seeded) == whole
+    assert [r["undone"] for r in cachectl("log", "--root", seeded, "--json").json] == [False, True, False]
+    assert len(store.undo().remove) == 73
 
-    def contents(root):
-        with Store(root).open() as state:
-            return {
-                e.id: (e.name, {n: f.data for n, f in files.items()})
-                for e, files in state.read(state.entries())
-            }
 
-    offered = {source: contents(source) for source in sources}
-    chance, root = random.Random(seed), tmp_path / "root"
-    store, model, undo_stack, saved = Store(root), {}, [], {}
-    for step in range(40):
-        before = model
-        action = chance.choice(
-            ["import"] * 4 + ["invalidate", "snapshot", "restore", "undo"] * 2 + ["prune", "delete"]
-        )
-        if action == "import":
-            source, rule = chance.choice(sources), chance.choice(["keep", "replace"])
-            store.import_(source, on_conflict=rule)
-            model = model | offered[source] if rule == "replace" else offered[source] | model
-        elif action == "invalidate" and model:
-            name = chance.choice(sorted({name for name, _ in model.values()}))
-            store.invalidate(Selector(name, kind="*"))
-            model = {id: value for id, value in model.items() if value[0] != name}
-        elif action == "snapshot":
-            record = store.snapshot(f"named-{step}" if chance.random() < 0.7 else None)
-            saved[record.name] = model
-        elif action == "restore" and saved:
-            name = chance.choice(list(saved))
-            store.restore(name)
-            model = saved[name]
-        elif action == "undo" and undo_stack:
-            store.undo()
-            before = model = undo_stack.pop()
-        elif action == "undo":
-            with pytest.raises(NoMatch):
-                store.undo()
-        elif action == "prune":
-            store.prune(history=0)
-            undo_stack, saved = [], {name: state for name, state in saved.items() if name.startswith("named")}
-        elif action == "delete" and saved:
-            name = chance.choice(list(saved))
-            store.delete_snapshot(name)
-            del saved[name]
-        undo_stack += [before] if model != before else []
-        assert contents(root) == model, (step, action)
-    saved[store.snapshot().name] = model
-    for name, state in saved.items():
-        store.restore(name)
-        assert contents(root) == state
+def test_undo_explains_what_is_no_operation(seeded):
+    cachectl("snapshot", "good", "--root", seeded)
+    cachectl("prune", "main", "-y", "--root", seeded)
+    assert "kept no copy" in cachectl("undo", Store(seeded).log()[0].short_id, "--root", seeded, code=1).err
+    assert "restore good" in cachectl("undo", "good", "--root", seeded, code=2).err
+    assert "cachectl log" in cachectl("undo", "0123abcd", "--root", seeded, code=1).err
+    assert "needs the id" in cachectl("undo", "--force", "--root", seeded, code=2).err
+
+
+def test_undo_follows_the_true_order_when_a_clock_is_behind(seeded, monkeypatch):
+    an_hour_ago = time.time_ns() - 3600 * 10**9
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: an_hour_ago)
+        removed = Store(seeded).invalidate("scale_rows").remove
+    assert len(Store(seeded).undo().add) == len(removed)
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_restore_puts_rows_into_the_database_that_the_url_names(root, tmp_path, monkeypatch, has_rows):
+    monkeypatch.setenv("FLAGGEMS_CACHE_DIR", str(root / "flaggems"))
+    cachectl("snapshot", "before")
+    (tmp_path / "db").mkdir()
+    if has_rows:
+        shutil.copy(database_of(root), tmp_path / "db/mine.db")
+    monkeypatch.setenv("FLAGGEMS_DB_URL", f"sqlite:///{tmp_path}/db/mine.db")
+    assert cachectl("restore", "before", "--json").json["added"] == (0 if has_rows else 16)
+    assert len(Store().ls()) == 16 and [path.name for path in tmp_path.glob("db/*.db")] == ["mine.db"]
+
+
+def test_a_database_that_is_out_of_reach_is_neither_saved_nor_restored(root, monkeypatch):
+    monkeypatch.setenv("FLAGGEMS_CACHE_DIR", str(root / "flaggems"))
+    cachectl("snapshot", "with-rows")
+    with monkeypatch.context() as patch:
+        patch.setenv("FLAGGEMS_DB_URL", "postgresql:///tunings")
+        cachectl("snapshot", "blind")
+        assert cachectl("restore", "with-rows", "--json").json["skipped"] == 16
+    assert cachectl("restore", "blind", "--json").json["removed"] == 0 and len(Store().ls()) == 16

@@ -33,18 +33,31 @@ def test_recorded_configs_go_only_by_kind(root):
     assert pruned(root, "mv_kernel", "--kind", "recorded-config")["removed"] == 2
 
 
-@pytest.mark.parametrize(
-    ("flag", "field", "budget"), [("--max-size", "size", 2_000_000), ("--max-files", "files", 50)]
-)
-def test_budgets_drop_the_least_recently_used_and_no_more(root, flag, field, budget):
+def inodes(root):
+    """As a quota counts them, inside the frameworks' caches."""
+    return sum("/" in name and not name.startswith("recorded") for name in tree(root))
+
+
+@pytest.mark.parametrize("budget", [150, 100, 70])
+def test_max_files_counts_every_inode_and_drops_no_more_than_it_must(root, budget):
+    largest = max(entry.files for entry in Store(root).ls()) + 1
+    assert inodes(root) > budget
+    pruned(root, "--max-files", budget)
+    assert budget - largest < inodes(root) <= budget
+    assert pruned(root, "--max-files", inodes(root))["removed"] == 0
+    assert pruned(root, "--max-files", inodes(root) - 1)["removed"] == 1
+
+
+def test_a_budget_drops_the_least_recently_used_and_no_more(root):
+    budget = 2_000_000
     oldest = min((e for e in Store(root).ls(Selector(kind="tilelang"))), key=lambda entry: entry.created)
     facts.record(Store(root).locations.cache("tilelang"), [(oldest, {"last_used": time.time()})])
     before = {entry.id: entry for entry in Store(root).ls()}
-    pruned(root, flag, budget)
+    pruned(root, "--max-size", budget)
     left = [entry for entry in Store(root).ls() if entry.files]
     gone = [before[id] for id in before.keys() - digests(root).keys()]
     last_gone = max(gone, key=lambda entry: (entry.created, entry.id))
-    assert budget - getattr(last_gone, field) < sum(getattr(entry, field) for entry in left) <= budget
+    assert budget - last_gone.size < sum(entry.size for entry in left) <= budget
     assert oldest.id in digests(root) and all(entry.files for entry in gone)
     assert all(entry.created >= last_gone.created for entry in left if entry.id != oldest.id)
 
@@ -119,7 +132,7 @@ def test_history_expires_but_named_snapshots_keep_their_contents(seeded):
 def test_f1_duplicates_are_counted_and_never_dropped(root):
     status = cachectl("status", "--duplicates", "--root", root, "--json").json
     assert status["duplicates"]["entries"] == 3  # scale_rows: one source for three backends and two sizes
-    assert pruned(root, "--max-files", status["files"])["removed"] == 0
+    assert pruned(root, "--max-size", status["size"])["removed"] == 0
 
 
 def test_f2_prune_needs_no_free_space(root):

@@ -173,10 +173,13 @@ def test_a5_what_stays_unreadable_is_not_called_corrupt(seeded, monkeypatch):
         return real(path, *rest, **options)
 
     monkeypatch.setattr(os, "open", failing)
-    outcome = cachectl("verify", "--repair", "--root", seeded, "--json")
-    assert outcome.json["problems"] == [] and f"cannot read {victim}" in outcome.err and os.path.isdir(victim)
+    outcome = cachectl("verify", "--repair", "--root", seeded, "--json", code=3)
+    assert [problem["problem"] for problem in outcome.json["problems"]] == [
+        "cannot be read: Stale file handle"
+    ]
+    assert os.path.isdir(victim)
 
 
 def test_a_selector_that_matches_nothing_is_pointed_out(seeded, bundle):
-    assert "did you mean scale_rows?" in cachectl("verify", "scale_row", "--root", seeded).err
-    assert "a path goes after --in" in cachectl("verify", bundle, "--root", seeded).err
+    assert "did you mean scale_rows?" in cachectl("verify", "scale_row", "--root", seeded, code=1).err
+    assert "a path goes after --in" in cachectl("verify", bundle, "--root", seeded, code=1).err

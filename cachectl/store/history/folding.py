@@ -6,6 +6,7 @@ group either way. A kill at any step leaves both forms, and `undo` reads those a
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from itertools import groupby
 
@@ -14,7 +15,10 @@ from cachectl.filesystem import delete
 from cachectl.locations import Locations
 from cachectl.store import locks
 from cachectl.store.bundle import Bundle
-from cachectl.store.history import History, Record, Step
+from cachectl.store.history import receipts
+from cachectl.store.history.files import BadFile, History
+from cachectl.store.history.packs import UNREADABLE
+from cachectl.store.history.records import Record, Step, undone_ids
 from cachectl.units import count
 
 _FEW = 4  # so many operations are more telling in the log as they are
@@ -31,16 +35,18 @@ def fold(locations: Locations, group: str) -> None:
 
 
 def _stretches(history: History, group: str) -> list[list[Record]]:
-    """Replacements that no other operation came between, oldest first."""
-    unreadable: list[str] = []
+    """This host's replacements that no other operation came between, oldest first."""
+    unreadable: list[BadFile] = []
     records = history.records(unreadable)
-    undone = {id for record in records for id in record.undoes}
+    undone, host = undone_ids(records), locks.whoami()["host"]
 
-    def host_if_foldable(record: Record) -> object:
+    def is_foldable(record: Record) -> bool:
         only_replaces = record.undoable and record.manifest and not (record.added or record.removed)
-        return only_replaces and record.group == group and record.id not in undone and record.host
+        return (
+            bool(only_replaces) and (record.group, record.host) == (group, host) and record.id not in undone
+        )
 
-    stretches = [list(own) for host, own in groupby(reversed(records), host_if_foldable) if host]
+    stretches = [list(own) for foldable, own in groupby(reversed(records), is_foldable) if foldable]
     return [own for own in stretches if len(own) > _FEW and _share_places(own) and not unreadable]
 
 
@@ -56,25 +62,29 @@ def _fold(history: History, records: list[Record]) -> None:
     saved = history.state(*records)
     entries = saved.entries()
     digests = {entry.digest for entry in entries}
-    packs = history.packs()
-    small_packs = [pack.path for pack in packs if digests.issuperset(pack.digests())]
-    history.keep(saved, entries, set())
-    (new_pack,) = set(history.files("packs")) - {pack.path for pack in packs}
-    copy = Bundle(new_pack, local=True)
-    if {entry.digest for entry, _ in copy.read(copy.entries())} != digests:
-        return
+    small_packs = [pack.path for pack in history.packs.all() if _holds_only(pack, digests)]
+    history.packs.save(saved, entries, reuse=False)
     oldest = {entry.id: entry for entry in reversed(entries) if entry.digest == steps[entry.id].before}
     merged = records[-1]._replace(
         operation=", ".join(sorted({record.operation for record in records})),
         detail=f"{count(len(steps), 'entry')} in {records[-1].group}",
         caches={family: path for record in records for family, path in record.caches.items()},
+        cache_ids={family: id for record in records for family, id in (record.cache_ids or {}).items()},
         manifest=history.write_manifest(list(oldest.values())),
         replaced=len(steps),
     )
     history.write(merged, steps.values())
+    directories = (os.path.dirname(path) if os.path.isfile(path) else path for path in merged.caches.values())
+    receipts.remove(directories, {record.id for record in records[:-1]})
     for record in reversed(records[:-1]):  # newest first: `undo` goes back to what the oldest says
-        delete(history.record_path(record))
+        delete(history.record_path(record.id))
     needed = {record.manifest for record in history.records()}
     manifests = {record.manifest for record in records} - needed
     for path in [*(history.path("manifests", name) for name in manifests if name), *small_packs]:
         delete(path)
+
+
+def _holds_only(pack: Bundle, digests: set[str | None]) -> bool:
+    with suppress(*UNREADABLE):
+        return digests.issuperset(pack.digests())
+    return False

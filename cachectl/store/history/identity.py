@@ -1,0 +1,137 @@
+"""Telling which records are about these caches, after a move, in a container, or in a store that others use.
+
+A cache that lies beside or inside the store moves with it, so its id is its place there, such as
+`./triton`. Any other cache keeps a random id in its own `.cachectl` directory.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+
+from cachectl.filesystem import (
+    make_directories,
+    read_file,
+    replace_file,
+    shared_access,
+    unique_name,
+    write_file,
+)
+from cachectl.locations import SHARED_DIR, Cache, Locations
+from cachectl.store import locks
+from cachectl.store.history.records import ID, Record
+
+_FILE_NAME = "id"
+_WITH_THE_STORE = "./"
+_ABSENT = ""  # the id of a cache that does not exist
+
+
+class Owner(Enum):
+    US = "us"
+    OTHERS = "others"
+    UNKNOWN = "unknown"
+
+
+class Identity:
+    """Reads each id once, so make a new one to see later changes."""
+
+    def __init__(self, locations: Locations) -> None:
+        self.caches = {c.family: c for c in locations.caches if c.writable and not c.unreachable}
+        self.places = {
+            family: os.path.realpath(os.path.join(c.path, c.file or "")) for family, c in self.caches.items()
+        }
+        self.host: str = locks.whoami()["host"]
+        store = os.path.realpath(locations.store)
+        self._beside_store = os.path.dirname(store) if os.path.basename(store) == SHARED_DIR else store
+        self.id_of = cache(self._id_of)
+        self._owner = cache(self._find_owner)
+
+    def _id_of(self, family: str) -> str | None:
+        own = self.caches[family]
+        parent, name = os.path.split(os.path.realpath(own.path))
+        if not os.path.isdir(own.path) and parent != self._beside_store:
+            return _ABSENT
+        id = _WITH_THE_STORE + name if parent == self._beside_store else _read_id(own.path)
+        return id and "/".join(filter(None, [id, own.file]))
+
+    def ensure_id(self, family: str) -> str | None:
+        """None where the cache cannot be written to."""
+        if self.id_of(family) is None:
+            with suppress(OSError):
+                _create_id(self.caches[family])
+            self.id_of.cache_clear()
+        return self.id_of(family)
+
+    def moves_with_the_store(self, family: str) -> bool:
+        return (self.id_of(family) or "").startswith(_WITH_THE_STORE)
+
+    def owner_of(self, record: Record, family: str) -> Owner:
+        """Whose cache the record acted on in this family."""
+        if family not in self.caches or family not in record.caches:
+            return Owner.OTHERS
+        theirs = record.cache_ids and record.cache_ids.get(family)
+        is_old = record.cache_ids is None
+        ours = self.id_of(family) or ""
+        # Two ids that existed at the same time are two caches. A later one may be the same cache, made anew.
+        coexisted = ID.match(ours) is not None and ours < record.id
+        return self._owner(family, record.caches[family], theirs or None, record.host, is_old, coexisted)
+
+    def _find_owner(
+        self, family: str, path: str, theirs: str | None, host: str, is_old: bool, coexisted: bool
+    ) -> Owner:
+        place = self.places[family]
+        if theirs and theirs == self.id_of(family):
+            return Owner.OTHERS if path != place and self._has_twin_at(family, path) else Owner.US
+        if theirs and coexisted:
+            return Owner.OTHERS
+        if is_old and self.moves_with_the_store(family) and os.path.basename(path) == os.path.basename(place):
+            return Owner.US
+        if path == place:
+            return Owner.US if host == self.host else Owner.UNKNOWN
+        return Owner.OTHERS if theirs or os.path.exists(path) else Owner.UNKNOWN
+
+    def _has_twin_at(self, family: str, path: str) -> bool:
+        """Whether this cache and the one at `path` have one id because one was copied from the other."""
+        own = self.caches[family]
+        other = os.path.dirname(path) if own.file else path
+        if self.moves_with_the_store(family) or _read_id(other) != _read_id(own.path):
+            return False
+        with suppress(OSError):  # device numbers differ between two mounts of one directory
+            return os.stat(os.path.join(other, SHARED_DIR)).st_ino != os.stat(own.shared()).st_ino
+        return False
+
+    def owners(self, record: Record) -> set[Owner]:
+        """Of all the caches that the record acted on. One that did not exist then says nothing."""
+        existed = (f for f in record.caches if (record.cache_ids or {}).get(f) != _ABSENT)
+        return {self.owner_of(record, family) for family in existed}
+
+    def is_ours(self, record: Record) -> bool:
+        return self.owners(record) <= {Owner.US}
+
+    def covers(self, record: Record, family: str) -> bool:
+        """Whether a snapshot shows what this family's cache held, if only that it was not there yet."""
+        if (record.cache_ids or {}).get(family) == _ABSENT and self.is_ours(record):
+            return record.caches.get(family) == self.places.get(family)
+        return self.owner_of(record, family) is Owner.US
+
+
+def _read_id(directory: str) -> str | None:
+    with suppress(OSError):
+        text = read_file(os.path.join(directory, SHARED_DIR, _FILE_NAME)).decode(errors="replace").strip()
+        return text if ID.fullmatch(text) else None
+    return None
+
+
+def _create_id(own: Cache) -> None:
+    path, text = own.shared(_FILE_NAME), f"{time.time_ns():020d}-{unique_name()}\n".encode()
+    make_directories(own.shared())
+    try:
+        write_file(path, text, access=shared_access(own.shared()))
+    except FileExistsError:
+        if not ID.fullmatch(
+            read_file(path).decode(errors="replace").strip()
+        ):  # else another process was first
+            replace_file(path, text)

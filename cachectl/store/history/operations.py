@@ -1,0 +1,49 @@
+"""Logging an operation: what it is about to do, and afterwards what it did."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cachectl.formats.base import Change
+from cachectl.store.history import receipts
+from cachectl.store.history.files import History
+from cachectl.store.history.receipts import Receipt
+from cachectl.store.history.records import Record, Step
+from cachectl.store.plan import Plan
+
+
+def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str | None) -> Record:
+    record = history.new_record(
+        plan.operation,
+        {change.entry.family for change in changes},
+        detail=plan.detail,
+        manifest=manifest,
+        undoable=plan.keeps_copy and not plan.undoes,
+        group=plan.group,
+    )
+    record = _write(history, record, changes, with_steps=plan.keeps_copy)
+    identity = history.identity()
+    for family in record.caches if record.undoable else ():
+        store = "" if identity.moves_with_the_store(family) else os.path.realpath(history.directory)
+        receipts.add(identity.caches[family].path, Receipt(record.id, record.host, store))
+    return record
+
+
+def amend(history: History, record: Record, done: Sequence[Change], undoes: Sequence[str]) -> None:
+    """Replace what was planned by what was done. An undo counts only from here, so a killed one runs again."""
+    _write(history, record._replace(undoes=undoes, undoable=record.undoable and bool(done)), done)
+    with suppress(OSError):  # the log says the same
+        directories = [cache.path for cache in history.identity().caches.values()]
+        receipts.remove(directories, undoes if done else [*undoes, record.id])
+
+
+def _write(history: History, record: Record, changes: Sequence[Change], with_steps: bool = True) -> Record:
+    record = record._replace(
+        added=sum(old is None for old, _, _ in changes),
+        replaced=sum(bool(old and new) for old, new, _ in changes),
+        removed=sum(new is None for _, new, _ in changes),
+    )
+    steps = (Step(c.entry.id, c.old and c.old.digest, c.new and c.new.digest) for c in changes)
+    return history.write(record, steps if with_steps else ())

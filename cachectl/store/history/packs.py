@@ -1,0 +1,188 @@
+"""The packs, which hold the contents of history's entries by digest.
+
+A pack is read back whole before it gets its name, `RANDOM-HASH.parquet`. From then on its hash shows that
+it is still sound. Packs of the first release have no hash in their names, and are read to find out.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from cachectl.entry import Entry, Files
+from cachectl.errors import BadInput, CachectlError
+from cachectl.filesystem import (
+    TEMPORARY_PREFIX,
+    delete,
+    list_directory,
+    make_directories,
+    replacing,
+    unique_name,
+)
+from cachectl.store import arrow
+from cachectl.store.bundle import Bundle, Wanted, by_digest
+from cachectl.store.bundle_writer import pack, packing_order, write_packed
+from cachectl.store.state import Batch, Progress, State, by_entry, no_progress
+
+UNREADABLE = (BadInput, OSError)
+_WORTH_HASHING = 20  # hashing a whole pack costs about as much as unpacking one part in so many
+
+
+class Packs:
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    def all(self) -> list[Bundle]:
+        paths = (child.path for child in list_directory(self.directory) if not child.name.startswith("."))
+        return [Bundle(path, local=True) for path in sorted(paths)]
+
+    def listed(self) -> set[str]:
+        """The digests that the packs claim to hold. Only `lacking` shows whether they do."""
+        digests: set[str] = set()
+        for bundle in self.all():
+            with suppress(*UNREADABLE):
+                digests.update(bundle.digests())
+        return digests
+
+    def take(self, wanted: Wanted, errors: list[Exception]) -> Iterator[tuple[Entry, Files]]:
+        """Yield what can be read, and strike it from `wanted`."""
+        for _ in range(2):  # pruning history may have moved contents to a new pack meanwhile
+            for bundle in self.all() if wanted else ():
+                try:
+                    yield from bundle.take(wanted)
+                except FileNotFoundError:
+                    continue
+                except UNREADABLE as error:
+                    errors.append(error)
+
+    def lacking(self, entries: Sequence[Entry], among: Sequence[Bundle] | None = None) -> list[Entry]:
+        """The entries whose contents cannot be read back."""
+        wanted = by_digest(entries)
+        for bundle in self.all() if among is None else among:
+            with suppress(*UNREADABLE):
+                digests = bundle.digests() if wanted else []
+                found = wanted.keys() & digests
+                if len(found) * _WORTH_HASHING > len(digests) and _has_its_hash(bundle.path):
+                    for digest in found:
+                        del wanted[digest]
+                elif found:
+                    _exhaust(bundle.take(wanted))
+        return list(chain.from_iterable(wanted.values()))
+
+    def save(
+        self,
+        state: State,
+        entries: Sequence[Entry],
+        progress: Progress = no_progress,
+        label: str = "Saving",
+        *,
+        reuse: bool = True,
+    ) -> list[Entry]:
+        """Returns the entries as they were read, once each has a copy that was read back.
+
+        With `reuse`, a sound copy in an earlier pack will do.
+        """
+        if not entries:
+            return []
+        kept, new = self._add(state, entries, self.listed() if reuse else set(), progress, label)
+        if not (lacking := self.lacking(kept, None if reuse else new)):
+            return kept
+        if not reuse:
+            raise _not_read_back(self.directory, "it changed after it was written")
+        again = {entry.id for entry in lacking}
+        sound = [entry for entry in kept if entry.id not in again]
+        return sound + self.save(state, [e for e in entries if e.id in again], progress, label, reuse=False)
+
+    def _add(
+        self, state: State, entries: Sequence[Entry], stored: set[str], progress: Progress, label: str
+    ) -> tuple[list[Entry], list[Bundle]]:
+        """Pack the contents that are not `stored`. Returns the entries as they were read, and the pack if any."""
+        kept: list[Entry] = []
+        before = frozenset(stored)
+
+        def pack_lacking(batch: Batch) -> bytes | None:
+            # Each worker adds to its own copy of `stored`, so at worst they all pack a content once.
+            lacking = {pair[0].digest or "": pair for pair in batch if pair[0].digest not in stored}
+            stored.update(lacking)
+            return pack(list(lacking.values())) if lacking else None
+
+        def parts() -> Iterator[bytes]:
+            packed = state.in_batches(pack_lacking, packing_order(entries))
+            for read, part in by_entry(progress, packed, label, len(entries)):
+                kept.extend(read)
+                if part:
+                    yield part
+
+        arrow.load("parquet")  # once, for all workers
+        rest = parts()
+        if not (first := next(rest, None)):
+            return kept, []
+        make_directories(self.directory)
+        written = os.path.join(self.directory, TEMPORARY_PREFIX + unique_name())
+        try:
+            write_packed(written, chain([first], rest))
+            self._read_back(written, [entry for entry in kept if entry.digest not in before], progress)
+            path = os.path.join(self.directory, f"{unique_name()}-{_hash_of(written)}.parquet")
+            with replacing(path) as temporary:
+                os.rename(written, temporary)
+        finally:
+            with suppress(OSError):
+                delete(written)
+        return kept, [Bundle(path, local=True)]
+
+    def _read_back(self, path: str, entries: list[Entry], progress: Progress) -> None:
+        with open(path, "rb") as file:  # so that the disk is read, and not the kernel's memory of it
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        wanted = by_digest(entries)
+        try:
+            _exhaust(
+                progress(
+                    Bundle(path, name="the new pack", local=True).take(wanted), "Reading back", len(entries)
+                )
+            )
+        except BadInput as error:
+            raise _not_read_back(self.directory, cause_of(error)) from None
+        if wanted:
+            raise _not_read_back(self.directory, "the new pack lacks some entries")
+
+
+def cause_of(error: Exception) -> str:
+    """Without a bundle's advice to export it again, which does not fit history's files."""
+    return str(error).rpartition(";")[0] if isinstance(error, BadInput) else str(error)
+
+
+def _not_read_back(directory: str, cause: str) -> CachectlError:
+    return CachectlError(
+        f"a copy in {directory} could not be read back ({cause}); nothing was changed: check that disk, and try again"
+    )
+
+
+def _exhaust(items: Iterable[object]) -> None:
+    for _ in items:
+        pass
+
+
+def _hash_of(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for chunk in iter(lambda: file.read(1 << 20), b""):
+            digest.update(chunk)
+    return digest.hexdigest()[:32]
+
+
+def hash_in_name(path: str) -> str:
+    """Empty for a pack of the first release."""
+    return os.path.basename(path).removesuffix(".parquet").partition("-")[2]
+
+
+def _has_its_hash(path: str) -> bool:
+    return bool(hash_in_name(path)) and hash_in_name(path) == _hash_of(path)
+
+
+def has_changed(path: str) -> bool:
+    """Whether the pack is known to differ from what was written."""
+    return bool(hash_in_name(path)) and not _has_its_hash(path)

@@ -1,0 +1,175 @@
+"""One file of the log: a record on its first line, and a step on each further one."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cachectl.entry import FAMILIES, LATEST_TIME, Entry, fingerprint, iso_time
+from cachectl.json_text import parse_json
+
+SNAPSHOT, UNDO, PRUNE = "snapshot", "undo", "prune"
+LOST = "lost"  # stands in for a record that `verify --history --repair` could not mend
+SUFFIX = ".jsonl"
+ID = re.compile(r"[0-9]{20}-[0-9a-f]{12}")
+
+_MANIFEST = re.compile(r"[0-9a-f]{32}\.parquet")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_SHORT_ID_DIGITS = 8
+# These only say where it happened. People correct them by hand after a move.
+_UNCHECKED = ("user", "host", "caches", "checksum")
+
+
+class Record(NamedTuple):
+    id: str  # sorts in the order of the log
+    operation: str
+    time_ns: int
+    user: str
+    host: str
+    caches: dict[str, str]  # by family, where it acted
+    detail: str = ""
+    manifest: str | None = None  # a snapshot's entries, or those that an operation removed or replaced
+    name: str | None = None
+    named: bool = False  # by a person, so it never expires
+    entries: int = 0
+    size: int = 0
+    added: int = 0
+    replaced: int = 0
+    removed: int = 0
+    undoable: bool = False
+    undoes: Sequence[str] = ()
+    group: str | None = None
+
+    # Records of the first release lack the fields below.
+    cache_ids: Mapping[str, str | None] | None = None  # by family: see `identity.py`
+    listing: str | None = None  # a snapshot's `listing_digest`
+    steps_checksum: str | None = None
+
+    @property
+    def short_id(self) -> str:
+        return short_id(self.id)
+
+    @property
+    def title(self) -> str:
+        """What to call it in a message."""
+        if self.operation == SNAPSHOT:
+            return f"snapshot {self.name}"
+        return f"{self.short_id} ({f'{self.operation} {self.detail[:60]}'.strip()})"
+
+    def to_json(self) -> dict[str, Any]:
+        hidden = ("time_ns", "manifest", "cache_ids", "listing", "steps_checksum")
+        shown = {name: value for name, value in self._asdict().items() if name not in hidden}
+        message = self.detail if self.operation == SNAPSHOT else None
+        return shown | {
+            "time": iso_time(self.time_ns / 1e9),
+            "message": message or None,
+            "short_id": self.short_id,
+        }
+
+
+class Step(NamedTuple):
+    """One entry's exact digest before and after, None where it was absent."""
+
+    id: str
+    before: str | None
+    after: str | None
+
+
+def short_id(id: str) -> str:
+    return id.rpartition("-")[2][:_SHORT_ID_DIGITS]
+
+
+def listing_digest(entries: Iterable[Entry]) -> str:
+    """The same for equal entries, whatever was observed about them."""
+    return fingerprint("".join(sorted([f"{entry.id}{entry.digest}" for entry in entries])).encode())
+
+
+def undone_ids(newest_first: Iterable[Record]) -> set[str]:
+    """An undo that was itself undone does not count."""
+    undone: set[str] = set()
+    for record in newest_first:
+        undone.update(() if record.id in undone else record.undoes)
+    return undone
+
+
+def encode(record: Record, steps: Iterable[Step]) -> tuple[Record, bytes]:
+    """The record as it will be read again, and its file."""
+    body = "".join([f"{json.dumps(step)}\n" for step in steps]).encode()
+    record = record._replace(steps_checksum=fingerprint(body))
+    fields = record._asdict()
+    return record, f"{json.dumps(fields | {'checksum': _checksum(fields)})}\n".encode() + body
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    checked = {name: value for name, value in fields.items() if name not in _UNCHECKED}
+    return fingerprint(json.dumps(checked, sort_keys=True).encode())
+
+
+def decode_record(line: bytes, id: str) -> Record:
+    """Raises ValueError unless this is the sound first line of the file for `id`."""
+    stored = parse_json(line)
+    if not isinstance(stored, dict) or stored.get("id") != id:
+        raise ValueError("it is not the record that its name says")
+    if "checksum" in stored and stored["checksum"] != _checksum(stored):
+        raise ValueError("its checksum is wrong")
+    for name, is_valid in _FIELDS.items():
+        if not is_valid(stored.get(name, None if name in _LATER_FIELDS else NotImplemented)):
+            raise ValueError(f"its field {name} is wrong")
+    return Record(**{name: stored[name] for name in Record._fields if name in stored})
+
+
+def decode_steps(record: Record, body: bytes) -> list[Step]:
+    """Raises ValueError unless these are all of the record's steps."""
+    if record.steps_checksum not in (None, fingerprint(body)):
+        raise ValueError("the checksum of its steps is wrong")
+    rows = [parse_json(line) for line in body.splitlines()]
+    if not all(map(_is_step, rows)):
+        raise ValueError("one of its steps is unreadable")
+    if record.undoable and len(rows) != record.added + record.replaced + record.removed:
+        raise ValueError("some of its steps are missing")
+    return list(map(Step._make, rows))
+
+
+def _is_step(row: object) -> bool:
+    if not (isinstance(row, list) and len(row) == 3):
+        return False
+    return _matches(_DIGEST, row[0]) and all(each is None or _matches(_DIGEST, each) for each in row[1:])
+
+
+def _matches(pattern: re.Pattern[str], value: object) -> bool:
+    return isinstance(value, str) and pattern.fullmatch(value) is not None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_text_or_none(value: object) -> bool:
+    return isinstance(value, str | None)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int and 0 <= value < LATEST_TIME * 10**9
+
+
+def _is_by_family(value: object, types: Any) -> bool:
+    return isinstance(value, dict) and all(
+        family in FAMILIES and isinstance(each, types) and "\0" not in (each or "")
+        for family, each in value.items()
+    )
+
+
+_LATER_FIELDS = ("cache_ids", "listing", "steps_checksum")
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "id": lambda value: _matches(ID, value),
+    "caches": lambda value: _is_by_family(value, str),
+    "cache_ids": lambda value: value is None or _is_by_family(value, str | None),
+    "manifest": lambda value: value is None or _matches(_MANIFEST, value),
+    "undoes": lambda value: isinstance(value, list) and all(_matches(ID, each) for each in value),
+    **dict.fromkeys(("operation", "user", "host", "detail"), _is_text),
+    **dict.fromkeys(("name", "group", "listing", "steps_checksum"), _is_text_or_none),
+    **dict.fromkeys(("time_ns", "entries", "size", "added", "replaced", "removed"), _is_number),
+    **dict.fromkeys(("named", "undoable"), lambda value: isinstance(value, bool)),
+}

@@ -1,0 +1,67 @@
+"""A mistyped root or name never passes for a sound or equal cache."""
+
+import warnings
+
+import pytest
+
+from cachectl import Store
+from tests.support import FIXTURES, cachectl, tree
+
+REMOTE = FIXTURES / "formats/remote-v1"
+COMMANDS = [
+    ["verify"],
+    ["verify", "--history"],
+    ["diff", "live", "live", "--check"],
+    ["prune", "--max-size", "1kB", "-y"],
+    ["prune", "--history", "1d", "-y"],
+    ["invalidate", "*"],
+    ["export", "-o", "out.parquet"],
+    ["push", "new-remote"],
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
+def test_a_root_of_other_things_is_an_error(command, corpus, bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkout/triton/python").mkdir(parents=True)
+    (tmp_path / "checkout/triton/python/setup.py").write_text("")
+    before = tree(tmp_path, own_files=True)
+    for root in (REMOTE, bundle, corpus / "gpu/triton", corpus):
+        assert "read it with --in" in cachectl(*command, "--root", root, code=1).err
+    assert "holds no triton entry" in cachectl(*command, "--root", "checkout", code=1).err
+    assert tree(tmp_path, own_files=True) == before
+
+
+@pytest.mark.parametrize("command", COMMANDS[:5], ids=" ".join)
+def test_an_empty_or_missing_root_is_still_empty(command, tmp_path):
+    (tmp_path / ".gitkeep").write_text("")
+    cachectl(*command, "--root", tmp_path)
+    assert "does not exist" in cachectl(*command, "--root", tmp_path / "missing").err
+
+
+def test_a_variable_that_points_at_other_things_fails_verify(corpus, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(corpus / "gpu"))
+    assert "holds no triton entry" in cachectl("verify", code=1).err
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [["vector_ad"], ["main", "vector_ad"], ["main", "--kind", "triton"], ["--gpu", "H2000"]],
+    ids=" ".join,
+)
+def test_each_name_in_a_check_must_match(selector, bundle):
+    assert "nothing matches" in cachectl("verify", "--in", bundle, *selector, code=1).err
+    names = [word for word in selector if word in ("main", "vector_ad")]
+    options = [*(f"--name={name}" for name in names), *selector[len(names) :]]
+    assert "nothing matches" in cachectl("diff", bundle, bundle, "--check", *options, code=1).err
+    assert "nothing matches" in cachectl("diff", bundle, bundle, *options).err
+
+
+def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
+    for root, cause in ((tmp_path / "typo", "does not exist"), (bundle, "is not a root")):
+        with pytest.warns(UserWarning, match=cause) as caught:
+            assert Store(root).ls() == []
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Store(tmp_path).ls() == Store(bundle, notify=print).ls() == []
