@@ -8,8 +8,10 @@ import json
 import shutil
 import sqlite3
 import struct
+import tempfile
 import zlib
 from contextlib import closing, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -20,8 +22,9 @@ from cachectl.formats import tilelang_params
 from cachectl.hooks import benchmark_baselines
 from cachectl.hooks.benchmark_report import Comparison, report_lines
 from cachectl.sources import elf
-from cachectl.store import arrow, facts, journal, runs
+from cachectl.store import arrow, facts, journal, runs, upkeep
 from cachectl.store.bundle import Bundle
+from cachectl.store.bundle_writer import pack
 from cachectl.store.journal_lookup import Lookup
 from tests.support import FIXTURES, cachectl, digests
 
@@ -91,24 +94,27 @@ def in_a_root(directory, name, samples):
         shutil.rmtree(root, ignore_errors=True)
         (root / name).parent.mkdir(parents=True)
         (root / name).write_bytes(data)
-        changes = [["verify", "--repair"], ["import", sound, "--on-conflict", "replace"]]
-        if change := pick([*changes, *[None] * 6], data + b"change"):
-            take_back(root, *change)
-        else:
+        if pick([True, True, True, False], data + b"look"):
             look(data, root, directory, sound)
+        elif Store(root).verify().problems:
+            take_back(root, "verify", "--repair")
+        else:
+            take_back(root, *pick([["import", sound, "--on-conflict", "replace"], ["invalidate", "*"]], data))
 
     return samples, check
 
 
-def small_root(corpus, directory):
-    """The smallest entry of each kind, with what hooks note about it."""
-    whole = Store(corpus / "gpu")
+@cache
+def small_root(corpus):
+    """The smallest entry of each kind, with what hooks note about it: as a root, and as a bundle."""
+    whole, directory = Store(corpus / "gpu"), Path(tempfile.mkdtemp(dir=corpus.parent))
     smallest = {entry.kind: entry.id for entry in sorted(whole.ls(), key=lambda e: (-e.size, e.id))}
     whole.export(path := directory / "small.parquet", Selector(list(smallest.values())))
     (store := Store(directory / "sound")).import_(path)
     for number, entry in enumerate(store.ls()):
         facts.record(store.locations.cache(entry.family), [(entry, OBSERVED | {"source": f"s{number}"})])
     store.export(path)
+    cachectl("push", directory / "remote", "--root", directory / "sound")
     return directory / "sound", path
 
 
@@ -141,6 +147,10 @@ OBSERVED = {
 
 
 def check_bundle(data, directory, sound):
+    if part := pick(["manifests", "packs", *[None] * 14], data + b"remote"):
+        remote = shutil.copytree(sound.with_name("remote"), directory / "remote", dirs_exist_ok=True)
+        next((remote / part).iterdir()).write_bytes(data)
+        look(data, remote, directory, sound)
     (path := directory / "input.parquet").write_bytes(data)
     try:
         opened = Bundle(str(path))
@@ -156,7 +166,7 @@ def check_bundle(data, directory, sound):
 @target
 def bundles(corpus, directory):
     """Ours, and as other tools write them: with no checksum to stop damage before it reaches the values."""
-    _, sound = small_root(corpus, directory)
+    _, sound = small_root(corpus)
     parquet, samples = arrow.load("parquet"), [sound.read_bytes()]
     table = parquet.ParquetFile(sound).read().replace_schema_metadata()
     for options in ({"use_dictionary": False}, {"row_group_size": 2, "data_page_version": "2.0"}):
@@ -168,7 +178,7 @@ def bundles(corpus, directory):
 
 @target
 def footers(corpus, directory):
-    _, sound = small_root(corpus, directory)
+    _, sound = small_root(corpus)
     whole = sound.read_bytes()
     start = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
 
@@ -181,7 +191,7 @@ def footers(corpus, directory):
 @target
 def bundle_rows(corpus, directory):
     """Sound Parquet files with any values, of any types. An input is the rows as JSON."""
-    _, sound = small_root(corpus, directory)
+    _, sound = small_root(corpus)
     pa, parquet = arrow.load(), arrow.load("parquet")
     table = parquet.ParquetFile(sound).read().replace_schema_metadata()
     rows = table.drop_columns(["contents", "created", "last_used"]).to_pylist()
@@ -203,6 +213,22 @@ def bundle_rows(corpus, directory):
         return json.dumps(row | objects | {"created": 1, "last_used": None}).encode()
 
     return list(map(sample, rows)), check
+
+
+@target
+def bundle_contents(corpus, directory):
+    """JSON inside a bundle whose checksums are right. An input's last byte says which file it is."""
+    _, sound = small_root(corpus)
+    opened = Bundle(str(sound))
+    contents = opened.read(opened.entries())
+    places = [(entry, files, name) for entry, files in contents for name in files if name.endswith(".json")]
+
+    def check(data):
+        entry, files, name = places[sum(data[-1:]) % len(places)]
+        files = files | {name: File.of(data[:-1])}
+        check_bundle(pack([(entry._replace(digest=exact_digest(files)), files)]), directory, sound)
+
+    return [files[name].data + bytes([number]) for number, (_, files, name) in enumerate(places)], check
 
 
 @target
@@ -242,17 +268,22 @@ def params(corpus, directory):
 @target
 def journals(corpus, directory):
     """Facts, which include the record of use, and checksums, as appended and as compacted."""
-    sound, _ = small_root(corpus, directory)
+    sound, _ = small_root(corpus)
     (store := Store(root := directory / "root")).import_(sound)
-    paths = [Path(store.locations.cache("triton").shared(name)) for name in (facts.FACTS, facts.CHECKSUMS)]
-    samples = [path.read_bytes() for path in paths]
+    caches = [store.locations.cache(family) for family in ("tilelang", "triton", "flaggems")]
+    paths = [Path(each.shared(name)) for each in caches for name in (facts.FACTS, facts.CHECKSUMS)]
+    samples = [path.read_bytes() for path in paths if path.exists()]
     journal.compact(str(paths[0]))
     samples.append(paths[0].read_bytes())
 
     def check(data):
         for path in paths:
             path.write_bytes(data)
-        look(data, root, directory, sound)
+        if pick([True, False], data + b"look"):
+            look(data, root, directory, sound)
+        for each in caches:  # as the hooks do
+            assert all(e.fact("call") == "c1" for e in store.live().find_by_fact(each, "call", "c1"))
+            upkeep.tidy(each)
         journal.append(str(path), [(key := "0" * 32 + "/new", {"call": "new"})])
         known = journal.load(str(path))
         journal.compact(str(path))
@@ -305,7 +336,8 @@ def baselines(corpus, directory):
         except BadInput as error:
             assert str(path) in str(error)
             return
-        assert list(report_lines([Comparison(k, results[1], v) for k, v in known.items()], 0.15, True))
+        for key, baseline in known.items():
+            assert list(report_lines([Comparison(key, results[1], baseline)], 0.15, True))
         benchmark_baselines.accept(path, [result | {"kernel": "new", "params": {}}])
         assert benchmark_baselines.read_file(path).keys() == {*known, "new/fwd"}
 
@@ -328,7 +360,7 @@ def databases(corpus, directory):
 @target
 def entry_metadata(corpus, directory):
     """The JSON files inside entries. An input's last byte says which of them it is."""
-    sound, path = small_root(corpus, directory)
+    sound, path = small_root(corpus)
     Store(root := directory / "root").import_(path)
     files = sorted(chain(root.glob("tilelang/**/*.json"), root.glob("triton/**/*.json")))
 

@@ -77,6 +77,14 @@ class FlagGems(SharedFileFormat):
             memo.keep(path, signature, entries)
         return entries
 
+    def find(self, cache: Cache, key: str) -> Entry | None:
+        try:
+            _, values = _split(key)
+        except (ValueError, TypeError, RecursionError):  # the key came from a damaged journal
+            return None
+        is_row = isinstance(values, list) and all(map(_is_storable, values))
+        return super().find(cache, key) if is_row else None
+
     def read_from(self, path: str, keys: Sequence[str]) -> Iterator[tuple[Entry, Files]]:
         if len(keys) <= _KEYS_WITHOUT_A_COPY:
             with database.brief_view(path) as view:
@@ -159,7 +167,7 @@ class FlagGems(SharedFileFormat):
         return None
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
-        if entry.kind != TIMINGS or entry.state != "ok":
+        if entry.kind != TIMINGS or entry.state != "ok" or self.check_untrusted(entry, files):
             return []
         table, rows = unpack(files)
         found = [Candidate(table.decode(row)[1], measured(table.median(row))) for row in rows]

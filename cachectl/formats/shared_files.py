@@ -107,7 +107,9 @@ class SharedFileFormat(Format):
         return entry._replace(state="damaged", problem=f"{name} {problem}")
 
     def find(self, cache: Cache, key: str) -> Entry | None:
-        path = os.path.join(self.directory(cache), key.partition("/")[0])
+        if not is_plain_name(name := key.partition("/")[0]):
+            return None
+        path = os.path.join(self.directory(cache), name)
         try:
             return next((entry for entry, _ in self.read_from(path, [key])), None)
         except (Unreadable, Foreign, FileNotFoundError):

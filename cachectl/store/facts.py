@@ -65,7 +65,7 @@ class Reader:
     def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
         """The keys of some entries that have, or had, this value as a fact of `journal.INDEXED`."""
         lookup = _lookup(cache.shared(FACTS))
-        for tie in lookup.keys_with(value):
+        for tie in filter(str.isascii, lookup.keys_with(value)):
             if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
                 yield place[1]
 
@@ -92,7 +92,7 @@ def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:
     """The kind and key of the entry that these facts are about, if they say."""
     place = values.get(_PLACE)
     is_pair = isinstance(place, list) and len(place) == 2 and all(isinstance(part, str) for part in place)
-    return (place[0], place[1]) if place and is_pair else None
+    return (place[0], place[1]) if place and is_pair and place[1].isprintable() else None
 
 
 def _with_place(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ def parse_event(line: bytes) -> Event | None:
     event["time"] = time if time and 0 < time < LATEST_TIME else 0.0
     if event["event"] == "validated":
         event |= {side: _timed_config(stored.get(side)) for side in ("old", "new")}
+        event["corrected"] = stored.get("corrected") is True
     return event
 
 

@@ -1,10 +1,17 @@
 """However a file is damaged, reading it ends in an answer or in one line. `scripts/fuzz.py` goes further."""
 
+import shutil
+
 import pytest
 
+from cachectl import Store
+from cachectl.entry import File, exact_digest
+from cachectl.store import facts, journal, upkeep
+from cachectl.store.bundle import Bundle
+from cachectl.store.bundle_writer import pack
 from tests.mutations import check_mutations
-from tests.parsers import TARGETS
-from tests.support import in_child
+from tests.parsers import TARGETS, small_root
+from tests.support import cachectl, in_child, one
 
 # Most inputs cost a whole command. Those of these targets cost far less.
 MORE_INPUTS = {"libraries": 1000, "params": 600, "footers": 100, "run_logs": 60, "bundles": 40}
@@ -19,3 +26,43 @@ def test_damaged_copies_of_sound_files(corpus, tmp_path, name):
         return True
 
     assert in_child(survives), "the process was killed"
+
+
+# The inputs below are what longer runs have found.
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["", "DB", "DB/t", "DB/t/[1 2]", "DB/t/1.5", "DB/t/[[1]]", "/t/[1]", "a\0/t/[1]", "\ud800/t/[1]"],
+    ids=ascii,
+)
+def test_a_fact_with_a_damaged_key_leads_to_no_entry(corpus, tmp_path, key):
+    root = shutil.copytree(small_root(corpus)[0] / "flaggems", tmp_path / "flaggems").parent
+    store, (name, table, _) = Store(root), one(root, "flaggems-config").key.split("/", 2)
+    cache, before = store.locations.cache("flaggems"), store.ls()
+    values = {"call": "c2", "entry": ["flaggems-config", key.replace("DB", name).replace("/t", f"/{table}")]}
+    journal.append(cache.shared(facts.FACTS), [(tie, values) for tie in ("0" * 32 + "/a", "\ud800")])
+    assert list(store.live().find_by_fact(cache, "call", "c2")) == []
+    upkeep.tidy(cache)
+    assert store.ls() == before
+
+
+def test_damaged_fields_of_a_run_log_cost_no_event(tmp_path):
+    (log := tmp_path / ".cachectl/runs/night/host-1-a.jsonl").parent.mkdir(parents=True)
+    log.write_text(
+        '{"event": "start", "format": null, "modes": 1, "time": 1e999}\n'
+        '{"event": "validated", "corrected": NaN, "old": 1, "seconds": "x"}\n'
+        '{"event": "miss", "name": [], "miss": {}}\n'
+        f'{{"event": "hit", "name": {"[" * 900 + "]" * 900}}}\n'
+    )
+    report = cachectl("report", "--root", tmp_path, "--json").json
+    assert (report["validated"], len(report["misses"]), report["started"]) == (1, 1, None)
+    assert "Measured 1 tuning again" in cachectl("report", "--root", tmp_path).out
+
+
+def test_timings_in_a_bundle_that_are_no_rows_have_no_candidates(corpus, tmp_path):
+    opened = Bundle(str(small_root(corpus)[1]))
+    ((entry, _),) = opened.read([entry for entry in opened.entries() if entry.kind == "flaggems-timings"])
+    files = {"rows.json": File.of(b'{"table": "t", "columns": [[1.5, "", 0, 0]]}')}
+    (path := tmp_path / "b.parquet").write_bytes(pack([(entry._replace(digest=exact_digest(files)), files)]))
+    assert cachectl("show", entry.id, "--in", path, "--json").json["candidates"] == []
