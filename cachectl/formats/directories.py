@@ -62,10 +62,6 @@ class DirectoryFormat(Format):
         self._links: dict[str, list[str]] = {}
 
     @abstractmethod
-    def walk(self, cache: Cache, memo: Memo, scan: Findings) -> None:
-        """Call `scan_keys` for each directory that holds entries, and sort what else is there."""
-
-    @abstractmethod
     def kinds_at(self, key: str) -> Collection[str]:
         """The kinds of entry that may lie at this relative path."""
 
@@ -116,9 +112,7 @@ class DirectoryFormat(Format):
             return str(os.stat(path if path.endswith(f"/{name}") else f"{path}/{name}").st_mtime_ns)
         return None
 
-    def scan(self, cache: Cache, memo: Memo) -> Scan:
-        scan = Findings()
-        self.walk(cache, memo, scan)
+    def finish_scan(self, cache: Cache, scan: Findings) -> Scan:
         scan.add_notes(cache)
         self._links[cache.path] = scan.links
         return scan
@@ -155,14 +149,15 @@ class DirectoryFormat(Format):
         for rows, *rest in parallel.spread(partial(self._findings, cache), keys, per_core=_SCANNERS_PER_CORE):
             found = list(map(Entry._make, rows))
             scan.entries += found
-            if any(rest):
+            if rest:
                 scan.add_others(rest)
             else:
                 yield from found
 
     def _findings(self, cache: Cache, key: str) -> tuple[Any, ...]:
         scan = self.look_at(cache, key)
-        return list(map(tuple, scan.entries)), *scan.others()
+        rows, others = list(map(tuple, scan.entries)), scan.others()
+        return (rows, *others) if any(others) else (rows,)
 
     def look_at(self, cache: Cache, key: str) -> Findings:
         scan = Findings()

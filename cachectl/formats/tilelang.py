@@ -90,9 +90,11 @@ _SYMBOLS = (
 class Tilelang(DirectoryFormat):
     family = "tilelang"
 
-    def walk(self, cache: Cache, memo: Memo, scan: Findings) -> None:
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Findings()
         self._walk(cache, "", memo, scan)
         _describe_binaries(scan.entries)
+        return self.finish_scan(cache, scan)
 
     def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> None:
         for name in self.scan_keys(cache, prefix, memo, scan):

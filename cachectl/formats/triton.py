@@ -16,7 +16,7 @@ from typing import Any
 
 from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint, measured
 from cachectl.filesystem import list_directory
-from cachectl.formats.base import Memo, as_text, flat_config, join_values, parse_json_once
+from cachectl.formats.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
 from cachectl.formats.binaries import check_structure
 from cachectl.formats.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
 from cachectl.formats.findings import Findings
@@ -65,10 +65,12 @@ _LOCATION = re.compile(
 class Triton(DirectoryFormat):
     family = "triton"
 
-    def walk(self, cache: Cache, memo: Memo, scan: Findings) -> None:
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Findings()
         for name in self.scan_keys(cache, "", memo, scan):
             if name != SHARED_DIR:
                 scan.add_other(os.path.join(cache.path, name))
+        return self.finish_scan(cache, scan)
 
     def ids(self, cache: Cache) -> Iterator[str]:
         for child in list_directory(cache.path):

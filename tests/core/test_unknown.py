@@ -227,8 +227,8 @@ def test_metadata_of_any_type_gives_an_entry_that_can_be_printed_and_compared(sm
         f"{entry.label} {entry.signature} {entry.producer} {entry.arch} {entry.problem} {entry.unknown}".encode()
 
 
-def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(tmp_path):
-    root = tmp_path / ".staging/root"
+def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(small, tmp_path):
+    root = shutil.copytree(small, tmp_path / ".staging/root")
     theirs, ours = root / "tilelang/tmp/notes/a.txt", root / f"tilelang/tmp/12_{'a' * 32}.so"
     theirs.parent.mkdir(parents=True)
     for file in (theirs, theirs.parent.with_name("b.txt"), ours):
