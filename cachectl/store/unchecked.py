@@ -7,7 +7,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cachectl.entry import Entry
+from cachectl.formats import FORMATS
 from cachectl.formats.findings import Findings
+from cachectl.formats.shared_files import SharedFileFormat
+from cachectl.locations import Cache
 from cachectl.store.live import Live
 
 
@@ -37,6 +40,10 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
                 if path not in named
             ]
         else:  # a database or a file of records
+            found += [
+                Unchecked(None, path, "is a symbolic link, which is not followed", False)
+                for path in linked_files(live, cache)
+            ]
             failures = (
                 note.removeprefix("cannot read ") for note in scan.notes if note.startswith("cannot read ")
             )
@@ -44,6 +51,16 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
                 Unchecked(None, cache.path, f"cannot be read in full: {each}", True) for each in failures
             ]
     return found
+
+
+def linked_files(live: Live, cache: Cache) -> list[str]:
+    """Databases and files of records that a job would load through a link, and a scan passes over."""
+    adapter = FORMATS[cache.family]
+    if not isinstance(adapter, SharedFileFormat):
+        return []
+    return [
+        path for path in live.scan(cache).unknown if path.endswith(adapter.suffix) and os.path.islink(path)
+    ]
 
 
 def _is_gone(live: Live, entry: Entry) -> bool:

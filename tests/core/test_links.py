@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cachectl import Selector, Store
-from tests.support import cachectl, digests, one, tree
+from tests.support import cachectl, database_of, digests, one, tree
 
 SECRET = b'{"password": "not for a bundle"}'
 
@@ -91,6 +91,15 @@ def test_a_notebooks_checkpoints_neither_hide_an_entry_nor_get_lost(own, tmp_pat
     assert not os.path.exists(entry.path)
     Store(own).undo()
     assert tree(own) == files
+
+
+def test_a_linked_database_is_named(own, corpus):
+    database = database_of(corpus / "gpu")
+    link = own / database.relative_to(corpus / "gpu")
+    link.parent.mkdir(parents=True)
+    link.symlink_to(database)
+    assert [each.path for each in Store(own).verify().unknown] == [str(link)]
+    assert f"{link} is a symbolic link" in cachectl("invalidate", "vector_add", "--root", own).err
 
 
 def secret_as_a_binary(entry, private):
