@@ -13,7 +13,7 @@ from cachectl.errors import BadInput
 from cachectl.filesystem import exists, make_directories
 from cachectl.formats.base import as_text, flat_config, join_values
 from cachectl.formats.records import RecordFormat, decode, read_records, save
-from cachectl.formats.shared_files import Foreign, Unreadable
+from cachectl.formats.shared_files import BeyondLimit, Foreign, Unreadable
 from cachectl.json_text import OverLimit, parse_json
 
 # What a record may hold beside its config: the times of the winner and of the tuner's reference program.
@@ -114,7 +114,7 @@ def _document(text: str) -> dict[str, dict[str, Any]]:
         if "::" not in text and len(text.strip("\0 \n")) > 64:
             raise Foreign from None
         if isinstance(error, OverLimit):
-            raise Unreadable(f"is {error}") from None
+            raise BeyondLimit(f"is {error}") from None
         raise Unreadable(f"is not valid JSON: {error}" if text.strip() else "is empty") from None
     if not isinstance(document, dict) or (document and not any("::" in kernel for kernel in document)):
         raise Foreign

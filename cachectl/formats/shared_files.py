@@ -36,6 +36,10 @@ class Unreadable(Exception):
     """A file of this format that is damaged as a whole."""
 
 
+class BeyondLimit(Unreadable):
+    """A file that may be sound, and so is never set aside."""
+
+
 class Foreign(Exception):
     """A file with the right suffix that belongs to something else."""
 
@@ -83,6 +87,8 @@ class SharedFileFormat(Format):
         for path in self.paths(cache, scan):
             try:
                 scan.entries += self.list_file(path, memo, scan)
+            except BeyondLimit as error:
+                scan.notes.append(f"cannot read {path}: it {error}")
             except Unreadable as error:
                 scan.entries.append(self.unreadable_entry(path, str(error)))
             except Foreign:

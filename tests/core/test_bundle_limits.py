@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import duckdb
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from cachectl import Store
 from cachectl.errors import BadInput, CachectlError
 from cachectl.formats.folder import Folder
+from cachectl.hooks.pins import Fallback, Pins
+from cachectl.hooks.tuner import RecordName
 from cachectl.store import arrow, bundle_writer, state
 from cachectl.store import bundle as bundle_module
 from cachectl.store.bundle import Bundle, by_digest
@@ -37,7 +40,20 @@ def test_a_footer_that_would_abort_pyarrow_gets_one_line(bundle, tmp_path, place
         cachectl("push", source, "--root", tmp_path / "old")
         make_column_required(next((source / place).iterdir()))
     _, _, err = in_child(lambda: cachectl("seed", source, "--all", "--root", tmp_path / "new", code=None))
-    assert "is not a readable bundle" in err.splitlines()[0] and not Store(tmp_path / "new").ls()
+    assert "is not a readable bundle" in err.splitlines()[0] and not (tmp_path / "new").exists()
+
+
+def test_a_job_that_replays_from_such_a_bundle_tunes_instead(bundle, tmp_path):
+    make_column_required(source := shutil.copy(bundle, tmp_path))
+    name = RecordName("ops::f", "f", "[]", "")
+    tuning = SimpleNamespace(name=name, signature=None, work=None)
+
+    def job():
+        with pytest.raises(Fallback) as raised:
+            Pins(source, is_state=True).find(tuning)
+        return raised.value.cause.detail
+
+    assert "is not a readable bundle" in in_child(job)
 
 
 @pytest.mark.parametrize(

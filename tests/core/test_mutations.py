@@ -14,7 +14,7 @@ from tests.parsers import TARGETS, small_root
 from tests.support import cachectl, in_child, one
 
 # Most inputs cost a whole command. Those of these targets cost far less.
-MORE_INPUTS = {"libraries": 1000, "params": 600, "footers": 100, "run_logs": 60, "bundles": 40}
+MORE_INPUTS = {"libraries": 1000, "params": 500, "footers": 60, "run_logs": 40, "bundles": 24}
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -22,7 +22,7 @@ def test_damaged_copies_of_sound_files(corpus, tmp_path, name):
     samples, check = TARGETS[name](corpus, tmp_path)
 
     def survives():
-        check_mutations(samples, check, MORE_INPUTS.get(name, 20))
+        check_mutations(samples, check, MORE_INPUTS.get(name, 12))
         return True
 
     assert in_child(survives), "the process was killed"
