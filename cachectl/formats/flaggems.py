@@ -103,12 +103,16 @@ class FlagGems(SharedFileFormat):
 
     def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
         listed = {entry.path for entry in scan.entries if "/" not in entry.key}
+        # Such a row cannot be selected, so it can be neither copied nor removed by itself.
+        unreachable = {entry.path for entry in scan.entries if _has_damaged_key(entry)}
         for path in self.paths(cache, Scan()):
             if path in listed or path in scan.unknown:
                 continue
             try:
                 if not os.path.getsize(path):
                     raise Unreadable("is empty")
+                if path in unreachable:
+                    raise Unreadable("has a key that is not UTF-8")
                 with database.private_copy(path) as copy:
                     (verdict,) = copy.execute("PRAGMA integrity_check(1)").fetchone()
                 if verdict != "ok":
@@ -196,7 +200,7 @@ def _is_named_by_flaggems(path: str) -> bool:
 def _is_storable(value: object) -> bool:
     if isinstance(value, int):
         return -(2**63) <= value < 2**63
-    return as_text(value) == value if isinstance(value, str) else isinstance(value, float | bytes | None)
+    return isinstance(value, str | float | bytes | None) and not _is_damaged_text(value)
 
 
 def _split(key: str) -> tuple[str, Row]:
@@ -301,6 +305,28 @@ def _apply_all(changes: Sequence[Change], connection: sqlite3.Connection) -> lis
     return [_apply(change, connection, tables) for change in changes]
 
 
+def _is_damaged_text(value: object) -> bool:
+    """Bytes that are not UTF-8 are read as surrogates, which Python will not pass back to SQLite."""
+    return isinstance(value, str) and as_text(value) != value
+
+
+def _has_damaged_key(entry: Entry) -> bool:
+    is_suspect = "/" in entry.key and "\\udc" in entry.key  # as JSON spells a surrogate
+    return is_suspect and any(map(_is_damaged_text, _split(entry.key)[1]))
+
+
+def _insert(table: Table, connection: sqlite3.Connection, rows: Sequence[Row]) -> None:
+    """`undo` brings back even a row with damaged text, or it would fail for the sound rows beside it."""
+    if not any(_is_damaged_text(value) for row in rows for value in row):
+        table.insert(connection, rows)
+        return
+    into = f"{database.quoted(table.name)} ({', '.join(map(database.quoted, table.names))})"
+    for row in rows:
+        places = ", ".join("CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in row)
+        values = [v.encode("utf-8", "surrogateescape") if isinstance(v, str) else v for v in row]
+        connection.execute(f"INSERT INTO {into} VALUES ({places})", values)
+
+
 def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Table]) -> Result:
     name, key = _split(change.entry.key)
     if name not in tables:
@@ -320,7 +346,7 @@ def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Tab
     connection.execute("SAVEPOINT entry")
     try:
         table.delete(connection, key)  # never DROP: a running FlagGems keeps using its tables
-        source.insert(connection, rows)
+        _insert(source, connection, rows)
     except sqlite3.IntegrityError:
         connection.execute("ROLLBACK TO entry")
         return Result(change, skipped="its rows do not fit the table here")

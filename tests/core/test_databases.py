@@ -172,3 +172,18 @@ def test_a_damaged_name_in_a_database_is_reported_and_can_be_set_aside(corpus, t
     assert not Store(root).verify().problems
     Store(root).undo()
     assert digests(root) == before
+
+
+@pytest.mark.parametrize("column", ["config", "key"])
+def test_a_row_that_is_not_utf8_can_be_set_aside_and_brought_back(corpus, tmp_path, column):
+    root = shutil.copytree(corpus / "history/flaggems-2.2", tmp_path / "root")
+    table, everything = (
+        table_of(one(root, "flaggems-config")),
+        "SELECT hex(key), hex(config) FROM {} ORDER BY 1",
+    )
+    sql(database_of(root), f"UPDATE {table} SET {column} = {column} || CAST(x'ff' AS TEXT) WHERE rowid = 1")
+    before = sql(database_of(root), everything.format(table))
+    cachectl("verify", "--repair", "--root", root)
+    assert not Store(root).verify().problems
+    cachectl("undo", "--root", root)
+    assert sql(database_of(root), everything.format(table)) == before
