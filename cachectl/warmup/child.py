@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 
 from cachectl.processes import FOR_THE_JOB, Descendants, exit_code, started
 
@@ -27,14 +28,19 @@ def run_child(
     """Returns the exit code as a shell would. Without `on_line`, the child writes to our own streams."""
     pipe, merged = (subprocess.PIPE, subprocess.STDOUT) if on_line else (None, None)
     forwarded = FOR_THE_JOB - _STOPPING
+    early: list[int] = []  # an interrupt while the child starts must wait until the child can be stopped
     with (
-        _stopping_as_interrupt(),
+        _on_stopping_signals(lambda number, frame: early.append(number)),
         started(command, forwarded, env=environment, stdout=pipe, stderr=merged) as child,
         child,
         selectors.DefaultSelector() as selector,
+        ExitStack() as stack,
     ):
         output = _Output(child, selector, on_line)
         try:
+            stack.enter_context(_on_stopping_signals(signal.default_int_handler))
+            if early:
+                raise KeyboardInterrupt
             while not output.follow(_TICK_SECONDS):
                 on_tick()
         except BaseException:
@@ -102,7 +108,7 @@ class _Output:
 
 
 @contextmanager
-def _stopping_as_interrupt() -> Iterator[None]:
+def _on_stopping_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     """CI services and schedulers cancel with SIGTERM, which would leave the workers running.
 
     SIGINT is handled even where it was ignored, as after `&` in a script. Or pytest would inherit that,
@@ -110,10 +116,7 @@ def _stopping_as_interrupt() -> Iterator[None]:
     """
     with ExitStack() as stack:
         for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():
-            before = signal.getsignal(number)
-            if before is not None and (number, before) != (
-                signal.SIGHUP,
-                signal.SIG_IGN,
-            ):  # None: set outside Python
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+            before = signal.getsignal(number)  # None if it was set outside Python
+            if before is not None and (number, before) != (signal.SIGHUP, signal.SIG_IGN):
+                stack.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cachectl import Store
+from cachectl import Store, processes
 from cachectl.parallel import usable_cores
 from cachectl.warmup import suite
 from tests.support import COMMAND, cachectl, spawn
@@ -96,19 +96,17 @@ def test_a_run_that_passes_no_test_fails_unless_it_cached_something(tmp_path, co
         + "def test_skips(): __import__('pytest').skip()",
     }
     monkeypatch.chdir(write(tmp_path, files))
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # which takes most of the time
     shutil.copytree(corpus / "gpu/tilelang", "root/tilelang")  # what an earlier run left does not count
     command = ("warmup", ".", "-n", 1, "--root", "root", "-o", "cache.parquet")
-    pytests = ("--", "-p", "no:xdist")
 
-    outcome = cachectl(*command, "--json", *pytests, code=1)
+    outcome = cachectl(*command, "--json", code=1)
 
     assert outcome.err.splitlines()[-1].startswith("error: no test passed and nothing was cached;")
     assert (outcome.json["exit_code"], outcome.json["bundle"]) == (1, None)
     assert seen(tmp_path, "mode") == [("warmup",)] and not (tmp_path / "cache.parquet").exists()
     compile_and_fail = f"import shutil; shutil.copytree({str(corpus / 'gpu/triton')!r}, 'root/triton'); 1 / 0"
     write(tmp_path, {"bench_b.py": bench("fails", body=compile_and_fail)})
-    assert cachectl(*command, "--no-validate", "--json", *pytests).json["bundle"]["entries"] == 47
+    assert cachectl(*command, "--no-validate", "--json").json["bundle"]["entries"] == 47
 
 
 def test_skipping_every_test_fails_too_except_in_a_shard(tmp_path, monkeypatch):
@@ -220,6 +218,18 @@ def test_an_interrupt_also_ends_what_a_command_leaves_behind(tmp_path):
     runner.terminate()
     runner.communicate(timeout=120)
     assert runner.returncode == 130 and not is_running((tmp_path / "pid").read_text().strip())
+
+
+def test_a_signal_while_the_command_starts_stops_it_too(monkeypatch):
+    def start_and_signal(command, options):
+        children.append(subprocess.Popen(command, **options))
+        signal.raise_signal(signal.SIGTERM)
+        return children[0]
+
+    children = []
+    monkeypatch.setattr(processes, "_start", start_and_signal)
+    cachectl("warmup", "--", "sleep", 60, code=130)
+    assert children[0].poll() == -signal.SIGINT
 
 
 def test_a_terminal_shows_a_bar_below_pytests_lines(tmp_path):
