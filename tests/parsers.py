@@ -8,6 +8,7 @@ import json
 import shutil
 import sqlite3
 import struct
+import subprocess
 import tempfile
 import zlib
 from contextlib import closing, suppress
@@ -374,3 +375,55 @@ def entry_metadata(corpus, directory):
             file.write_bytes(original)
 
     return [file.read_bytes() + bytes([number]) for number, file in enumerate(files)], check
+
+
+def check_history(root, data, live):
+    """No command stumbles over the store, and a repair leaves nothing that it could mend."""
+    store = Store(root, notify=lambda note: None)
+    commands = [
+        ["log"],
+        ["log", "--json"],
+        ["status"],
+        ["verify", "--history"],
+        ["diff", "sample", "live"],
+        ["undo", "--dry-run"],
+        ["restore", "sample", "--dry-run"],
+        ["prune", "--history", "0s", "--dry-run"],
+    ]
+    run(*pick(commands, data), "--root", root)
+    if pick([True, False], data + b"repair"):
+        remaining = store.verify(history=True, repair=True).remaining
+        assert all("--partial" in each.problem for each in remaining), remaining
+    assert digests(root) == live
+    store.restore(store.snapshot("after").name, dry_run=True)
+    assert digests(root, "after") == live
+
+
+def in_a_store(directory, patterns):
+    """The target for history's files, in each released form. An input's last byte says which file it is."""
+    samples, places = [], []
+    for archive in sorted(FIXTURES.glob("formats/store-*.tar.xz")):
+        (sound := directory / archive.name).mkdir()
+        subprocess.run(["tar", "-xf", archive, "-C", sound], check=True)
+        for path in sorted(chain.from_iterable(map(sound.glob, patterns))):
+            samples.append(path.read_bytes() + bytes([len(places)]))
+            places.append((sound, path.relative_to(sound), digests(sound)))
+
+    def check(data):
+        sound, name, live = places[sum(data[-1:]) % len(places)]
+        shutil.rmtree(root := directory / "root", ignore_errors=True)
+        shutil.copytree(sound, root)
+        (root / name).write_bytes(data[:-1])
+        check_history(root, data, live)
+
+    return samples, check
+
+
+@target
+def history_logs(corpus, directory):
+    return in_a_store(directory, [".cachectl/log/*", "triton/.cachectl/operations.json"])
+
+
+@target
+def history_packs(corpus, directory):
+    return in_a_store(directory, [".cachectl/packs/*", ".cachectl/manifests/*"])

@@ -168,6 +168,14 @@ def test_the_released_store_format_opens_whole(tmp_path):
     assert len(store.undo().remove) == 10 and len(store.restore("sample").add) == 10
 
 
+def test_a_store_with_checksums_and_ids_opens_whole(tmp_path):
+    subprocess.run(["tar", "-xf", FIXTURES / "formats/store-v1-checksums.tar.xz", "-C", tmp_path], check=True)
+    store = Store(tmp_path)
+    assert store.verify(history=True).checked == 3 and not store.verify(history=True).problems
+    assert len(store.undo().add) == 2 and digests(tmp_path) == digests(tmp_path, "sample")
+    assert len(store.undo().remove) == 3 and len(store.restore("sample").add) == 3
+
+
 def test_undo_takes_a_named_operation_and_says_which_later_ones_stay(seeded):
     whole = digests(seeded)
     first = len(Store(seeded).invalidate("scale_rows").remove)

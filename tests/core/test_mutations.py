@@ -1,6 +1,7 @@
 """However a file is damaged, reading it ends in an answer or in one line. `scripts/fuzz.py` goes further."""
 
 import shutil
+import subprocess
 
 import pytest
 
@@ -11,7 +12,7 @@ from cachectl.store.bundle import Bundle
 from cachectl.store.bundle_writer import pack
 from tests.mutations import check_mutations
 from tests.parsers import TARGETS, small_root
-from tests.support import cachectl, in_child, one
+from tests.support import FIXTURES, cachectl, in_child, one
 
 # Most inputs cost a whole command. Those of these targets cost far less.
 MORE_INPUTS = {"libraries": 1000, "params": 500, "footers": 60, "run_logs": 40, "bundles": 24}
@@ -45,6 +46,14 @@ def test_a_fact_with_a_damaged_key_leads_to_no_entry(corpus, tmp_path, key):
     assert list(store.live().find_by_fact(cache, "call", "c2")) == []
     upkeep.tidy(cache)
     assert store.ls() == before
+
+
+def test_a_repair_keeps_the_manifest_of_another_release_whose_record_is_lost(tmp_path):
+    subprocess.run(["tar", "-xf", FIXTURES / "formats/store-v1.tar.xz", "-C", tmp_path], check=True)
+    max(tmp_path.glob(".cachectl/log/*")).write_text("{}")
+    assert Store(tmp_path).verify(history=True, repair=True).remaining == []
+    (recovered,) = [record.name for record in Store(tmp_path).log() if record.name not in (None, "sample")]
+    assert len(Store(tmp_path).import_(recovered).add) == 4
 
 
 def test_damaged_fields_of_a_run_log_cost_no_event(tmp_path):

@@ -41,7 +41,8 @@ class BadFile(NamedTuple):
             return cls(path, "is missing")
         if isinstance(error, OSError):
             return cls(path, f"cannot be read ({error.strerror})", is_damaged=False)
-        return cls(path, f"is damaged ({cause_of(error).removeprefix(path).strip()[:150]})")
+        cause = cause_of(error).removeprefix(path).strip()[:150]
+        return cls(path, cause if isinstance(error, BadInput) else f"is damaged ({cause})")
 
     @property
     def record_id(self) -> str:
@@ -189,9 +190,11 @@ class History:
         self.manifest(name)
         return name
 
-    def with_manifest(self, snapshot: Record, entries: Sequence[Entry]) -> Record:
+    def with_manifest(
+        self, snapshot: Record, entries: Sequence[Entry], existing: str | None = None
+    ) -> Record:
         return snapshot._replace(
-            manifest=self.write_manifest(entries),
+            manifest=existing or self.write_manifest(entries),
             listing=records.listing_digest(entries),
             entries=len(entries),
             size=sum(entry.size for entry in entries),

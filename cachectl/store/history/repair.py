@@ -150,25 +150,27 @@ class _Repairer:
         manifests = {record.manifest for record in self._found.records if record.id in self._lost}
         if all(file.is_damaged for file in self._found.bad_logs):  # else they may have a sound record
             manifests |= self._found.unclaimed.keys()
-        lists = [
-            self._history.manifest(name)
+        lists: list[tuple[str | None, list[Entry]]] = [
+            (name, self._history.manifest(name))
             for name in sorted(filter(None, manifests - self._found.bad_manifests.keys()))
         ]
         if self._lost or self._found.bad_manifests:
             unlisted = self._found.sound - {digest for _, digest in self._listed}
             strays = {entry.digest: entry for entry in self._salvage.entries() if entry.digest in unlisted}
             versions = grouped(strays.values(), lambda entry: entry.id).values()
-            lists += [list(filter(None, one_of_each)) for one_of_each in zip_longest(*versions)]
+            lists += [(None, list(filter(None, one_of_each))) for one_of_each in zip_longest(*versions)]
         taken = {record.name for record in self._found.records}
-        for entries in filter(None, lists):
-            if (name := f"recovered-{listing_digest(entries)[:8]}") not in taken:
+        for manifest, entries in lists:
+            name = f"recovered-{(manifest or listing_digest(entries))[:8]}"
+            if entries and name not in taken:
                 taken.add(name)
                 what = f"keep {count(len(entries), 'entry')} as snapshot {name}, for `cachectl import {name}`"
-                yield what, partial(self._write_snapshot, name, entries)
+                yield what, partial(self._write_snapshot, name, entries, manifest)
 
-    def _write_snapshot(self, name: str, entries: list[Entry]) -> None:
+    def _write_snapshot(self, name: str, entries: list[Entry], manifest: str | None) -> None:
+        """An existing `manifest` is kept: another release may have written it, with other bytes than ours."""
         record = self._history.new_record(SNAPSHOT, (), name=name, named=True, detail="found by a repair")
-        self._history.write(self._history.with_manifest(record, entries))
+        self._history.write(self._history.with_manifest(record, entries, manifest))
 
     def _aside(self, path: str) -> str:
         make_directories(self._history.path(SET_ASIDE))
