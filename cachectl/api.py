@@ -438,7 +438,7 @@ class Store:
         expiry = None if history is None else Expiry.of_older(self.history, history, whole_store)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            if selector or stale or has_budget or not os.path.isdir(self.locations.store):
+            if selector or stale or has_budget or (expiry and not os.path.isdir(self.locations.store)):
                 self._require_recognised(live)
             limits = {"--max-size": max_size, "--max-files": max_files, "--stale": "" if stale else None}
             words = [
@@ -453,6 +453,8 @@ class Store:
                 plan.remove = prune.over_budget(entries, size, max_files) if has_budget else entries
                 plan.notes += prune.age_notes(plan.remove, selector, has_budget)
             plan.leftovers = prune.leftovers(live) if leftovers else {}
+            if leftovers and not plan.leftovers:
+                self._explain_emptiness(live)
             if expiry:
                 expiry.rehearse(plan, self.timeout)
             return plan

@@ -158,6 +158,7 @@ class Entry(NamedTuple):
             "contended": self.flag("contended"),
             "validated": self.flag("validated"),
             "superseded": self.superseded,
+            "unknown": self.unknown,
         }
 
 

@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -75,7 +74,8 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def root(corpus, tmp_path):
     """A private copy of the `gpu` root. Its Triton kernels point to where they were compiled."""
-    return shutil.copytree(corpus / "gpu", tmp_path / "root")
+    subprocess.run(["cp", "-a", corpus / "gpu", tmp_path / "root"], check=True)  # twice as fast as copytree
+    return tmp_path / "root"
 
 
 @pytest.fixture(scope="session")

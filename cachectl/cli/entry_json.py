@@ -36,7 +36,7 @@ def entry_json(e: Entry) -> str:
         f'"latency_ms": {"null" if e.latency_ms is None else e.latency_ms}, "size": {e.size}, "files": {e.files}, '
         f'"path": {quoted(e.path)}, "created": {_time(e.created)}, "last_used": {_time(e.last_used)}, '
         f'"state": {quoted(e.state)}, "problem": {"null" if e.problem is None else quoted(e.problem)}, {flags}, '
-        f'"superseded": {_FLAGS[e.superseded]}}}'
+        f'"superseded": {_FLAGS[e.superseded]}, "unknown": {"null" if e.unknown is None else quoted(e.unknown)}}}'
     )
 
 

@@ -225,6 +225,7 @@ def _print_details(found: Details) -> None:
             {name: entry.fact(name) for name in _SHOWN_FACTS if entry.fact(name) is not None}
         ),
         "state": f"{entry.state}: {entry.problem}" if entry.problem else entry.state,
+        "not checked": entry.unknown and f"it {entry.unknown}",
         "version": "superseded" if entry.superseded else None,
         "path": output.short_path(entry.path),
     }

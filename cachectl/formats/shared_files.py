@@ -77,6 +77,8 @@ class SharedFileFormat(Format):
                 scan.leftovers.append(child.path)
             elif child.name != SHARED_DIR and not child.name.endswith(self.companions):
                 scan.unknown.append(child.path)
+                if self._is_own_name(child.name) and child.is_symlink():  # a job would load it
+                    scan.notes.append(f"{child.path} is a symbolic link, so its entries are left out")
         return found
 
     def _is_own_name(self, name: str) -> bool:

@@ -8,7 +8,6 @@ from cachectl.entry import CURATED_KINDS, TUNING_KINDS, UNREADABLE, Entry
 from cachectl.select import Selector
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.store.unchecked import linked_files
 from cachectl.units import count
 
 
@@ -54,9 +53,6 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
         plan.notes.append(f"left {count(number, f'matching {kind} entry')}; add --kind {kind} to remove them")
     ids = {entry.id for entry in layers}
     for cache in live.locations.caches:
-        plan.notes += [
-            f"{path} is a symbolic link, so its entries stay" for path in linked_files(live, cache)
-        ]
         if not cache.writable and (copies := [e.path for e in live.scan(cache).entries if e.id in ids]):
             plan.notes.append(
                 f"{count(len(copies), 'copy')} in the later root {cache.path} will still be served: "

@@ -42,7 +42,7 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
         else:  # a database or a file of records
             found += [
                 Unchecked(None, path, "is a symbolic link, which is not followed", False)
-                for path in linked_files(live, cache)
+                for path in _linked_files(live, cache)
             ]
             failures = (
                 note.removeprefix("cannot read ") for note in scan.notes if note.startswith("cannot read ")
@@ -53,7 +53,7 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
     return found
 
 
-def linked_files(live: Live, cache: Cache) -> list[str]:
+def _linked_files(live: Live, cache: Cache) -> list[str]:
     """Databases and files of records that a job would load through a link, and a scan passes over."""
     adapter = FORMATS[cache.family]
     if not isinstance(adapter, SharedFileFormat):

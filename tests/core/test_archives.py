@@ -91,6 +91,7 @@ def error_of(source):
     return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_files_read_like_plain_ones(small, saved, suffix):
     compress = COMPRESSORS[suffix]
@@ -147,6 +148,7 @@ def test_a_link_that_leads_out_is_named_and_is_an_error_in_a_cache(small, saved,
         assert "tar -h" in error_of(saved(pack({f"triton/{TUNING_FILE}": TUNING, link: outside})))
 
 
+@pytest.mark.slow
 def test_no_arrangement_of_links_reaches_out_of_an_archive(tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()

@@ -140,6 +140,7 @@ def test_env_survives_the_shell(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_everything_fits_80_columns(root, corpus, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     cachectl("snapshot", "first", "-m", "a long message " * 9, "--root", root)
@@ -171,6 +172,7 @@ def on_a_terminal(*arguments, typed="", **env):
     return child.wait(), screen.decode()
 
 
+@pytest.mark.slow
 def test_names_stay_text(root):
     name = "[bold]x[/bold]\x1b]0;title\x07|`@all`<b>"
     (root / "recorded/x.json").write_text(json.dumps({f"m::{name}": {"[]": {"kwargs": {name: name}}}}))
@@ -182,6 +184,7 @@ def test_names_stay_text(root):
     assert "\x1b" not in cachectl("invalidate", "[bold]x", "--root", root, code=1).err
 
 
+@pytest.mark.slow
 def test_invalidate_asks_when_a_name_covers_different_kernels(root):
     code, screen = on_a_terminal("invalidate", "main", "--root", root, typed="n\n")
     assert code == 1 and "different kernels" in screen and len(Store(root).ls("main")) == 34

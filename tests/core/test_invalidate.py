@@ -109,7 +109,7 @@ def test_e6_only_recognised_entries_inside_the_root_are_deleted(root, corpus, tm
     cachectl("verify", "--repair", "--root", root)
     cachectl("invalidate", "*", "--root", root)
     cachectl("prune", "--kind", "*", "--leftovers", "-y", "--root", root)
-    assert Store(root).ls() == [] and tree(outside) == before
+    assert Store(root).live().entries() == [] and tree(outside) == before
     assert all((root / name).exists() for name in strangers) and (root / "tilelang/0.1.15").is_symlink()
 
 

@@ -99,7 +99,8 @@ def test_a_linked_database_is_named(own, corpus):
     link.parent.mkdir(parents=True)
     link.symlink_to(database)
     assert [each.path for each in Store(own).verify().unknown] == [str(link)]
-    assert f"{link} is a symbolic link" in cachectl("invalidate", "vector_add", "--root", own).err
+    for command in (["export", "-o", own.with_name("b.parquet")], ["invalidate", "vector_add"]):
+        assert cachectl(*command, "--root", own).err.count(f"{link} is a symbolic link") == 1
 
 
 def secret_as_a_binary(entry, private):

@@ -87,6 +87,8 @@ def test_an_unknown_entry_stays_and_travels_like_others(small, tmp_path, change)
     path = change(small)
     assert [(Path(entry.path), entry.state) for entry in Store(small).ls() if entry.unknown] == [(path, "ok")]
     assert sum(cache["unknown_entries"] for cache in Store(small).status()["caches"]) == 1
+    (listed,) = [entry for entry in cachectl("ls", "--root", small, "--json").json if entry["unknown"]]
+    assert listed["unknown"] in " ".join(cachectl("show", listed["id"], "--root", small).out.split())
     assert not_checked(small) == [(path, False)]
     assert_survives(small, path)
     Store(small).export(tmp_path / "b.parquet")
@@ -227,8 +229,11 @@ def test_metadata_of_any_type_gives_an_entry_that_can_be_printed_and_compared(sm
         f"{entry.label} {entry.signature} {entry.producer} {entry.arch} {entry.problem} {entry.unknown}".encode()
 
 
-def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(small, tmp_path):
-    root = shutil.copytree(small, tmp_path / ".staging/root")
+@pytest.mark.parametrize("has_entries", [True, False])
+def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(small, tmp_path, has_entries):
+    root = tmp_path / ".staging/root"
+    if has_entries:
+        shutil.copytree(small, root)
     theirs, ours = root / "tilelang/tmp/notes/a.txt", root / f"tilelang/tmp/12_{'a' * 32}.so"
     theirs.parent.mkdir(parents=True)
     for file in (theirs, theirs.parent.with_name("b.txt"), ours):

@@ -36,6 +36,7 @@ def test_the_command_reference_is_current():
     assert committed == current, STALE
 
 
+@pytest.mark.slow
 def test_the_picture_is_current():
     def rows(picture):  # the bundle's size depends on the release of pyarrow
         return re.sub(r"(Exported.*\D)\d{3} kB", r"\1", picture).splitlines()

@@ -166,7 +166,7 @@ def test_c3_another_sm_count_is_skipped_and_another_name_can_be_accepted(seed, m
     skipped = seed(twin)
     assert skipped["reasons"] == {f"tuned on {H100}, not NVIDIA H200": 1}
     assert f"--accept-gpu '{H100}'" in skipped["notes"][0]
-    assert not Store(here).ls()
+    assert not here.exists()
 
     accepted = seed(pcie, twin, "--accept-gpu", "H100", "--sm-count", 132)
     assert accepted["reasons"] == {"tuned on NVIDIA H100 PCIe, which has 114 SMs, not 132": 1}

@@ -117,6 +117,7 @@ def test_an_interrupted_upload_leaves_no_file(remote, tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
+    (tmp_path / "empty").mkdir()
     Store(tmp_path / "empty").push(remote)
     monkeypatch.setattr(shutil, "copyfile", interrupt)
     monkeypatch.setattr(shutil, "copyfileobj", interrupt)

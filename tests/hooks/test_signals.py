@@ -45,6 +45,7 @@ def heard(process, count):
     return [next(numbers) for _ in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapper", "numbers"),
     [
