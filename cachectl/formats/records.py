@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import os
@@ -47,6 +48,8 @@ def save(path: str, text: str, original: bytes | None) -> bytes:
     """Keeps the line ends that the file had. Returns what was written."""
     newline = "\r\n" if original and b"\r\n" in original else "\n"
     data = text.replace("\n", newline).encode("utf-8", "backslashreplace")
+    if json.detect_encoding(data) != "utf-8":  # a damaged line of zeros has become the first
+        data = codecs.BOM_UTF8 + data
     _require_size(path, len(data))
     replace_file(path, data)
     return data

@@ -1,23 +1,25 @@
 """However a file is damaged, reading it ends in an answer or in one line. `scripts/fuzz.py` goes further."""
 
+import json
 import shutil
 import subprocess
 
 import pytest
 
-from cachectl import Store
+from cachectl import Selector, Store
 from cachectl.entry import File, exact_digest
 from cachectl.store import facts, journal, upkeep
 from cachectl.store.bundle import Bundle
 from cachectl.store.bundle_writer import pack
 from tests.mutations import check_mutations
 from tests.parsers import TARGETS, small_root
-from tests.support import FIXTURES, cachectl, in_child, one
+from tests.support import FIXTURES, cachectl, digests, in_child, one
 
 # Most inputs cost a whole command. Those of these targets cost far less.
 MORE_INPUTS = {"libraries": 1000, "params": 500, "footers": 60, "run_logs": 40, "bundles": 24}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_damaged_copies_of_sound_files(corpus, tmp_path, name):
     samples, check = TARGETS[name](corpus, tmp_path)
@@ -54,6 +56,18 @@ def test_a_repair_keeps_the_manifest_of_another_release_whose_record_is_lost(tmp
     assert Store(tmp_path).verify(history=True, repair=True).remaining == []
     (recovered,) = [record.name for record in Store(tmp_path).log() if record.name not in (None, "sample")]
     assert len(Store(tmp_path).import_(recovered).add) == 4
+
+
+@pytest.mark.parametrize("zeros", [1, 4, 512])
+def test_a_line_of_zeros_that_becomes_the_first_hides_no_other(tmp_path, zeros):
+    first, last = (json.dumps({"kernel": name, "operation": "fwd", "time_us": 1}) for name in "ab")
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/baselines.jsonl").write_text("\n".join([first, "\0" * zeros, last]))
+    before = digests(tmp_path)
+    Store(tmp_path).invalidate(Selector("a", kind="benchmark"))
+    assert [entry.name for entry in Store(tmp_path).ls() if entry.state == "ok"] == ["b"]
+    Store(tmp_path).undo()
+    assert digests(tmp_path) == before
 
 
 def test_damaged_fields_of_a_run_log_cost_no_event(tmp_path):

@@ -149,7 +149,7 @@ def test_a_failed_run_is_not_accepted(project):
 def test_timings_of_a_parallel_warm_up_are_not_judged_or_kept(project):
     outcome = bench(project, {"gemm": 500}, CACHECTL_MODE="warmup")
     assert "neither judged nor kept" in outcome.out
-    assert Store(project / "root").ls() == []
+    assert Store(project / "root").live().entries() == []
 
 
 def test_a_broken_baseline_line_fails_the_run_and_loses_no_result(project):
