@@ -115,8 +115,10 @@ class FlagGems(SharedFileFormat):
                     raise Unreadable("has a key that is not UTF-8")
                 with database.private_copy(path) as copy:
                     (verdict,) = copy.execute("PRAGMA integrity_check(1)").fetchone()
-                if verdict != "ok":
-                    raise Unreadable(f"fails SQLite's integrity check: {verdict.splitlines()[-1]}")
+                    if verdict != "ok":
+                        raise Unreadable(f"fails SQLite's integrity check: {verdict.splitlines()[-1]}")
+                    if any(t.is_flaggems and t.has_damaged_timing(copy) for t in Table.all_in(copy)):
+                        raise Unreadable("has a timing that is not a number")
             except Unreadable as error:
                 yield self.unreadable_entry(path, str(error))
             except OSError:

@@ -126,6 +126,15 @@ class Table:
         found = database.execute(query, [*key, *(config[self.names[i]] for i in self.config_at)]).fetchone()
         return found and found[0]
 
+    def has_damaged_timing(self, database: sqlite3.Connection) -> bool:
+        """A damaged number can be NaN, which reads as a NULL that cannot be written back.
+
+        SQLite's integrity check can miss it, and a plain `IS NULL` is optimised away.
+        """
+        required = [column.name for column in self.columns if column.not_null and column.name in _TIMINGS]
+        is_damaged = " OR ".join(f"({name} + 0) IS NULL" for name in required) or "0"
+        return bool(database.execute(f"SELECT 1 FROM {quoted(self.name)} WHERE {is_damaged}").fetchone())
+
     def create(self, database: sqlite3.Connection) -> None:
         """The DDL is rebuilt, never copied. FlagGems ignores a table without its primary key."""
         parts = [

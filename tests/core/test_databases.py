@@ -187,3 +187,13 @@ def test_a_row_that_is_not_utf8_can_be_set_aside_and_brought_back(corpus, tmp_pa
     assert not Store(root).verify().problems
     cachectl("undo", "--root", root)
     assert sql(database_of(root), everything.format(table)) == before
+
+
+def test_a_timing_that_damage_made_nan_is_found_and_its_file_comes_back_whole(corpus, tmp_path):
+    root = shutil.copytree(corpus / "history/flaggems-5.0.2", tmp_path / "root")
+    infinity, sound = bytes.fromhex("7ff0000000000000"), database_of(root).read_bytes()
+    damaged = sound.replace(infinity * 3, infinity * 2 + infinity[:-1] + b"\x01")
+    database_of(root).write_bytes(damaged)
+    cachectl("verify", "--root", root, code=3)
+    Store(root).verify(repair=True)
+    assert Store(root).undo().skipped == [] and database_of(root).read_bytes() == damaged
