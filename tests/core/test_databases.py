@@ -50,6 +50,7 @@ def table_of(entry):
 
 
 @pytest.mark.parametrize("mode", ["IMMEDIATE", "EXCLUSIVE"])
+@pytest.mark.slow
 def test_a7_a_held_database_is_busy_never_corrupt(seeded, mode):
     before = digests(seeded)
     table = table_of(one(seeded, "flaggems-timings", "mv_kernel"))

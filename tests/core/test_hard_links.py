@@ -22,6 +22,7 @@ def linked_copy(path):
 
 
 @pytest.mark.parametrize("command", [["invalidate", "*"], ["prune", "*", "-y"]], ids=["invalidate", "prune"])
+@pytest.mark.slow
 def test_changing_the_copy_changes_no_byte_of_the_original(seeded, bundle, command):
     before, entries, copy = tree(seeded, own_files=True), Store(seeded).ls(), linked_copy(seeded)
     cachectl(*command, "--root", copy)

@@ -12,6 +12,8 @@ from cachectl import Selector, Store
 from cachectl.store.history import packs
 from tests.support import FIXTURES, cachectl, digests, one, tree
 
+pytestmark = pytest.mark.slow
+
 
 def flip(path):
     data = bytearray(path.read_bytes())

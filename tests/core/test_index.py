@@ -116,6 +116,7 @@ def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
         assert Store(root).verify(state=copy).checked == 73
 
 
+@pytest.mark.slow
 def test_facts_survive_a_torn_line_and_stay_small(root, monkeypatch):
     monkeypatch.setattr(journal, "_SLACK", 1000)
     cache, kernel = Store(root).locations.cache("triton"), one(root, "triton-kernel")

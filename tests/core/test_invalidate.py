@@ -38,6 +38,7 @@ def test_exactly_that_kernel_goes(root, arguments, expected):
 
 @pytest.mark.parametrize("start", ["tilelang-autotune", "tilelang-kernel", "tilelang-binary"])
 @pytest.mark.parametrize("release", ["gpu", "history/tilelang-0.1.13"])
+@pytest.mark.slow
 def test_c5_every_copy_of_a_binary_goes(corpus, tmp_path, release, start):
     root = shutil.copytree(corpus / release, tmp_path / "root")
     tuning = Store(root).show(one(root, "tilelang-autotune").id)

@@ -57,6 +57,7 @@ def test_b1_damage_is_named_set_aside_and_can_be_brought_back(corpus, tmp_path, 
 @pytest.mark.parametrize(
     "pattern", [FILES[0], FILES[3], "triton/*/*.cubin", "triton/*/*.llir", "triton/*/__grp__*"]
 )
+@pytest.mark.slow
 def test_b2_a_missing_file_makes_the_whole_entry_go(seeded, pattern):
     file = min(seeded.glob(pattern))
     file.unlink()
@@ -147,6 +148,7 @@ def test_a6_repair_spares_an_entry_that_is_still_being_written(corpus, tmp_path,
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EBUSY, errno.ENOENT], ids=errno.errorcode.get)
 @pytest.mark.parametrize("call", ["open", "listdir", "rename"])
+@pytest.mark.slow
 def test_a5_passing_errors_are_retried(seeded, monkeypatch, call, number):
     real, failed = getattr(os, call), set()
     victims = {entry.path for entry in Store(seeded).ls("scale_rows")}
