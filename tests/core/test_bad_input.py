@@ -104,6 +104,7 @@ def test_a_bundle_that_another_tool_rewrote_still_opens(bundle, tmp_path):
     "kind", ["tilelang-kernel", "triton-kernel", "triton-module", "flaggems-config", "recorded-config"]
 )
 @pytest.mark.parametrize("key", ["../../outside", "/tmp/outside.json/x", ".cachectl"])
+@pytest.mark.slow
 def test_a_key_that_leaves_the_cache(crafted, refused, kind, key):
     refused(crafted(kind, lambda files: files, key=key), "refus")
 
@@ -186,6 +187,7 @@ def test_pickles_are_never_loaded(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x"])
+@pytest.mark.slow
 def test_an_archive_member_that_leaves_it(bundle, tmp_path, refused, name):
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         tar.add(bundle, "good.parquet")

@@ -31,6 +31,7 @@ def test_joined_parts_read_like_one_file(tmp_path, parts):
     assert joined.metadata.row_group(parts - 1).column(0).statistics.min == 1 - parts
 
 
+@pytest.mark.slow
 def test_another_reader_finds_every_file_of_a_bundle_of_many_groups(root, tmp_path, monkeypatch):
     monkeypatch.setattr(state, "BATCH_BYTES", 50_000)
     bundle = tmp_path / "b.parquet"

@@ -211,6 +211,7 @@ def test_faster_trusts_no_time_from_another_gpu_or_a_busy_one(corpus, tmp_path, 
     assert latencies(root) == BUSY
 
 
+@pytest.mark.slow
 def test_d2_a_merge_reports_conflicts_and_does_not_depend_on_order(corpus, tmp_path):
     results = []
     for number, inputs in enumerate(permutations([corpus / "gpu", corpus / "gpu-contended"])):

@@ -43,6 +43,7 @@ def test_a_snapshot_reads_only_files_whose_size_or_time_moved(root, monkeypatch)
     assert digests(root, "b") == digests(root) != digests(root, "a")
 
 
+@pytest.mark.slow
 def test_restore_adds_replaces_and_removes_and_can_be_undone(seeded, corpus):
     cachectl("snapshot", "good", "-m", "before the upgrade", "--root", seeded)
     good = files_in(seeded), digests(seeded)
@@ -78,6 +79,7 @@ def test_restore_adds_replaces_and_removes_and_can_be_undone(seeded, corpus):
     )
 
 
+@pytest.mark.slow
 def test_undo_goes_back_step_by_step_to_the_same_bytes(root, corpus):
     steps = [
         ["verify", "--repair"],
@@ -188,6 +190,7 @@ def test_undo_takes_a_named_operation_and_says_which_later_ones_stay(seeded):
     assert len(Store(seeded).undo().add) == second and digests(seeded) == whole
 
 
+@pytest.mark.slow
 def test_undoing_an_undo_does_the_operation_again(seeded):
     store, whole = Store(seeded), digests(seeded)
     store.undo()

@@ -78,6 +78,7 @@ def test_a_change_within_one_timestamp_tick(root, monkeypatch):
     assert one(root, "tilelang-autotune").config == {"bm": 7}
 
 
+@pytest.mark.slow
 def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_path):
     tuning, kernel = one(root, "tilelang-autotune"), one(root, "tilelang-kernel")
     Path(tuning.path, "best_config.json").write_text('{"bm": 7}')

@@ -32,6 +32,7 @@ def removed_by(root, *arguments):
         (["--config", "bm=64"], {"tilelang-autotune": 1, "tilelang-kernel": 1, "tilelang-binary": 1}),
     ],
 )
+@pytest.mark.slow
 def test_exactly_that_kernel_goes(root, arguments, expected):
     assert removed_by(root, *arguments) == expected
 

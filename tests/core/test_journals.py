@@ -31,6 +31,7 @@ UPDATE = st.tuples(
 @given(
     steps=st.lists(st.lists(UPDATE, min_size=1) | st.sampled_from(["compact", "delete", "tear"]), max_size=12)
 )
+@pytest.mark.slow
 def test_a_lookup_agrees_with_a_plain_table_whatever_happens_to_the_file(tmp_path_factory, steps):
     path = tmp_path_factory.mktemp("journal") / "facts.jsonl"
     lookup, table = Lookup(str(path)), {}

@@ -55,6 +55,7 @@ def exported(root, tmp_path):
         ("tilelang-kernel", ""),
     ],
 )
+@pytest.mark.slow
 def test_what_lies_behind_a_link_is_exported_and_comes_back_after_undo(own, tmp_path, kind, file):
     before, entry = digests(own), one(own, kind)
     path = Path(entry.path, file)

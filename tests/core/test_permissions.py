@@ -49,6 +49,7 @@ def as_user(uid, action, umask=0o077):
     return in_child(switched)
 
 
+@pytest.mark.slow
 def test_e3_a8_reading_a_read_only_cache_writes_nothing(public, corpus):
     root = shutil.copytree(corpus / "gpu", public / "root")
     wal = shutil.copytree(corpus / "history/flaggems-3.x-wal", public / "wal")
@@ -75,6 +76,7 @@ def test_e3_a8_reading_a_read_only_cache_writes_nothing(public, corpus):
     assert tree(public, own_files=True) == before
 
 
+@pytest.mark.slow
 def test_e4_a_group_shares_a_cache_whatever_the_umask(public, bundle):
     root, source = public / "root", shutil.copy(bundle, public / "b.parquet")
     root.mkdir()

@@ -17,6 +17,7 @@ def pruned(root, *arguments):
     return cachectl("prune", *arguments, "-y", "--root", root, "--json").json
 
 
+@pytest.mark.slow
 def test_a_script_must_say_yes_and_a_dry_run_shows_the_same_plan(root):
     before = tree(root, own_files=True)
     assert "-y" in cachectl("prune", "main", "--root", root, code=2).err
@@ -119,6 +120,7 @@ def test_a6_an_entry_used_or_rewritten_after_planning_stays(root):
     assert {entry.id for entry in Store(root).ls("main")} == {rewritten.id, used.id}
 
 
+@pytest.mark.slow
 def test_history_expires_but_named_snapshots_keep_their_contents(seeded):
     cachectl("snapshot", "--root", seeded)
     cachectl("invalidate", "main", "--root", seeded)

@@ -134,6 +134,7 @@ def test_an_empty_database_is_mended_in_place(seeded):
     assert database_of(seeded).stat().st_ino == inode and problems(seeded, code=0) == []
 
 
+@pytest.mark.slow
 def test_a6_repair_spares_an_entry_that_is_still_being_written(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(publishing, "QUIET_NS", 1_000_000_000)
     root = shutil.copytree(corpus / "history/tilelang-0.1.8", tmp_path / "root")
