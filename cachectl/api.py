@@ -118,21 +118,22 @@ class Store:
         return entries
 
     def _explain_emptiness(self, state: State) -> None:
-        from cachectl.sources.emptiness import why_empty
+        if self._is_own_and_empty(state):
+            from cachectl.sources.emptiness import why_empty
 
-        if self._is_own(state) and not state.entries() and (cause := why_empty(cast(Live, state))):
-            self._warn(cause)
+            if cause := why_empty(cast(Live, state)):
+                self._warn(cause)
 
     def _require_recognised(self, state: State) -> None:
         """Other states are checked when they are opened."""
-        if self._is_own(state) and not state.entries():
+        if self._is_own_and_empty(state):
             from cachectl.sources.emptiness import require_recognised
 
             require_recognised(cast(Live, state))
             self._explain_emptiness(state)
 
-    def _is_own(self, state: State) -> bool:
-        return isinstance(state, Live) and state.locations == self.locations
+    def _is_own_and_empty(self, state: State) -> bool:
+        return isinstance(state, Live) and state.locations == self.locations and not state.entries()
 
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
         from cachectl.sources.emptiness import require_matches

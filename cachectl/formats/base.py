@@ -12,7 +12,7 @@ from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files
-from cachectl.json_text import parse_json as parse_json
+from cachectl.json_text import parse_json
 from cachectl.locations import Cache
 
 # Starts the `problem` of an entry that looks crafted. A source that holds one is refused whole.

@@ -16,7 +16,7 @@ from cachectl.entry import Candidate, Entry, Files, entry_id, exact_digest, fing
 from cachectl.filesystem import exists, is_plain_name, list_directory, mount_of
 from cachectl.formats import database
 from cachectl.formats.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text, join_values
-from cachectl.formats.flaggems_tables import Row, Table, dump_values, load_values, unpack
+from cachectl.formats.flaggems_tables import Row, Table, dump_values, is_damaged_text, load_values, unpack
 from cachectl.formats.shared_files import Foreign, SharedFileFormat, Unreadable
 from cachectl.locations import Cache
 
@@ -202,7 +202,7 @@ def _is_named_by_flaggems(path: str) -> bool:
 def _is_storable(value: object) -> bool:
     if isinstance(value, int):
         return -(2**63) <= value < 2**63
-    return isinstance(value, str | float | bytes | None) and not _is_damaged_text(value)
+    return isinstance(value, str | float | bytes | None) and not is_damaged_text(value)
 
 
 def _split(key: str) -> tuple[str, Row]:
@@ -307,26 +307,9 @@ def _apply_all(changes: Sequence[Change], connection: sqlite3.Connection) -> lis
     return [_apply(change, connection, tables) for change in changes]
 
 
-def _is_damaged_text(value: object) -> bool:
-    """Bytes that are not UTF-8 are read as surrogates, which Python will not pass back to SQLite."""
-    return isinstance(value, str) and as_text(value) != value
-
-
 def _has_damaged_key(entry: Entry) -> bool:
     is_suspect = "/" in entry.key and "\\udc" in entry.key  # as JSON spells a surrogate
-    return is_suspect and any(map(_is_damaged_text, _split(entry.key)[1]))
-
-
-def _insert(table: Table, connection: sqlite3.Connection, rows: Sequence[Row]) -> None:
-    """`undo` brings back even a row with damaged text, or it would fail for the sound rows beside it."""
-    if not any(_is_damaged_text(value) for row in rows for value in row):
-        table.insert(connection, rows)
-        return
-    into = f"{database.quoted(table.name)} ({', '.join(map(database.quoted, table.names))})"
-    for row in rows:
-        places = ", ".join("CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in row)
-        values = [v.encode("utf-8", "surrogateescape") if isinstance(v, str) else v for v in row]
-        connection.execute(f"INSERT INTO {into} VALUES ({places})", values)
+    return is_suspect and any(map(is_damaged_text, _split(entry.key)[1]))
 
 
 def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Table]) -> Result:
@@ -348,7 +331,7 @@ def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Tab
     connection.execute("SAVEPOINT entry")
     try:
         table.delete(connection, key)  # never DROP: a running FlagGems keeps using its tables
-        _insert(source, connection, rows)
+        source.insert(connection, rows)
     except sqlite3.IntegrityError:
         connection.execute("ROLLBACK TO entry")
         return Result(change, skipped="its rows do not fit the table here")

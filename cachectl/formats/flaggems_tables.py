@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cachectl.entry import File, Files
-from cachectl.formats.base import UNSAFE, parse_json
+from cachectl.formats.base import UNSAFE, as_text
 from cachectl.formats.database import quoted
+from cachectl.json_text import parse_json
 
 Row = Sequence[Any]
 
@@ -150,8 +151,15 @@ class Table:
         database.execute(f"DELETE FROM {quoted(self.name)} WHERE {self._matching(self.key_at)}", key)
 
     def insert(self, database: sqlite3.Connection, rows: Sequence[Row]) -> None:
-        names, places = ", ".join(map(quoted, self.names)), ", ".join("?" * len(self.names))
-        database.executemany(f"INSERT INTO {quoted(self.name)} ({names}) VALUES ({places})", rows)
+        """`undo` brings back even a row with damaged text, or it would fail for the sound rows beside it."""
+        into = f"INSERT INTO {quoted(self.name)} ({', '.join(map(quoted, self.names))})"
+        if not any(is_damaged_text(value) for row in rows for value in row):
+            database.executemany(f"{into} VALUES ({', '.join('?' * len(self.names))})", rows)
+            return
+        for row in rows:
+            places = ", ".join("CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in row)
+            values = [v.encode("utf-8", "surrogateescape") if isinstance(v, str) else v for v in row]
+            database.execute(f"{into} VALUES ({places})", values)
 
     def pack(self, rows: Sequence[Row]) -> Files:
         return {
@@ -177,6 +185,11 @@ def load_values(text: str | bytes) -> Any:
     if '{"blob"' not in text:
         return value
     return json.loads(text, object_hook=lambda item: bytes.fromhex(item["blob"]) if "blob" in item else item)
+
+
+def is_damaged_text(value: object) -> bool:
+    """Bytes that are not UTF-8 are read as surrogates, which Python will not pass back to SQLite."""
+    return isinstance(value, str) and as_text(value) != value
 
 
 def _printable(value: Any) -> Any:

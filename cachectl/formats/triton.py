@@ -138,10 +138,7 @@ class Triton(DirectoryFormat):
         return is_known and tuple(map(int, release)) <= _NEWEST_RELEASE
 
     def commit_mark(self, names: Collection[str]) -> str | None:
-        for name in names:
-            if name.startswith(_GROUP) and name.endswith(".json"):
-                return name
-        return None
+        return next(filter(_is_group, names), None)
 
     def anchor(self, names: Collection[str]) -> str | None:
         group = self.commit_mark(names)

@@ -24,8 +24,8 @@ def why_empty(live: Live) -> str | None:
 
 
 def require_recognised(live: Live) -> None:
-    """Empty and missing caches pass. Those that hold only other things do not."""
-    if not live.entries() and (cause := _unrecognised(live)):
+    """For caches without entries. Empty and missing ones pass, but not those that hold other things."""
+    if cause := _unrecognised(live):
         raise BadInput(cause)
 
 

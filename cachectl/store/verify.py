@@ -33,9 +33,8 @@ class Verification:
     problems: list[Problem] = field(default_factory=list)
     repair: Plan | None = None
     unknown: list[Problem] = field(default_factory=list)  # could not be judged, which is no damage
-    affects: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # snapshots and operations, by a problem's path
+    # By a problem's path, the snapshots and operations that it affects.
+    affects: dict[str, list[str]] = field(default_factory=dict)
     mended: list[str] = field(default_factory=list)  # what a repair of history does
     remaining: list[Problem] = field(default_factory=list)  # what a repair leaves
 

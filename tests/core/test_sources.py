@@ -55,7 +55,7 @@ def test_an_empty_or_emptied_root_is_still_empty(corpus, tmp_path):
 
 
 def test_a_deep_root_is_found_and_a_deeper_one_is_an_error(corpus, bundle, tmp_path, monkeypatch):
-    shutil.copytree(corpus / "gpu/triton", tmp_path / "in/home/runner/work/a/b/c/d/e/.cache/root/triton")
+    shutil.copytree(corpus / "gpu/triton", tmp_path / "in/one/two/three/a/b/c/d/e/.cache/root/triton")
     source = shutil.make_archive(tmp_path / "deep", "tar", tmp_path / "in")
     assert len(listed(source)) == 8
     shutil.copy(bundle, tmp_path / "in")

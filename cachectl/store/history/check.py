@@ -13,7 +13,7 @@ from cachectl.grouping import grouped
 from cachectl.store.bundle import Bundle, by_digest
 from cachectl.store.history import receipts
 from cachectl.store.history.files import VERSION, BadFile, History, HistoryDamaged
-from cachectl.store.history.packs import UNREADABLE, has_changed
+from cachectl.store.history.packs import READ_ERRORS, has_changed
 from cachectl.store.history.records import SNAPSHOT, Record, short_id, undone_ids
 from cachectl.store.state import Progress
 from cachectl.store.verify import Problem
@@ -46,9 +46,8 @@ class Findings:
     bad_logs: list[BadFile] = field(default_factory=list)  # damaged, unreadable or missing
     bad_manifests: dict[str, BadFile] = field(default_factory=dict)  # by name
     bad_packs: list[BadFile] = field(default_factory=list)
-    unclaimed: dict[str, int] = field(
-        default_factory=dict
-    )  # manifests that no record names, and their entries
+    # The manifests that no record names, and how many entries each lists.
+    unclaimed: dict[str, int] = field(default_factory=dict)
     lacking: dict[str, list[str]] = field(default_factory=dict)  # by record id, the digests of lost contents
     listed_by: dict[str, set[str]] = field(default_factory=dict)  # by a bad pack's path, what it should hold
 
@@ -127,7 +126,7 @@ def _read_pack(pack: Bundle, found: Findings, progress: Progress) -> None:
         pack.entries()
         if wanted or has_changed(pack.path):
             raise ValueError("its checksum is wrong")
-    except (*UNREADABLE, ValueError) as error:
+    except (*READ_ERRORS, ValueError) as error:
         found.bad_packs.append(BadFile.of(pack.path, error))
         found.listed_by[pack.path] = set(wanted)
 

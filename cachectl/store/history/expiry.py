@@ -13,7 +13,7 @@ from cachectl.filesystem import TEMPORARY_PREFIX, delete, list_directory, usage
 from cachectl.store import locks
 from cachectl.store.bundle import Bundle
 from cachectl.store.history.files import REPAIR, SET_ASIDE, BadFile, History, HistoryDamaged
-from cachectl.store.history.packs import UNREADABLE
+from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import Record
 from cachectl.store.plan import Plan
 from cachectl.units import count, parse_age
@@ -84,7 +84,7 @@ class Expiry:
         for pack in history.packs.all() if knows_all_needs else ():
             try:
                 digests = set(pack.digests())
-            except UNREADABLE as error:
+            except READ_ERRORS as error:
                 bad.append(BadFile.of(pack.path, error))
                 continue
             if digests.isdisjoint(needed):

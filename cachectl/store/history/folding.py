@@ -17,7 +17,7 @@ from cachectl.store import locks
 from cachectl.store.bundle import Bundle
 from cachectl.store.history import receipts
 from cachectl.store.history.files import BadFile, History
-from cachectl.store.history.packs import UNREADABLE
+from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import Record, Step, undone_ids
 from cachectl.units import count
 
@@ -85,6 +85,6 @@ def _fold(history: History, records: list[Record]) -> None:
 
 
 def _holds_only(pack: Bundle, digests: set[str | None]) -> bool:
-    with suppress(*UNREADABLE):
+    with suppress(*READ_ERRORS):
         return digests.issuperset(pack.digests())
     return False

@@ -27,7 +27,7 @@ from cachectl.store.bundle import Bundle, Wanted, by_digest
 from cachectl.store.bundle_writer import pack, packing_order, write_packed
 from cachectl.store.state import Batch, Progress, State, by_entry, no_progress
 
-UNREADABLE = (BadInput, OSError)
+READ_ERRORS = (BadInput, OSError)
 _WORTH_HASHING = 20  # hashing a whole pack costs about as much as unpacking one part in so many
 
 
@@ -43,7 +43,7 @@ class Packs:
         """The digests that the packs claim to hold. Only `lacking` shows whether they do."""
         digests: set[str] = set()
         for bundle in self.all():
-            with suppress(*UNREADABLE):
+            with suppress(*READ_ERRORS):
                 digests.update(bundle.digests())
         return digests
 
@@ -55,14 +55,14 @@ class Packs:
                     yield from bundle.take(wanted)
                 except FileNotFoundError:
                     continue
-                except UNREADABLE as error:
+                except READ_ERRORS as error:
                     errors.append(error)
 
     def lacking(self, entries: Sequence[Entry], among: Sequence[Bundle] | None = None) -> list[Entry]:
         """The entries whose contents cannot be read back."""
         wanted = by_digest(entries)
         for bundle in self.all() if among is None else among:
-            with suppress(*UNREADABLE):
+            with suppress(*READ_ERRORS):
                 digests = bundle.digests() if wanted else []
                 found = wanted.keys() & digests
                 if len(found) * _WORTH_HASHING > len(digests) and _has_its_hash(bundle.path):

@@ -17,7 +17,7 @@ from cachectl.store.bundle import Bundle, by_digest
 from cachectl.store.history import check
 from cachectl.store.history.check import Findings
 from cachectl.store.history.files import SET_ASIDE, BadFile, History, HistoryDamaged
-from cachectl.store.history.packs import UNREADABLE
+from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import LOST, SNAPSHOT, Record, listing_digest, short_id
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
@@ -68,7 +68,7 @@ class _Salvage(State):
     def entries(self) -> list[Entry]:
         entries: list[Entry] = []
         for pack in self._packs.all():
-            with suppress(*UNREADABLE):
+            with suppress(*READ_ERRORS):
                 entries += pack.entries()
         return entries
 
@@ -126,7 +126,7 @@ class _Repairer:
 
     def _snapshot_entries(self, record: Record, manifest: BadFile) -> list[Entry] | None:
         """Only a list with the snapshot's own digest will do. The damage may have spared the old one."""
-        with suppress(*UNREADABLE):
+        with suppress(*READ_ERRORS):
             if listing_digest(entries := Bundle(manifest.path, local=True).entries()) == record.listing:
                 return entries
         return self._present if listing_digest(self._present) == record.listing else None
