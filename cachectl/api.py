@@ -11,40 +11,32 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
+from cachectl.addresses import ArtifactQuery, shown
 from cachectl.entry import CURATED_KINDS, Entry
 from cachectl.errors import BadInput, NoMatch, UsageError
-from cachectl.formats.base import CHANGED
+from cachectl.formats.common.base import CHANGED
 from cachectl.installed import installed_versions
 from cachectl.locations import Locations
+from cachectl.operations import details, diff, invalidate, prune, status, verify
+from cachectl.operations.history.expiry import Expiry
+from cachectl.operations.history.restore import plan_restore
+from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
+from cachectl.operations.history.undo import plan_undo
+from cachectl.operations.merge import plan_merge
+from cachectl.operations.verify import Verification
 from cachectl.select import Selector, is_id, no_match
-from cachectl.sources.addresses import Wanted, shown
 from cachectl.sources.resolve import open_state
-from cachectl.store import (
-    details,
-    diff,
-    invalidate,
-    locks,
-    prune,
-    status,
-    upkeep,
-    verify,
-    versions,
-)
+from cachectl.state import Progress, State, no_progress
+from cachectl.store import locks, upkeep, versions
 from cachectl.store.executor import Executor
 from cachectl.store.history import History, Record, snapshots
-from cachectl.store.history.expiry import Expiry
-from cachectl.store.history.restore import plan_restore
-from cachectl.store.history.undo import plan_undo
 from cachectl.store.live import Live
-from cachectl.store.merge import plan_merge
 from cachectl.store.plan import Plan
-from cachectl.store.state import Progress, State, no_progress
-from cachectl.store.verify import Verification
 from cachectl.units import parse_size
 
 if TYPE_CHECKING:
-    from cachectl.seeding import SeedPlan
-    from cachectl.store.export import Export
+    from cachectl.operations.export import Export
+    from cachectl.operations.seed import SeedPlan
 
 Path = str | os.PathLike[str]
 Selection = Selector | str | None  # a string is one name, glob or id prefix
@@ -85,7 +77,7 @@ class Store:
     def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
         selector, used = _selector(select), None
         if selector.used_by is not None:
-            from cachectl.store.runs import needed_by
+            from cachectl.runs.logs import needed_by
 
             used = needed_by(self.locations.store, selector.used_by)
         return lambda entries: selector.apply(entries, used)
@@ -100,7 +92,7 @@ class Store:
 
     def status(self, *, duplicates: bool = False) -> dict[str, Any]:
         """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
-        from cachectl.sources.compatibility import mount_warnings
+        from cachectl.operations.compatibility import mount_warnings
 
         for warning in mount_warnings(self.locations):
             self.notify(warning)
@@ -119,7 +111,7 @@ class Store:
 
     def _explain_emptiness(self, state: State) -> None:
         if self._is_own_and_empty(state):
-            from cachectl.sources.emptiness import why_empty
+            from cachectl.operations.emptiness import why_empty
 
             if cause := why_empty(cast(Live, state)):
                 self._warn(cause)
@@ -127,7 +119,7 @@ class Store:
     def _require_recognised(self, state: State) -> None:
         """Other states are checked when they are opened."""
         if self._is_own_and_empty(state):
-            from cachectl.sources.emptiness import require_recognised
+            from cachectl.operations.emptiness import require_recognised
 
             require_recognised(cast(Live, state))
             self._explain_emptiness(state)
@@ -136,12 +128,12 @@ class Store:
         return isinstance(state, Live) and state.locations == self.locations and not state.entries()
 
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
-        from cachectl.sources.emptiness import require_matches
+        from cachectl.operations.emptiness import require_matches
 
         require_matches(_selector(select), entries, lambda part: self.chooser(part)(entries))
 
     def _warn_of_damaged_history(self) -> None:
-        from cachectl.store.history.check import quick_warning
+        from cachectl.operations.history.check import quick_warning
 
         if warning := quick_warning(self.history):
             self.notify(warning)
@@ -172,7 +164,7 @@ class Store:
         files: bool = True,
         allow_empty: bool = True,
     ) -> Export:
-        from cachectl.store.export import export
+        from cachectl.operations.export import export
 
         with self.open(state) as opened:
             self._require_recognised(opened)
@@ -237,17 +229,17 @@ class Store:
         dry_run: bool = False,
     ) -> SeedPlan:
         """Import what fits from paths, URLs, CI artifacts and remotes. `arch` and `gpu` describe the target."""
-        from cachectl import seeding
-        from cachectl.sources.compatibility import Target
+        from cachectl.operations import seed
+        from cachectl.operations.compatibility import Target
 
         specs, choose = [os.fspath(source) for source in _paths(sources)], self.chooser(select)
-        wanted = Wanted(artifact or "", branch or None, run, sha256)
+        wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
         target = Target.described(arch, gpu, sm_count, accept_gpu)
-        seeding.check_request(specs, wanted)
+        seed.check_request(specs, wanted)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            states, plan = seeding.gather(live, specs, wanted, optional, stack)
-            return seeding.plan_seed(live, states, choose, plan, on_conflict, target, take_all=take_all)
+            states, plan = seed.gather(live, specs, wanted, optional, stack)
+            return seed.plan_seed(live, states, choose, plan, on_conflict, target, take_all=take_all)
 
         return cast("SeedPlan", self.change(make_plan, dry_run, None))
 
@@ -261,8 +253,8 @@ class Store:
         dry_run: bool = False,
     ) -> Plan:
         """Send a remote what it lacks. The plan's changes are the remote's."""
-        from cachectl.sources.push import plan_push, send
-        from cachectl.sources.remote import Remote
+        from cachectl.operations.push import plan_push, send
+        from cachectl.remote.remote import Remote
 
         remote = Remote.at(url, self.notify, may_be_new=True)
         with self.open(state) as opened:
@@ -274,8 +266,8 @@ class Store:
         self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
     ) -> Plan:
         """Import from a remote. Of several GPU models' tunings, this machine's are preferred."""
-        from cachectl.sources.compatibility import Target
-        from cachectl.sources.remote import Remote
+        from cachectl.operations.compatibility import Target
+        from cachectl.remote.remote import Remote
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             remote = Remote.at(url, self.notify)
@@ -315,8 +307,8 @@ class Store:
         """Without a name it is called after the time, and `prune` can expire it."""
         self._explain_emptiness(live := self.live())
         if dry_run:
-            return snapshots.rehearse(live, self.history, name)
-        return snapshots.take(live, self.history, name, message, self.timeout, self.progress)
+            return rehearse_snapshot(live, self.history, name)
+        return take_snapshot(live, self.history, name, message, self.timeout, self.progress)
 
     def delete_snapshot(self, name: str, *, force: bool = False, dry_run: bool = False) -> Plan:
         """`force` allows one that was taken of other caches."""
@@ -478,8 +470,8 @@ class Store:
         dry_run: bool = False,
     ) -> Verification:
         """`history` reads the store's own files instead of a state's entries."""
-        from cachectl.sources.compatibility import warnings_about
-        from cachectl.sources.remote import Remote
+        from cachectl.operations.compatibility import warnings_about
+        from cachectl.remote.remote import Remote
 
         if history:
             return self._verify_history(select, state, repair, dry_run)
@@ -516,7 +508,7 @@ class Store:
         return result
 
     def _verify_history(self, select: Selection, state: Path, repair: bool, dry_run: bool) -> Verification:
-        from cachectl.store.history.repair import verify_history
+        from cachectl.operations.history.repair import verify_history
 
         if _selector(select) or state != "live":
             raise UsageError(

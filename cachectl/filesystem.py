@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +15,6 @@ T = TypeVar("T")
 # Network filesystems report these for a moment while another host renames something.
 _PASSING = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
 _PAUSES = (0.002, 0.02, 0.2)
-_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "fuse.")
 TEMPORARY_PREFIX = ".cachectl-tmp-"
 
 
@@ -224,30 +222,6 @@ def usage(path: str) -> Usage:
         return Usage(0, 0, time.time())
     modified = max([status.st_mtime, *(part.modified for part in parts)])
     return Usage(sum(part.size for part in parts), sum(part.files for part in parts), modified)
-
-
-class Mount(NamedTuple):
-    point: str
-    type: str
-    options: tuple[str, ...]
-
-    @property
-    def is_network(self) -> bool:
-        return self.type.startswith(_NETWORK_TYPES)
-
-
-MOUNT_TABLE = "/proc/self/mounts"
-
-
-def mount_of(path: str) -> Mount | None:
-    real, found = os.path.realpath(path) + "/", None
-    with suppress(OSError):
-        for line in os.fsdecode(read_file(MOUNT_TABLE)).splitlines():
-            _, point, kind, options = line.split(" ")[:4]
-            point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point)
-            if real.startswith(point.rstrip("/") + "/") and (not found or len(point) >= len(found.point)):
-                found = Mount(point, kind, tuple(options.split(",")))
-    return found
 
 
 def describe_error(error: OSError) -> str:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from cachectl import Store
-from cachectl.formats import publishing
+from cachectl.formats.common import publishing
 from tests import workloads
 from tests.support import FIXTURES
 

@@ -17,15 +17,17 @@ from itertools import chain
 from pathlib import Path
 
 from cachectl import Selector, Store
+from cachectl.benchmarking.baselines import accept, read_baselines
+from cachectl.benchmarking.comparison import Comparison, report_lines
+from cachectl.bundle import arrow
+from cachectl.bundle.reader import Bundle
+from cachectl.bundle.writer import pack
 from cachectl.entry import File, exact_digest
 from cachectl.errors import BadInput
-from cachectl.formats import tilelang_params
-from cachectl.hooks import benchmark_baselines
-from cachectl.hooks.benchmark_report import Comparison, report_lines
-from cachectl.sources import elf
-from cachectl.store import arrow, facts, journal, runs, upkeep
-from cachectl.store.bundle import Bundle
-from cachectl.store.bundle_writer import pack
+from cachectl.formats.tilelang.params import signature
+from cachectl.machine import elf
+from cachectl.runs import logs
+from cachectl.store import facts, journal, upkeep
 from cachectl.store.journal_lookup import Lookup
 from tests.support import FIXTURES, cachectl, digests
 
@@ -260,7 +262,7 @@ def libraries(corpus, directory):
 def params(corpus, directory):
     def check(data):
         for name in ("params.json", "params.pkl"):
-            (tilelang_params.signature(name, data) or "").encode()
+            (signature(name, data) or "").encode()
 
     releases = ("0.1.5", "0.1.11", "0.1.16")
     return [min(corpus.glob(f"history/tilelang-{each}/**/params.*")).read_bytes() for each in releases], check
@@ -311,7 +313,7 @@ def run_logs(corpus, directory):
         log.write_bytes(data)
         run("report", "--root", directory, *pick([[], ["--json"]], data))
         with suppress(BadInput):
-            assert all(isinstance(id, str) for id in runs.needed_by(str(directory / ".cachectl"), "night"))
+            assert all(isinstance(id, str) for id in logs.needed_by(str(directory / ".cachectl"), "night"))
 
     samples = [path.read_bytes() for path in sorted(FIXTURES.glob("formats/runs-v1/*/*.jsonl"))]
     return [*samples, "".join(json.dumps(event) + "\n" for event in rarer).encode()], check
@@ -333,14 +335,14 @@ def baselines(corpus, directory):
         check_as_entries(data)
         (path := directory / "baselines.jsonl").write_bytes(data)
         try:
-            known = benchmark_baselines.read_file(path)
+            known = read_baselines(path)
         except BadInput as error:
             assert str(path) in str(error)
             return
         for key, baseline in known.items():
             assert list(report_lines([Comparison(key, results[1], baseline)], 0.15, True))
-        benchmark_baselines.accept(path, [result | {"kernel": "new", "params": {}}])
-        assert benchmark_baselines.read_file(path).keys() == {*known, "new/fwd"}
+        accept(path, [result | {"kernel": "new", "params": {}}])
+        assert read_baselines(path).keys() == {*known, "new/fwd"}
 
     return samples, check
 

@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run_and_flush(arguments: list[str]) -> int:
-    from cachectl.cli import output
+    from cachectl.reports import terminal
 
     try:
         code = _run(arguments)
@@ -37,11 +37,11 @@ def _run_and_flush(arguments: list[str]) -> int:
     except (BrokenPipeError, SystemExit) as stop:
         if not isinstance(stop, BrokenPipeError) and not isinstance(stop.__context__, BrokenPipeError):
             raise  # Typer turns a closed pipe into exit 1, but also exits after completing a word
-        output.discard(sys.stdout)
+        terminal.discard(sys.stdout)
         return 141  # silently, and as the shell reports it for other tools
     except OSError as error:
-        output.discard(sys.stdout)
-        output.error(f"cannot write the output ({error.strerror}); send it somewhere else")
+        terminal.discard(sys.stdout)
+        terminal.error(f"cannot write the output ({error.strerror}); send it somewhere else")
         return 1
     return code
 
@@ -78,31 +78,31 @@ def _as_meant(arguments: list[str]) -> list[str]:
 def _run(arguments: list[str]) -> int:
     import typer
 
-    from cachectl.cli import output
     from cachectl.cli.app import build
     from cachectl.errors import CachectlError
     from cachectl.filesystem import describe_error
+    from cachectl.reports import terminal
 
     arguments = _as_meant(arguments)
     try:
         code = build(arguments[0]).main(arguments, "cachectl", standalone_mode=False)
     except CachectlError as error:
-        output.error(str(error))
+        terminal.error(str(error))
         return error.exit_code
     except OSError as error:
         sys.stdout.flush()  # raises again if it is the output that cannot be written
-        output.error(describe_error(error) + output.advice_for(error))
+        terminal.error(describe_error(error) + terminal.advice_for(error))
         return 1
     except typer.Abort:
         return 130
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error, whose class depends on Typer's version
             command = getattr(getattr(error, "ctx", None), "command_path", "cachectl")
-            output.error(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
+            terminal.error(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
             return 2
         if os.environ.get("CACHECTL_DEBUG"):
             raise
-        output.error(
+        terminal.error(
             f"unexpected {type(error).__name__}: {error}; CACHECTL_DEBUG=1 shows where, for a bug report"
         )
         return 1

@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from cachectl import __version__
-from cachectl.cli import changing, comparing, fleet, history, listing, maintenance, running, seeding, warming
 from cachectl.cli.options import as_command
 
+# Each is a function in the module of the same name.
 COMMANDS = (
-    listing.status,
-    listing.ls,
-    listing.show,
-    listing.env,
-    changing.export,
-    changing.import_,
-    seeding.seed,
-    changing.invalidate,
-    history.snapshot,
-    history.log,
-    history.restore,
-    history.undo,
-    comparing.diff,
-    maintenance.prune,
-    maintenance.verify,
-    maintenance.lock,
-    running.run,
-    running.report,
-    warming.warmup,
-    fleet.push,
-    fleet.pull,
+    *("status", "ls", "show", "env", "export", "import_", "seed", "invalidate"),
+    *("snapshot", "log", "restore", "undo", "diff", "prune", "verify", "lock"),
+    *("run", "report", "warmup", "push", "pull"),
 )
 
 
@@ -62,13 +45,14 @@ def _cachectl(
 
 
 def build(wanted: str | None = None) -> Any:
-    """Building a command takes a few milliseconds, so where `wanted` is one, the others are left out."""
-    named = {function.__name__.rstrip("_"): function for function in COMMANDS}
+    """Loading a command takes a few milliseconds, so if `wanted` names one, the others are left out."""
+    named = {module.rstrip("_"): module for module in COMMANDS}
     app = typer.Typer(
         cls=_InOrder, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback()(_cachectl)
-    for name, function in ({wanted: named[wanted]} if wanted in named else named).items():
+    for name, module in ({wanted: named[wanted]} if wanted in named else named).items():
+        function = getattr(import_module(f"cachectl.cli.commands.{module}"), module)
         settings = getattr(function, "context_settings", None)
         cls = getattr(function, "command_class", None)
         app.command(name, cls=cls, context_settings=settings)(as_command(function))

@@ -15,11 +15,11 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from cachectl.api import Store
-from cachectl.cli import output
 from cachectl.entry import FAMILIES, KINDS
 from cachectl.errors import CachectlError
+from cachectl.operations.merge import POLICIES
+from cachectl.reports import terminal
 from cachectl.select import Selector, names_in
-from cachectl.store.merge import POLICIES
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -74,6 +74,9 @@ OnConflict = Annotated[
         autocompletion=_completing(lambda store: POLICIES),
     ),
 ]
+Url = Annotated[str, typer.Argument(metavar="URL", help="A directory, s3://BUCKET/PATH or gs://BUCKET/PATH.")]
+Force = Annotated[bool, typer.Option("--force", help="Also if it was of other caches than these.")]
+Partial = Annotated[bool, typer.Option("--partial", help="Do without contents that history has lost.")]
 
 
 def _option(name: str, type_: Any, metavar: str, help_: str, **settings: Any) -> inspect.Parameter:
@@ -130,7 +133,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         if has_store:
             root, timeout = given.pop("root"), given.pop("timeout", None) if _TIMEOUT in shared else None
             given["store"] = Store(
-                root, timeout=timeout, progress=output.progress, notify=output.Notes().note
+                root, timeout=timeout, progress=terminal.progress, notify=terminal.Notes().note
             )
         function(**given)
 

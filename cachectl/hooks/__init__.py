@@ -19,6 +19,7 @@ def install(mode: str | None = None) -> Callable[[], None]:
     `mode` is spelt like `CACHECTL_MODE`, which is its default. Calls nest: an undo brings back the mode
     that was on before.
     """
+
     from cachectl.hooks.installation import install
 
     return install(mode)

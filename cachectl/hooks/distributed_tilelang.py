@@ -13,15 +13,15 @@ from typing import Any
 import tilelang.cache
 from tilelang.autotuner.tuner import AutoTuneImpl
 
+from cachectl.bundle.reader import Bundle
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.hooks.adapters.tilelang import places
 from cachectl.hooks.distributed_protocol import Offer, build_once, part_of_a_round
 from cachectl.hooks.work import as_json
 from cachectl.locations import Locations
-from cachectl.store.bundle import Bundle
+from cachectl.operations.export import export
 from cachectl.store.executor import Executor
-from cachectl.store.export import export
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 

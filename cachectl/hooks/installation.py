@@ -10,8 +10,8 @@ from importlib import import_module
 
 from cachectl.hooks.patching import ImportWatcher, Patches
 from cachectl.hooks.session import session
-from cachectl.hooks.settings import Settings
-from cachectl.store.run_ids import LOG_STORES, new_run_id
+from cachectl.runs.ids import LOG_STORES, new_run_id
+from cachectl.runs.settings import Settings
 
 # Once this module has run: this adapter, and its function that patches.
 _POINTS = {

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, measured
 from cachectl.errors import NoMatch
 from cachectl.filesystem import list_directory, read_file
-from cachectl.formats.recorded import REFERENCE, Recorded
-from cachectl.formats.records import decode
-from cachectl.formats.shared_files import Foreign, Unreadable
+from cachectl.formats.common.records import decode
+from cachectl.formats.common.shared_files import Foreign, Unreadable
+from cachectl.formats.recorded.format import REFERENCE, Recorded
 from cachectl.hooks import shelf
 from cachectl.hooks.session import session, summary
-from cachectl.hooks.settings import current_op
 from cachectl.hooks.tuner import Tuning
 from cachectl.hooks.work import Cause
 from cachectl.locations import Cache
+from cachectl.runs.settings import current_op
 from cachectl.store.versions import last_seen
 
 

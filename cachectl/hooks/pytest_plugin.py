@@ -20,8 +20,8 @@ import pytest
 
 from cachectl import hooks
 from cachectl.errors import CachectlError
-from cachectl.hooks.benchmark_gpus import spread_over_gpus
-from cachectl.hooks.settings import Settings
+from cachectl.hooks.worker_gpus import spread_over_gpus
+from cachectl.runs.settings import Settings
 from cachectl.warmup import progress
 
 _MODES = pytest.StashKey[frozenset[str]]()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from cachectl.formats.recorded import config_in
+from cachectl.formats.recorded.format import config_in
 from cachectl.hooks import tracking
 from cachectl.hooks.patching import is_theirs
 from cachectl.hooks.pins import Fallback, Pins
 from cachectl.hooks.recording import op_file
 from cachectl.hooks.session import StrictMiss, session
-from cachectl.hooks.settings import LEGACY_REPLAY, current_op
 from cachectl.hooks.tuner import Tuning, Winner
 from cachectl.locations import Locations
+from cachectl.runs.settings import LEGACY_REPLAY, current_op
 
 MARKER = "AUTOTUNE_REPLAY_FALLBACK"
 

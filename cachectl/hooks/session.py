@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cachectl.errors import CheckFailed
-from cachectl.hooks.settings import Settings
-from cachectl.store.run_ids import FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.runs.ids import FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.runs.settings import Settings
 
 UNWRITABLE = frozenset({errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
 

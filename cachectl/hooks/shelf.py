@@ -17,10 +17,10 @@ from cachectl.grouping import grouped
 from cachectl.hooks.session import session
 from cachectl.hooks.work import Place, Work
 from cachectl.locations import Cache, Locations
+from cachectl.runs.ids import group_of
+from cachectl.state import InMemory
 from cachectl.store import facts, locks, upkeep
 from cachectl.store.live import Live
-from cachectl.store.run_ids import group_of
-from cachectl.store.state import InMemory
 
 if TYPE_CHECKING:
     from cachectl.store.history import Record

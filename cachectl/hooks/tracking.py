@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from cachectl.builds import installed_build
 from cachectl.entry import TUNING_KINDS, Entry, iso_time
-from cachectl.filesystem import mount_of
 from cachectl.hooks import reasons, shelf
 from cachectl.hooks.patching import is_theirs
 from cachectl.hooks.session import StrictMiss, session, summary
 from cachectl.hooks.work import Cause, Place, Work
+from cachectl.machine.mounts import mount_of
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Where bundles come from."""
+"""Finds states in paths, archives, URLs and CI artifacts."""

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
+from cachectl.bundle import arrow
+from cachectl.bundle.reader import MAX_UNPACKED
 from cachectl.errors import BadInput
 from cachectl.sources.archive_links import Links
-from cachectl.store import arrow
-from cachectl.store.bundle import MAX_UNPACKED
 from cachectl.units import format_size
 
 MAX_MEMBERS = 10_000_000

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
-from cachectl.formats.base import Scan
-from cachectl.formats.directories import DirectoryFormat
+from cachectl.formats.common.base import Scan
+from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.locations import Cache, Locations
 from cachectl.store.live import Live
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
+from cachectl.bundle import arrow, layout
+from cachectl.bundle.parquet_parts import MAGIC
 from cachectl.errors import BadInput
 from cachectl.filesystem import TEMPORARY_PREFIX
 from cachectl.locations import SHARED_DIR
 from cachectl.sources import archives
-from cachectl.store import arrow, bundle_schema
-from cachectl.store.parquet_parts import MAGIC
 
 # These hold no entries, and an empty root may have them. `code_cache` is FlagGems' generated Python.
 _IGNORED = (SHARED_DIR, "code_cache", "lost+found", ".git", ".gitignore", ".gitkeep", ".keep")
@@ -47,7 +47,7 @@ def is_another_table(path: str) -> bool:
     try:
         with pa.OSFile(os.fsencode(path)) as file:
             schema = arrow.load("parquet").read_schema(file)
-        is_marked = bundle_schema.VERSION_KEY in (schema.metadata or {})
+        is_marked = layout.VERSION_KEY in (schema.metadata or {})
         return not is_marked and not {"kind", "key"} <= set(schema.names)
     except (pa.ArrowException, OSError, ValueError):
         return False

@@ -11,8 +11,8 @@ from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
 
+from cachectl.addresses import ArtifactQuery
 from cachectl.errors import BadInput, UsageError
-from cachectl.sources.addresses import Wanted
 from cachectl.sources.http import Client, NotFound, Say, token_from
 
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
@@ -24,7 +24,7 @@ _OWN_CODE_EVENTS = ("push", "schedule", "workflow_dispatch")
 _STARTED_BY = "started by "
 
 
-def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
+def fetch(repository: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
     """Download it to `path`, and say which run and commit it is of."""
     repository = repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not re.fullmatch(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", repository, re.ASCII):
@@ -55,7 +55,7 @@ def fetch(repository: str, wanted: Wanted, path: str, say: Say) -> str:
     raise NotFound(wanted.not_found(repository, passed_over, advice))
 
 
-def _newest_first(client: Client, actions: str, wanted: Wanted) -> Iterator[dict[str, Any]]:
+def _newest_first(client: Client, actions: str, wanted: ArtifactQuery) -> Iterator[dict[str, Any]]:
     listing = f"{actions}/runs/{wanted.run}/artifacts" if wanted.run else f"{actions}/artifacts"
     artifacts = client.items(f"{listing}?{urlencode({'name': wanted.name, 'per_page': 100})}", "artifacts")
     while batch := list(islice(artifacts, _SORTED_TOGETHER)):
@@ -63,7 +63,7 @@ def _newest_first(client: Client, actions: str, wanted: Wanted) -> Iterator[dict
         yield from sorted(named, key=lambda a: (a.get("created_at") or "", a["id"]), reverse=True)
 
 
-def _objection(artifact: dict[str, Any], run: dict[str, Any], wanted: Wanted) -> str | None:
+def _objection(artifact: dict[str, Any], run: dict[str, Any], wanted: ArtifactQuery) -> str | None:
     if not all(run.get(field) for field in ("id", "head_sha", "repository_id")):
         return "of unknown origin"
     # The branch proves nothing: a fork's pull request can come from its own `main`.
@@ -74,7 +74,7 @@ def _objection(artifact: dict[str, Any], run: dict[str, Any], wanted: Wanted) ->
     return "expired" if artifact.get("expired") else None
 
 
-def _run_objection(client: Client, actions: str, run: dict[str, Any], wanted: Wanted) -> str | None:
+def _run_objection(client: Client, actions: str, run: dict[str, Any], wanted: ArtifactQuery) -> str | None:
     """An artifact is listed as soon as it is uploaded, whatever becomes of its run."""
     query = urlencode({"status": "success", "head_sha": run["head_sha"], "per_page": 100})
     runs = client.items(f"{actions}/runs?{query}", "workflow_runs")
@@ -86,7 +86,7 @@ def _run_objection(client: Client, actions: str, run: dict[str, Any], wanted: Wa
     return f"{_STARTED_BY}{listed.get('event') or 'an unknown event'}"
 
 
-def _digest(artifact: dict[str, Any], wanted: Wanted) -> str | None:
+def _digest(artifact: dict[str, Any], wanted: ArtifactQuery) -> str | None:
     algorithm, _, listed = (artifact.get("digest") or "").lower().partition(":")
     if algorithm != "sha256":
         return wanted.sha256

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from cachectl.addresses import ArtifactQuery
 from cachectl.errors import UsageError
-from cachectl.sources.addresses import Wanted
 from cachectl.sources.http import Client, NotFound, Refused, Say, token_from
 
 _MAX_PIPELINES = 200  # each costs a request
@@ -20,7 +20,7 @@ _TOKEN_HINT = "check the name, and set GITLAB_TOKEN to a token with the read_api
 _JOB_TOKEN_HINT = f"{_TOKEN_HINT}, since CI_JOB_TOKEN may download artifacts only on Premium and Ultimate"
 
 
-def fetch(project: str, wanted: Wanted, path: str, say: Say) -> str:
+def fetch(project: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
     """Download it to `path`, and say which run and commit it is of."""
     project = project or os.environ.get("CI_PROJECT_PATH") or os.environ.get("CI_PROJECT_ID", "")
     if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
@@ -48,7 +48,7 @@ def _secret() -> dict[str, str]:
 class _Search:
     """Each way of looking downloads what it finds and says where that came from, or returns None."""
 
-    def __init__(self, client: Client, url: str, project: str, wanted: Wanted, path: str) -> None:
+    def __init__(self, client: Client, url: str, project: str, wanted: ArtifactQuery, path: str) -> None:
         self.client, self.url, self.project, self.wanted, self.path = client, url, project, wanted, path
         self.passed_over: Counter[str] = Counter()
         self.listing_was_refused = False

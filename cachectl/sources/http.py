@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from cachectl import __version__
+from cachectl.addresses import shown, wrong_digest
 from cachectl.errors import BadInput, CachectlError, UsageError
-from cachectl.sources.addresses import shown, wrong_digest
 
 if TYPE_CHECKING:
     from requests import PreparedRequest, Response

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from cachectl.addresses import is_remote
+from cachectl.bundle.reader import Bundle
 from cachectl.errors import BadInput
 from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
-from cachectl.formats.shared_files import SharedFileFormat
+from cachectl.formats.common.shared_files import SharedFileFormat
 from cachectl.locations import Cache, Locations
+from cachectl.scratch import scratch_directory
 from cachectl.sources import archives, cache_parts, file_types
-from cachectl.sources.addresses import is_remote
-from cachectl.sources.scratch import scratch_directory
-from cachectl.store.bundle import Bundle
+from cachectl.state import State
 from cachectl.store.live import Live
-from cachectl.store.state import State
 
 MAX_DEPTH = 100  # of directories, through all archives
 MAX_NESTING = 8  # of archives inside archives
@@ -167,8 +167,8 @@ class _Finder:
     def _in_directory(self, place: _Place) -> list[State]:
         self._seen.add(_inode(place))
         if is_remote(place.path):
-            from cachectl.sources.remote import Remote
-            from cachectl.sources.storage import Storage
+            from cachectl.remote.remote import Remote
+            from cachectl.remote.storage import Storage
 
             return [Remote(Storage(place.path, place.name), self._notify)]
         root = Locations.of_root(place.path, place.name).caches

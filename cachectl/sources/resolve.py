@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from cachectl import addresses
+from cachectl.addresses import ArtifactQuery
 from cachectl.errors import BadInput, NoMatch, UsageError
-from cachectl.sources import addresses
-from cachectl.sources.addresses import Wanted
+from cachectl.state import Combined, State
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
-from cachectl.store.state import Combined, State
 
 
 class Found(NamedTuple):
@@ -31,11 +31,11 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
         except NoMatch as error:
             if not os.path.exists(text):
                 raise NoMatch(f"{text} does not exist as a file, and {error}") from None
-    states, origin = open_source(text, Wanted(), stack, live.notify)
+    states, origin = open_source(text, ArtifactQuery(), stack, live.notify)
     return states[0] if len(states) == 1 else Combined(states, origin)
 
 
-def open_source(source: str, wanted: Wanted, stack: ExitStack, say: Callable[[str], None]) -> Found:
+def open_source(source: str, wanted: ArtifactQuery, stack: ExitStack, say: Callable[[str], None]) -> Found:
     """The states in a path, URL, CI artifact or remote. Downloads last as long as `stack`."""
     from cachectl.sources.local import find_states
 
@@ -44,10 +44,10 @@ def open_source(source: str, wanted: Wanted, stack: ExitStack, say: Callable[[st
         _check_digest(path, origin, wanted.sha256)
         return Found(find_states(path, stack, say), origin)
 
+    from cachectl.remote.remote import Remote
+    from cachectl.remote.storage import Storage
+    from cachectl.scratch import scratch_directory
     from cachectl.sources import github, gitlab, http
-    from cachectl.sources.remote import Remote
-    from cachectl.sources.scratch import scratch_directory
-    from cachectl.sources.storage import Storage
 
     path = os.path.join(stack.enter_context(scratch_directory()), "download")
     name = origin

@@ -1,1 +1,1 @@
-"""Bundles, history, locks and the one executor. Nothing here knows a native format."""
+"""The caches where they lie, and what cachectl keeps about them: index, facts, locks, the executor and history."""

@@ -15,13 +15,13 @@ from cachectl.entry import FAMILIES, Entry, Files
 from cachectl.errors import BadInput, CachectlError, LockTimeout
 from cachectl.filesystem import delete, describe_error, is_plain_name, shared_access, usage
 from cachectl.formats import FORMATS
-from cachectl.formats.base import CHANGED, UNSAFE, Change, Workspace
+from cachectl.formats.common.base import CHANGED, UNSAFE, Change, Workspace
 from cachectl.locations import Cache, Locations
+from cachectl.state import Progress, no_progress
 from cachectl.store import facts, locks, staging, upkeep
 from cachectl.store.history import History, Record, operations
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.store.state import Progress, no_progress
 
 DAMAGED = "damaged"
 _DATABASE_TIMEOUT = 30.0  # FlagGems' own transactions take milliseconds

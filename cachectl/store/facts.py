@@ -15,7 +15,7 @@ from cachectl.entry import LATEST_TIME, Entry, Files, measured
 from cachectl.errors import CachectlError
 from cachectl.filesystem import exists
 from cachectl.formats import FORMATS
-from cachectl.formats.base import as_text
+from cachectl.formats.common.base import as_text
 from cachectl.locations import Cache
 from cachectl.store import journal
 from cachectl.store.journal_lookup import Lookup

@@ -13,7 +13,7 @@ from typing import Any
 from cachectl import __version__
 from cachectl.entry import Entry, text_digest
 from cachectl.filesystem import TEMPORARY_PREFIX, unique_name, write_file
-from cachectl.formats.base import Known, Memo
+from cachectl.formats.common.base import Known, Memo
 from cachectl.locations import Cache, index_directory
 
 # Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.

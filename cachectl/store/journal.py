@@ -19,16 +19,9 @@ from itertools import groupby, islice
 from typing import Any, BinaryIO, NamedTuple
 
 from cachectl.errors import LockTimeout
-from cachectl.filesystem import (
-    is_at,
-    make_directories,
-    mount_of,
-    open_or_create,
-    replace_file,
-    retrying,
-    write_all,
-)
+from cachectl.filesystem import is_at, make_directories, open_or_create, replace_file, retrying, write_all
 from cachectl.json_text import lines_of, parse_json
+from cachectl.machine.mounts import mount_of
 from cachectl.store import locks
 
 VERSION = 1

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
-from cachectl import parallel
+from cachectl import parallel, state
 from cachectl.entry import Entry, Files, exact_digest
 from cachectl.formats import FORMATS
-from cachectl.formats.base import Memo, Scan
-from cachectl.formats.directories import DirectoryFormat
+from cachectl.formats.common.base import Memo, Scan
+from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.locations import Cache, Locations
-from cachectl.store import facts, index, state
-from cachectl.store.state import Batch, Done, State, split, work_through
+from cachectl.state import Batch, Done, State, split, work_through
+from cachectl.store import facts, index
 
 T = TypeVar("T")
 

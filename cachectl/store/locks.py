@@ -22,9 +22,10 @@ from typing import Any
 
 from cachectl.entry import iso_time
 from cachectl.errors import CachectlError, LockTimeout, UsageError
-from cachectl.filesystem import describe_error, is_at, make_directories, mount_of, open_or_create, unique_name
+from cachectl.filesystem import describe_error, is_at, make_directories, open_or_create, unique_name
 from cachectl.json_text import parse_json
 from cachectl.locations import Cache
+from cachectl.machine.mounts import mount_of
 
 FILE_NAME = "locks"
 USER_LOCK = "user"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachectl.entry import Entry
-from cachectl.store.state import State
+from cachectl.state import State
 
 
 @dataclass

@@ -9,7 +9,7 @@ from cachectl.entry import CURATED_KINDS, FAMILY_OF
 from cachectl.errors import LockTimeout
 from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
-from cachectl.formats.shared_files import Unreadable
+from cachectl.formats.common.shared_files import Unreadable
 from cachectl.locations import Cache
 from cachectl.store import facts, journal, locks
 from cachectl.store.journal_lookup import Lookup

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cachectl.store import runs
+from cachectl.runs import logs
 
 VARIABLE = "CACHECTL_WARMUP_PROGRESS"
 
@@ -42,7 +42,7 @@ class LogCounter:
         self._events: Counter[str] = Counter()
 
     def events(self) -> Counter[str]:
-        for path in runs.log_files(self._store, self._run):
+        for path in logs.log_files(self._store, self._run):
             with suppress(OSError), open(path, "rb") as file:
                 file.seek(self._offsets.get(path, 0))
                 *lines, unfinished = file.read().split(b"\n")

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from cachectl.api import Store
 from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
+from cachectl.operations.export import Export
 from cachectl.parallel import usable_cores
-from cachectl.sources.scratch import scratch_directory
-from cachectl.store import runs
-from cachectl.store.export import Export
+from cachectl.runs import logs
+from cachectl.runs.ids import directory_of, group_of, new_run_id
+from cachectl.scratch import scratch_directory
 from cachectl.store.history.folding import fold
-from cachectl.store.run_ids import directory_of, group_of, new_run_id
 from cachectl.warmup import passes, progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.slots import create_slots
@@ -49,7 +49,7 @@ class Phase(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class WarmUpResult:
     files: list[str]
     report: dict[str, Any]  # as `cachectl report` has it, over both phases
     phases: list[Phase] = field(default_factory=list)
@@ -80,7 +80,7 @@ def warm_up(
     output: str | os.PathLike[str] | None = None,
     on_progress: Callable[[Phase], None] = lambda phase: None,
     on_line: Callable[[str], None] | None = None,
-) -> Outcome:
+) -> WarmUpResult:
     """`arguments` go to pytest; without `paths` they are the command to run instead of it.
 
     `on_progress` is called as a phase starts, about twice a second, and as it ends. `on_line` takes the
@@ -92,7 +92,7 @@ def warm_up(
     cores = usable_cores()
     files = suite.shard_files(paths, shard, total_shards) if paths else []
     run = _Run(store, on_progress, on_line)
-    outcome = Outcome(files, run.report())
+    outcome = WarmUpResult(files, run.report())
     workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
         {"validate": 1} if validate else {}
     )
@@ -168,7 +168,7 @@ class _Run:
         self._counted = progress.LogCounter(self._locations.store, self._id)
 
     def report(self) -> dict[str, Any]:
-        return runs.summarise(self._id, runs.read_events(runs.log_files(self._locations.store, self._id)))
+        return logs.summarise(self._id, logs.read_events(logs.log_files(self._locations.store, self._id)))
 
     def has_cached_anything(self) -> bool:
         """Made or found by this run. What an earlier one left does not count until it is used."""
@@ -196,7 +196,7 @@ class _Run:
         # Hooks only warn where they cannot write, and the whole phase would be for nothing.
         make_directories(directory_of(self._locations.store, self._id))
         publish()
-        environment = runs.child_environment(self._locations, phase.mode, self._id) | variables
+        environment = logs.child_environment(self._locations, phase.mode, self._id) | variables
         # A job that checks its caches with this set must still be able to fill them.
         environment.pop("CACHECTL_STRICT", None)
         exit_code = run_child(command, environment, publish, self._on_line)

@@ -16,10 +16,10 @@ from contextlib import suppress
 
 import pytest
 
-from cachectl import Store
+from cachectl import Store, scratch
+from cachectl.bundle import arrow
 from cachectl.errors import BadInput
-from cachectl.sources import archives, scratch
-from cachectl.store import arrow
+from cachectl.sources import archives
 from tests.support import cachectl, database_of, digests, tree
 
 COMPRESSORS = {

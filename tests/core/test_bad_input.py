@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store
+from cachectl.bundle import arrow
+from cachectl.bundle import reader as bundle_module
+from cachectl.bundle.writer import pack, write_packed
 from cachectl.entry import File, entry_id, exact_digest
 from cachectl.sources import archives
-from cachectl.store import arrow
-from cachectl.store import bundle as bundle_module
-from cachectl.store.bundle_writer import pack, write_packed
 from tests.support import cachectl, database_of, one, sql, tree
 
 

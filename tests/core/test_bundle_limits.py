@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import duckdb
 import pytest
 
-from cachectl import Store
+from cachectl import Store, state
+from cachectl.bundle import arrow, writer
+from cachectl.bundle import reader as bundle_module
+from cachectl.bundle.reader import Bundle, by_digest
 from cachectl.errors import BadInput, CachectlError
-from cachectl.formats.folder import Folder
+from cachectl.formats.common.folder import Folder
 from cachectl.hooks.pins import Fallback, Pins
 from cachectl.hooks.tuner import RecordName
-from cachectl.store import arrow, bundle_writer, state
-from cachectl.store import bundle as bundle_module
-from cachectl.store.bundle import Bundle, by_digest
 from tests.support import cachectl, digests, in_child, one, tree
 
 
@@ -183,11 +183,9 @@ def test_an_entry_that_no_bundle_can_hold_is_refused_unread(root, tmp_path, monk
 
 def test_an_entry_that_grew_after_it_was_listed_is_not_packed(bundle, monkeypatch):
     opened = Bundle(str(bundle))
-    monkeypatch.setattr(bundle_writer, "MAX_ENTRY_BYTES", 10)
+    monkeypatch.setattr(writer, "MAX_ENTRY_BYTES", 10)
     with pytest.raises(CachectlError, match="limit of 10 B"):
-        bundle_writer.pack(
-            [(entry._replace(size=1), files) for entry, files in opened.read(opened.entries())]
-        )
+        writer.pack([(entry._replace(size=1), files) for entry, files in opened.read(opened.entries())])
 
 
 @pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_UNPACKED", "MAX_GROUP_UNPACKED"])

@@ -5,8 +5,8 @@ import os
 import duckdb
 import pytest
 
-from cachectl import Store
-from cachectl.store import arrow, parquet_parts, state
+from cachectl import Store, state
+from cachectl.bundle import arrow, parquet_parts
 from tests.support import digests
 
 

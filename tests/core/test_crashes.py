@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from cachectl import Selector, Store
-from cachectl.formats import publishing
-from cachectl.store import bundle_writer
+from cachectl.bundle import writer
+from cachectl.formats.common import publishing
 from tests.support import cachectl, digests, in_child, one, tree
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def interrupt(step, how):
         os.open, True, lambda path, flags, *rest: flags & os.O_CREAT and not os.path.exists(path)
     )
     publishing.exchange = guarded(publishing.exchange, False)
-    bundle_writer._table = guarded(bundle_writer._table, True)
+    writer._table = guarded(writer._table, True)
 
     class Connection(sqlite3.Connection):
         def execute(self, statement, *rest):

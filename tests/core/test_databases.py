@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
-from cachectl import Selector, Store, filesystem
+from cachectl import Selector, Store
 from cachectl.formats import FORMATS
+from cachectl.machine import mounts
 from tests.support import cachectl, database_of, digests, in_child, one, sql, tree
 
 
@@ -80,7 +81,7 @@ def test_a8_rows_that_are_only_in_the_wal(corpus, tmp_path):
 
 def test_a8_a_network_filesystem_is_warned_of(root, tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/home {root} nfs4 rw 0 0\n")
-    monkeypatch.setattr(filesystem, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
     assert "lies on nfs4" in cachectl("status", "--root", root).err
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from cachectl import Store
-from cachectl.formats import tilelang_params
+from cachectl.formats.tilelang import params
 from tests.support import cachectl, database_of, one, sql, tree
 
 TILELANG = ("tilelang-kernel", "tilelang-autotune", "tilelang-binary")
@@ -182,8 +182,8 @@ class Parameter:
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_symbolic_dimensions_and_scalars_in_a_pickle(protocol):
     data = pickle.dumps([Parameter("bfloat16", [Symbolic(), 70000]), Parameter("int32", [])], protocol)
-    assert tilelang_params.signature("params.pkl", data) == "bfloat16[?, 70000], int32"
-    assert tilelang_params.signature("params.pkl", data[:-20]) is None
+    assert params.signature("params.pkl", data) == "bfloat16[?, 70000], int32"
+    assert params.signature("params.pkl", data[:-20]) is None
 
 
 def result(kernel, time_us, **params):

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from cachectl import Store
-from cachectl.formats import database_links
-from cachectl.hooks import benchmark_baselines
+from cachectl.benchmarking import baselines
+from cachectl.formats.common import database_links
 from cachectl.store import locks
 from tests.core.test_databases import held_by_another_process, is_locked, table_of
 from tests.support import cachectl, database_of, digests, in_child, one, tree
@@ -86,5 +86,5 @@ def test_the_copy_has_locks_of_its_own(seeded):
 def test_benchmark_files_are_not_written_through_a_link(tmp_path):
     line = '{"kernel": "k", "operation": "fwd", "time_us": 1}'
     (original := tmp_path / "results.jsonl").write_text(line + "\n")
-    benchmark_baselines.append(copy := linked_copy(original), [line])
+    baselines.append(copy := linked_copy(original), [line])
     assert (original.read_text(), copy.read_text()) == (f"{line}\n", f"{line}\n{line}\n")

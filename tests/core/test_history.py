@@ -10,8 +10,7 @@ import pytest
 
 from cachectl import Store
 from cachectl.entry import KINDS
-from cachectl.formats.folder import Folder
-from cachectl.store.history import snapshots
+from cachectl.formats.common.folder import Folder
 from tests.docs import pages
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree
 
@@ -30,7 +29,7 @@ def test_a_second_snapshot_costs_almost_nothing(root):
 
 
 def test_a_snapshot_reads_only_files_whose_size_or_time_moved(root, monkeypatch):
-    monkeypatch.setattr(snapshots, "SETTLE_NS", 0)
+    monkeypatch.setattr("cachectl.operations.history.snapshot.SETTLE_NS", 0)
     Store(root).snapshot("a")
     source = Path(one(root, "triton-kernel").path, "vector_add.ptx")
     before = source.stat()

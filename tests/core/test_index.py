@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from cachectl import Store, parallel
-from cachectl.formats import base, directories
-from cachectl.formats.folder import Folder
-from cachectl.store import facts, index, journal, live, state
+from cachectl import Store, parallel, state
+from cachectl.formats.common import base, directories
+from cachectl.formats.common.folder import Folder
+from cachectl.store import facts, index, journal, live
 from cachectl.store.live import Live
 from tests.core.test_databases import table_of
 from tests.support import cachectl, database_of, digests, in_child, one, sql

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cachectl import Store
 from cachectl.entry import entry_id
-from cachectl.formats import database
+from cachectl.formats.common import database
 from cachectl.store import facts, journal, locks, upkeep
 from cachectl.store.journal_lookup import Lookup
 from tests.support import cachectl, database_of, one, tree

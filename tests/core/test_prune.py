@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from cachectl import Selector, Store
-from cachectl.store import facts, prune
+from cachectl.operations import prune
+from cachectl.store import facts
 from tests.support import age, cachectl, digests, in_child, one, tree
 
 DAY = 86400

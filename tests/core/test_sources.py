@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store
+from cachectl.bundle import arrow
 from cachectl.sources import local
-from cachectl.store import arrow, facts
+from cachectl.store import facts
 from tests.support import cachectl, database_of, one
 
 

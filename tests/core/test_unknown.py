@@ -12,7 +12,7 @@ import pytest
 from cachectl import Selector, Store
 from cachectl.hooks import shelf
 from cachectl.hooks.work import Place, Work
-from cachectl.store.unchecked import unchecked
+from cachectl.operations.unchecked import unchecked
 from tests.support import age, cachectl, database_of, digests, one, sql, tree
 
 
@@ -156,7 +156,7 @@ def test_a_database_that_cannot_be_read_has_not_passed(corpus, monkeypatch):
     def failing(path):
         raise OSError(errno.EIO, os.strerror(errno.EIO), path)
 
-    monkeypatch.setattr("cachectl.formats.database.private_copy", failing)
+    monkeypatch.setattr("cachectl.formats.common.database.private_copy", failing)
     root = corpus / "history/flaggems-5.0.2"
     assert not_checked(root) == [(root / "flaggems", True)]
 

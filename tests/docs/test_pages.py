@@ -14,7 +14,7 @@ import cachectl as package
 from cachectl import Store
 from cachectl.cli.app import build
 from cachectl.entry import KINDS
-from cachectl.store.merge import POLICIES
+from cachectl.operations.merge import POLICIES
 from tests.docs import pages
 from tests.support import REPOSITORY, cachectl
 

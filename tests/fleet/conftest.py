@@ -3,7 +3,9 @@ from contextlib import closing
 
 import pytest
 
-from cachectl.sources import compatibility, gpus, http
+from cachectl.machine import gpus
+from cachectl.operations import compatibility
+from cachectl.sources import http
 from tests.fleet import seaweed
 from tests.fleet.servers import TOKEN, GitHub, GitLab, Server, Storage
 

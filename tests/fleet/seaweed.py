@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cachectl.store import arrow
+from cachectl.bundle import arrow
 from tests.fleet.tools import tool
 
 KEY, SECRET, REGION, BUCKET = "test-key", "test-secret", "us-east-1", "fleet"

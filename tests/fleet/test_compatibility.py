@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from cachectl import Selector, Store, filesystem
+from cachectl import Selector, Store
 from cachectl.builds import installed_build
 from cachectl.entry import File
-from cachectl.sources import elf, gpus
+from cachectl.machine import elf, gpus, mounts
 from cachectl.store import facts
 from tests.fleet.roots import H100, H200, observe, tuned, winner
 from tests.support import cachectl, digests, one, tree
@@ -248,7 +248,7 @@ def test_a_partition_takes_only_the_tunings_of_its_own_size(seed, tmp_path, monk
 def test_e5_a_noexec_mount_is_named_and_no_entry_is_blamed(seed, bundle, here, tmp_path, monkeypatch):
     table = tmp_path / "mounts"
     table.write_text(f"root / ext4 rw 0 0\ntmpfs {here} tmpfs rw,nosuid,noexec 0 0\n")
-    monkeypatch.setattr(filesystem, "MOUNT_TABLE", str(table))
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(table))
 
     outcome = seed(bundle)
     assert (outcome["added"], outcome["skipped"]) == (73, 0)

@@ -7,8 +7,8 @@ import stat
 import pytest
 
 from cachectl import Selector, Store
-from cachectl.store import arrow
-from cachectl.store.bundle_schema import VERSION_KEY
+from cachectl.bundle import arrow
+from cachectl.bundle.layout import VERSION_KEY
 from tests.fleet.roots import H100, H200, observe, tuned, winner
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql
 

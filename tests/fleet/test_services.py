@@ -2,17 +2,17 @@
 
 import pytest
 
+from cachectl.addresses import ArtifactQuery
 from cachectl.errors import BadInput, UsageError
 from cachectl.sources import github as github_source
 from cachectl.sources import gitlab as gitlab_source
-from cachectl.sources.addresses import Wanted
 from cachectl.sources.http import NotFound, Refused
 from tests.fleet.servers import TOKEN, Reply
 
 
 def fetcher(source, default_place, default_name, path):
     def fetch(place=default_place, name=default_name, **wanted):
-        origin = source.fetch(place, Wanted(name, **wanted), str(path), print)
+        origin = source.fetch(place, ArtifactQuery(name, **wanted), str(path), print)
         return path.read_bytes(), origin
 
     return fetch

@@ -8,9 +8,9 @@ import shutil
 import signal
 import sys
 
+from cachectl.bundle import arrow
 from cachectl.cli import main
-from cachectl.sources.storage import Storage
-from cachectl.store import arrow
+from cachectl.remote.storage import Storage
 
 
 def die_halfway(source, target, length=None):

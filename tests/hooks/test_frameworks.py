@@ -13,7 +13,7 @@ import pytest
 from packaging.version import Version
 
 from cachectl import Selector, Store
-from cachectl.store import runs
+from cachectl.runs import logs
 from tests import workloads
 from tests.hooks.support import (
     PRELUDE,
@@ -106,7 +106,7 @@ def test_what_a_cold_run_needs_is_all_that_a_strict_run_needs(cold, empty, tmp_p
     assert [kernels.count(name) for name in ("scale", "gems_copy", "clear")] == [1, 1, 3]
     result = workloads.run(empty, *STORED, prefix=[*COMMAND, "run", "--strict", "--"])
     assert result.idle and set(result.winners.values()) == {64} and not said(result)
-    needed_warm = runs.needed_by(str(empty / ".cachectl"), "last")
+    needed_warm = logs.needed_by(str(empty / ".cachectl"), "last")
     unused = {entry.function or entry.kind for entry in Store(empty).ls() if entry.id not in needed_warm}
     assert unused == {"clear", "offset", "single", "recorded-config"}
 

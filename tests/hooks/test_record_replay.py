@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cachectl import Store
-from cachectl.hooks.settings import LEGACY_RECORD, LEGACY_REPLAY
+from cachectl.runs.settings import LEGACY_RECORD, LEGACY_REPLAY
 from tests import workloads
 from tests.hooks.support import (
     PRELUDE,

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from cachectl import Store
-from cachectl.store import runs
+from cachectl.runs import logs
 from tests import workloads
 from tests.hooks.support import report, tunings
 from tests.support import COMMAND, FIXTURES, age, cachectl, spawn
@@ -63,7 +63,7 @@ def test_logs_are_found_by_age_and_prefix_and_survive_a_torn_line(empty, monkeyp
     age(log.parent, 3600)
     assert (report(empty)["run"], report(empty, "old")["hits"]) == ("new-1", 1)
     assert "the latest are new-1, old-1" in cachectl("report", "--root", empty, "other", code=1).err
-    assert runs.older_than(str(store), time.time() - 60) == [str(log.parent)]
+    assert logs.older_than(str(store), time.time() - 60) == [str(log.parent)]
     cachectl("prune", "--root", empty, "--history", "1m", "-y")
     assert os.listdir(store / "runs") == ["new-1"]
 
@@ -74,7 +74,7 @@ def test_the_released_log_format_opens_whole(empty):
     counts = {name: found[name] for name in ("processes", "hits", "compiles", "tunes", "corrected")}
     assert counts == {"processes": 2, "hits": 5, "compiles": 5, "tunes": 1, "corrected": 1}
     assert found["validations"][0]["new"]["config"]["BLOCK"] == 256
-    assert len(runs.needed_by(str(empty / ".cachectl"), "sample")) == 5
+    assert len(logs.needed_by(str(empty / ".cachectl"), "sample")) == 5
 
 
 def test_a_newer_log_format_is_refused(empty):
@@ -112,5 +112,5 @@ def test_use_is_recorded_for_prune(warm):
     before = {entry.id: entry.last_used for entry in Store(warm).ls()}
     workloads.run(warm, "scale", mode="track")
     used = {entry.id for entry in Store(warm).ls() if entry.last_used != before[entry.id]}
-    assert used == runs.needed_by(str(warm / ".cachectl"), "last") and len(used) == 3
+    assert used == logs.needed_by(str(warm / ".cachectl"), "last") and len(used) == 3
     assert tunings(warm)["scale"].id in used

@@ -9,8 +9,8 @@ import pytest
 
 import cachectl.hooks
 from cachectl.errors import UsageError
-from cachectl.hooks.settings import LEGACY_RECORD, LEGACY_REPLAY, Settings
 from cachectl.locations import Locations
+from cachectl.runs.settings import LEGACY_RECORD, LEGACY_REPLAY, Settings
 from tests.hooks.support import printed, report, said, script
 from tests.support import REPOSITORY
 
@@ -138,7 +138,7 @@ def test_an_unknown_release_gives_one_warning_and_fails_a_strict_check(empty, tm
 def test_other_threads_keep_numpy_while_pyarrow_loads_without_it(empty):
     code = """
         import json, sys, threading, numpy
-        from cachectl.store import arrow
+        from cachectl.bundle import arrow
         seen = []
 
         def look():

@@ -345,7 +345,7 @@ def test_a_large_cache_is_not_listed_for_the_reason_of_a_miss(warm, tmp_path):
     edited = edited_workloads(tmp_path, "kernels_triton.py", "* 3.0", "* 4.0")
     code = f"""
         sys.path.insert(0, {str(edited)!r})
-        from cachectl.formats.triton import Triton
+        from cachectl.formats.triton.format import Triton
         Triton.scan = None
         steps("scale", "fill:77", "single")
     """

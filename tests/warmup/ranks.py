@@ -23,8 +23,8 @@ from tilelang.jit import JITKernel
 from tilelang.profiler import Profiler
 
 from cachectl import hooks
+from cachectl.bundle import arrow
 from cachectl.hooks import distributed_protocol
-from cachectl.store import arrow
 
 SIZE = 4
 CPU = {"out_idx": [1], "target": "c", "target_host": "c", "execution_backend": "cython"}

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from cachectl import Store
+from cachectl.benchmarking import baselines
+from cachectl.benchmarking.comparison import Comparison, report_lines
 from cachectl.errors import BadInput
-from cachectl.hooks import benchmark_baselines, benchmark_gpus
-from cachectl.hooks.benchmark_report import Comparison, report_lines
+from cachectl.hooks import worker_gpus
 from tests.support import cachectl
 from tests.warmup.helpers import lines_of, pytest_in, write
 
@@ -235,7 +236,7 @@ def test_a_small_gpu_is_shared_whole(monkeypatch):
         set_per_process_memory_fraction=shares.append,
     )
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, __spec__=object()))
-    benchmark_gpus.limit_memory(2)
+    worker_gpus.limit_memory(2)
     assert shares == [0.5]
 
 
@@ -282,8 +283,8 @@ def test_verdicts_at_the_edges(now, before, ending):
 def test_baselines_as_editors_save_them(tmp_path, save):
     path = tmp_path / "baselines.jsonl"
     path.write_bytes(save(jsonl(record("a", 1), record("b", 2))))
-    benchmark_baselines.accept(path, [record("c", 3)])
-    times = {key: each["time_us"] for key, each in benchmark_baselines.read_file(path).items()}
+    baselines.accept(path, [record("c", 3)])
+    times = {key: each["time_us"] for key, each in baselines.read_baselines(path).items()}
     assert times == {"a/fwd[n=8]": 1, "b/fwd[n=8]": 2, "c/fwd[n=8]": 3}
 
 
@@ -292,33 +293,30 @@ def test_a_baseline_that_nothing_could_be_slower_than_is_refused(tmp_path, time_
     path = tmp_path / "baselines.jsonl"
     path.write_text(jsonl(record("a", 1), record("b", time_us)))
     with pytest.raises(BadInput, match=r"line 2 of .* in 'time_us'"):
-        benchmark_baselines.read_file(path)
+        baselines.read_baselines(path)
 
 
 def test_shards_that_accept_and_append_at_once_lose_nothing(tmp_path):
     path = tmp_path / "tests/baselines.jsonl"
 
     def shard(number):
-        benchmark_baselines.accept(path, [record(f"accepted {number}", 1)])
-        benchmark_baselines.append(path, [json.dumps(record(f"appended {number}", 1))])
+        baselines.accept(path, [record(f"accepted {number}", 1)])
+        baselines.append(path, [json.dumps(record(f"appended {number}", 1))])
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(shard, range(24)))
-    assert len(benchmark_baselines.read_file(path)) == 48 and list(path.parent.iterdir()) == [path]
+    assert len(baselines.read_baselines(path)) == 48 and list(path.parent.iterdir()) == [path]
 
 
 def test_appending_mends_a_missing_final_newline(tmp_path):
     path = tmp_path / "out.jsonl"
     path.write_text("1")
-    benchmark_baselines.append(path, ["2", "3"])
+    baselines.append(path, ["2", "3"])
     assert lines_of(path) == [1, 2, 3]
 
 
 def test_the_nearest_baseline_file_inside_the_project_counts(tmp_path):
-    name, project = benchmark_baselines.FILE_NAME, tmp_path / "project"
+    name, project = baselines.FILE_NAME, tmp_path / "project"
     write(tmp_path, {name: "", f"project/tests/moe/{name}": ""})
-    assert (
-        benchmark_baselines.file_for(project / "tests/moe/a/test_x.py", project)
-        == project / "tests/moe" / name
-    )
-    assert benchmark_baselines.file_for(project / "tests/mla/test_x.py", project) == project / "tests" / name
+    assert baselines.file_for(project / "tests/moe/a/test_x.py", project) == project / "tests/moe" / name
+    assert baselines.file_for(project / "tests/mla/test_x.py", project) == project / "tests" / name

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from cachectl import parallel
-from cachectl.hooks.benchmark_gpus import NEIGHBOURS_VARIABLE, spread_over_gpus
-from cachectl.warmup import machine, slots
+from cachectl.hooks.worker_gpus import NEIGHBOURS_VARIABLE, spread_over_gpus
+from cachectl.machine import gpu_assignment
+from cachectl.warmup import slots
 from tests.warmup.helpers import write
 
 
@@ -46,7 +47,7 @@ def test_gpus_come_from_the_variable_or_else_from_nvidia_smi(tmp_path, monkeypat
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert machine.listed_gpus() == gpus
+    assert gpu_assignment.listed_gpus() == gpus
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from cachectl.bundle.reader import Bundle, by_digest
+from cachectl.bundle.writer import listing
 from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput, CachectlError
 from cachectl.filesystem import list_directory, make_directories, read_file, replace_file, unique_name
 from cachectl.json_text import MAX_LINE_BYTES
 from cachectl.locations import Locations
+from cachectl.state import State
 from cachectl.store import locks
-from cachectl.store.bundle import Bundle, by_digest
-from cachectl.store.bundle_writer import listing
 from cachectl.store.history import records
 from cachectl.store.history.identity import Identity
 from cachectl.store.history.packs import Packs, cause_of
 from cachectl.store.history.receipts import Receipt
 from cachectl.store.history.records import ID, SUFFIX, Record, Step
-from cachectl.store.state import State
 from cachectl.units import count
 
 VERSION = 1

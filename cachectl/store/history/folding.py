@@ -10,11 +10,11 @@ import os
 from contextlib import suppress
 from itertools import groupby
 
+from cachectl.bundle.reader import Bundle
 from cachectl.errors import CachectlError
 from cachectl.filesystem import delete
 from cachectl.locations import Locations
 from cachectl.store import locks
-from cachectl.store.bundle import Bundle
 from cachectl.store.history import receipts
 from cachectl.store.history.files import BadFile, History
 from cachectl.store.history.packs import READ_ERRORS

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cachectl.formats.base import Change
+from cachectl.formats.common.base import Change
 from cachectl.store.history import receipts
 from cachectl.store.history.files import History
 from cachectl.store.history.receipts import Receipt

@@ -12,6 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 
+from cachectl.bundle import arrow
+from cachectl.bundle.reader import Bundle, ByDigest, by_digest
+from cachectl.bundle.writer import pack, packing_order, write_packed
 from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput, CachectlError
 from cachectl.filesystem import (
@@ -22,10 +25,7 @@ from cachectl.filesystem import (
     replacing,
     unique_name,
 )
-from cachectl.store import arrow
-from cachectl.store.bundle import Bundle, Wanted, by_digest
-from cachectl.store.bundle_writer import pack, packing_order, write_packed
-from cachectl.store.state import Batch, Progress, State, by_entry, no_progress
+from cachectl.state import Batch, Progress, State, by_entry, no_progress
 
 READ_ERRORS = (BadInput, OSError)
 _WORTH_HASHING = 20  # hashing a whole pack costs about as much as unpacking one part in so many
@@ -47,7 +47,7 @@ class Packs:
                 digests.update(bundle.digests())
         return digests
 
-    def take(self, wanted: Wanted, errors: list[Exception]) -> Iterator[tuple[Entry, Files]]:
+    def take(self, wanted: ByDigest, errors: list[Exception]) -> Iterator[tuple[Entry, Files]]:
         """Yield what can be read, and strike it from `wanted`."""
         for _ in range(2):  # pruning history may have moved contents to a new pack meanwhile
             for bundle in self.all() if wanted else ():

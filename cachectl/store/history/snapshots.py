@@ -1,22 +1,10 @@
-"""Taking and finding snapshots."""
+"""Finding snapshots in the log."""
 
 from __future__ import annotations
 
-import re
-import time
-from contextlib import suppress
-
-from cachectl import parallel
-from cachectl.entry import Entry
-from cachectl.errors import BadInput, CachectlError, NoMatch, UsageError
-from cachectl.formats import FORMATS
-from cachectl.formats.base import SETTLE_NS
+from cachectl.errors import NoMatch
 from cachectl.store.history.files import BadFile, History
 from cachectl.store.history.records import SNAPSHOT, Record
-from cachectl.store.live import Live, changed_at
-from cachectl.store.state import Progress
-
-_NAME = re.compile(r"\w[\w.+@:-]{0,99}")
 
 
 def all_snapshots(history: History, bad: list[BadFile] | None = None) -> list[Record]:
@@ -47,77 +35,3 @@ def find_copies(history: History, name: str) -> Record:
             if record.manifest and name in (record.id, record.short_id):
                 return record
         raise
-
-
-def check_name(history: History, name: str) -> None:
-    if name in ("list", "ls"):
-        raise UsageError(f"that would take a snapshot named {name}; `cachectl log` lists the snapshots")
-    if name == "live" or not _NAME.fullmatch(name):
-        raise UsageError(
-            f"{name!r} cannot name a snapshot; use letters, digits and . _ - + @ :, but not 'live'"
-        )
-    identity = history.identity()
-    if any(record.name == name and identity.is_ours(record) for record in all_snapshots(history)):
-        raise CachectlError(f"a snapshot named {name} exists; choose another name, or drop it with --delete")
-
-
-def take(
-    live: Live, history: History, name: str | None, message: str, timeout: float | None, progress: Progress
-) -> Record:
-    if name is not None:
-        check_name(history, name)
-    history.require_known_version()
-    with history.locked(timeout, live.notify, shared=True):
-        record = history.new_record(SNAPSHOT, history.places(), detail=message, named=name is not None)
-        unchanged, unread = _split_by_stamp(live.own_entries(), history)
-        lacking = {entry.id for entry in history.packs.lacking(unchanged)}
-        unread += [entry for entry in unchanged if entry.id in lacking]
-        entries = [entry for entry in unchanged if entry.id not in lacking]
-        record = history.with_manifest(record, entries + history.packs.save(live, unread, progress))
-        with history.locked(timeout, live.notify, shared=False, name="snapshot names"):
-            name = _dated_name(history) if name is None else name
-            check_name(history, name)
-            return history.write(record._replace(name=name))
-
-
-def rehearse(live: Live, history: History, name: str | None) -> Record:
-    entries, name = live.own_entries(), _dated_name(history) if name is None else name
-    check_name(history, name)
-    return history.new_record(
-        SNAPSHOT, (), name=name, entries=len(entries), size=sum(e.size for e in entries)
-    )
-
-
-def _dated_name(history: History) -> str:
-    taken = {record.name for record in all_snapshots(history)}
-    date = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-    return next(
-        name for n in range(1, len(taken) + 2) if (name := date if n == 1 else f"{date}.{n}") not in taken
-    )
-
-
-def _split_by_stamp(entries: list[Entry], history: History) -> tuple[list[Entry], list[Entry]]:
-    """Entries whose every file has the size and times that the last snapshot saw, and the others."""
-    places = history.places()
-    last = next((record for record in all_snapshots(history) if record.caches == places), None)
-    saved: dict[str, Entry] = {}
-    if last:
-        with suppress(BadInput):
-            saved = {entry.id: entry for entry in history.state(last).entries()}
-    unchanged, unread = [], []
-    stamps = parallel.spread(lambda entry: FORMATS[entry.family].stamp(entry) if saved else None, entries)
-    for entry, stamp in zip(entries, stamps, strict=True):
-        old = saved.get(entry.id)
-        if (
-            last
-            and old
-            and old.stamp
-            and old.mark == entry.mark
-            and changed_at(old.stamp) < last.time_ns - SETTLE_NS
-            and old.stamp == stamp
-        ):
-            read_then = ("digest", "stamp", "points_to", "state", "problem", "size")
-            unchanged.append(entry._replace(**{field: getattr(old, field) for field in read_then}))
-        else:
-            unread.append(entry)
-    return unchanged, unread

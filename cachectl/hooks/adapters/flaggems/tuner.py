@@ -12,8 +12,8 @@ from functools import cache
 from typing import Any
 
 from cachectl.entry import Files
-from cachectl.formats.flaggems import CONFIG, TIMINGS
-from cachectl.formats.flaggems_tables import dump_values, unpack
+from cachectl.formats.flaggems.format import CONFIG, TIMINGS
+from cachectl.formats.flaggems.tables import dump_values, unpack
 from cachectl.hooks import shelf, tracking, tuning
 from cachectl.hooks.adapters.flaggems import Settled, library
 from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of, named_arguments

@@ -14,8 +14,8 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.builds import installed_build
 from cachectl.entry import Entry
-from cachectl.formats.base import join_values
-from cachectl.formats.triton import arch_name
+from cachectl.formats.common.base import join_values
+from cachectl.formats.triton.format import arch_name
 from cachectl.hooks import compiling, gpu, reasons, tracking
 from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook

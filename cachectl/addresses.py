@@ -1,0 +1,78 @@
+"""The ways of naming a source. Telling them apart loads nothing that fetches them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+REMOTE_MARKER = "cachectl-remote-v"  # the version is in the name, so that racing writers make the same file
+
+
+class ArtifactQuery(NamedTuple):
+    """Which of a CI service's artifacts to take, and the digest that a download must have."""
+
+    name: str = ""  # GitHub: the artifact's name. GitLab: the name of the job that made it
+    branch: str | None = None
+    run: int | None = None  # GitHub: the workflow run. GitLab: the pipeline
+    sha256: str | None = None
+
+    def found(self, repository: str, run: str, commit: object, branch: object) -> str:
+        return f"{self.name} of {repository}, {run} on {branch}, commit {commit}"
+
+    def not_found(self, repository: str, passed_over: Counter[str], advice: str | None = None) -> str:
+        where = f"run {self.run} of {repository}" if self.run else repository
+        if self.branch:
+            where += f", branch {self.branch}"
+        if reasons := ", ".join(f"{count} {reason}" for reason, count in passed_over.most_common()):
+            return f"no usable artifact {self.name!r} in {where} ({reasons}); {advice or 'run the job that uploads it'}"
+        return f"no artifact {self.name!r} in {where}; {advice or 'check the name, or run the job that uploads it'}"
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]*://", text) is not None
+
+
+def is_web(text: str) -> bool:
+    return text.startswith(("https://", "http://"))
+
+
+def is_ci(text: str) -> bool:
+    return text.startswith(("github:", "gitlab:"))
+
+
+def remote_versions(names: Iterable[str]) -> set[int]:
+    """The format versions that the markers among these file names state."""
+    found = (re.fullmatch(REMOTE_MARKER + "([0-9]+)", name) for name in names)
+    return {int(match[1]) for match in found if match}
+
+
+def is_remote(path: str) -> bool:
+    return os.path.isdir(path) and bool(remote_versions(os.listdir(path)))
+
+
+def local_path(text: str) -> str | None:
+    """None for anything that is not on this machine."""
+    if text.startswith("file://"):
+        return unquote(text.removeprefix("file://").removeprefix("localhost"))
+    return None if is_url(text) or is_ci(text) else text
+
+
+def shown(address: str) -> str:
+    """Without its password, and without its query, which may be a signature."""
+    if not is_url(address):
+        return address
+    scheme, _, rest = address.partition("://")
+    # A password may hold a slash, and a path an @. Only a port's digits tell them apart.
+    credentials = r"^([^/]*|[^/:]*:(?!\d+/).*)@"
+    return f"{scheme}://{re.sub(credentials, '', re.split(r'[?#]', rest)[0])}"
+
+
+def wrong_digest(name: str, actual: str, expected: str) -> str:
+    return (
+        f"{name} has the SHA-256 digest {actual}, not {expected}; "
+        "nothing was changed, so check the digest or upload the file again"
+    )

@@ -1,0 +1,1 @@
+"""Benchmarks as pytest tests that fail on a regression."""

@@ -1,0 +1,113 @@
+"""A bundle's columns, and entries to and from them. `docs/formats.md` describes the format."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from cachectl.bundle import arrow
+from cachectl.entry import LATEST_TIME, Entry, measured
+from cachectl.json_text import parse_json
+
+VERSION = 1
+VERSION_KEY = b"cachectl.bundle.version"
+CONTENTS = "contents"
+IDENTITY = ("id", "kind", "key", "digest")  # by these a bundle is known when a tool has dropped its metadata
+
+# History notes these about the place where an entry lay. They never travel.
+LOCAL_COLUMNS = ("stamp", "points_to")
+_TIMES = ("created", "last_used")
+_JSON = ("config", "facts")
+_REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
+_FLAGS = ("contended", "validated")  # copies of two facts, for queries
+_ORIGIN = ("module", "qualname", "source")  # likewise, and older bundles lack them
+
+
+@cache
+def schema(contents: bool, local: bool) -> Any:
+    pa = arrow.load()
+    text, time = pa.string(), pa.timestamp("us", tz="UTC")
+    texts = "id kind key name function arguments signature producer arch gpu config".split()  # noqa: SIM905
+    columns = [
+        *((name, text) for name in texts),
+        ("latency_ms", pa.float64()),
+        ("size", pa.int64()),
+        ("files", pa.int64()),
+        *((name, time) for name in _TIMES),
+        ("state", text),
+        ("problem", text),
+        *((name, pa.bool_()) for name in _FLAGS),
+        ("facts", text),
+        ("links", pa.list_(text)),
+        *((name, text) for name in ("mark", "digest", "code", *(LOCAL_COLUMNS if local else ()))),
+        *((name, text) for name in _ORIGIN),
+    ]
+    if contents:
+        file = pa.struct([("name", text), ("mode", pa.int32()), ("sha256", text), ("data", pa.binary())])
+        columns.append((CONTENTS, pa.list_(file)))
+    return pa.schema(columns, metadata={VERSION_KEY: str(VERSION)})
+
+
+def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
+    values: dict[str, Sequence[Any]] = dict(zip(Entry._fields, zip(*entries, strict=True), strict=False))
+    for name in _TIMES:
+        values[name] = [None if seconds is None else round(seconds * 1e6) for seconds in values.get(name, ())]
+    for name in _JSON:
+        values[name] = [None if item is None else json.dumps(item) for item in values.get(name, ())]
+    for name in _FLAGS:
+        values[name] = [entry.flag(name) for entry in entries]
+    for name in _ORIGIN:
+        values[name] = [getattr(entry, name) if entry.facts else None for entry in entries]
+    pa = arrow.load()
+    return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
+
+
+def fields_to_read(local: bool) -> list[Any]:
+    return [field for field in schema(False, local) if field.name not in (*_FLAGS, *_ORIGIN)]
+
+
+def _converted(column: Any, field: Any) -> Any:
+    """Other tools write other types of text, list and time. Only a time may lose precision."""
+    if column.type == field.type:
+        return column
+    if column.null_count == len(column):  # pandas then has no type to keep
+        return arrow.load().chunked_array([arrow.load().nulls(len(column), field.type)])
+    return arrow.load("compute").cast(column, field.type, safe=field.name not in _TIMES)
+
+
+def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
+    """Raises ValueError, or an Arrow error, where a value has the wrong type."""
+    pa, values = arrow.load(), {}
+    for field in fields_to_read(local):
+        column = _converted(table[field.name], field)
+        if field.name in _TIMES:
+            column = pa.chunked_array([chunk.view(pa.int64()) for chunk in column.chunks], pa.int64())
+        values[field.name] = column.to_pylist()
+    if any(
+        None in values[name] for name in ("id", "kind", "key", "size", "files", "state", "mark", "digest")
+    ):
+        raise ValueError("a required value is null")
+    for name in _TIMES:
+        values[name] = [
+            n / 1e6 if n is not None and 0 <= n < LATEST_TIME * 1e6 else None for n in values[name]
+        ]
+    for name in _REPEATED:
+        values[name] = [text and sys.intern(text) for text in values[name]]
+    for name in _JSON:
+        values[name] = [_object(text) if text else None for text in values[name]]
+    values["latency_ms"] = [n and measured(n) for n in values["latency_ms"]]
+    values["links"] = [tuple(filter(None, links or ())) for links in values["links"]]
+    values["path"], nothing = [path] * table.num_rows, [None] * table.num_rows
+    values["superseded"] = [False] * table.num_rows
+    return list(map(Entry._make, zip(*(values.get(name, nothing) for name in Entry._fields), strict=True)))
+
+
+@lru_cache(maxsize=4096)
+def _object(text: str) -> dict[str, Any]:
+    value = parse_json(text)
+    if not isinstance(value, dict):
+        raise ValueError(f"{text[:40]!r} is not a JSON object")
+    return value

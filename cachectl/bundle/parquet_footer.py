@@ -1,0 +1,110 @@
+"""What a Parquet file's footer says of its row groups, checked against itself.
+
+pyarrow offers these numbers too, but asking it about a damaged column chunk aborts the process. No checksum
+covers a footer, so it is believed only if its counts, names and positions agree with each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from cachectl.bundle import thrift
+from cachectl.bundle.parquet_parts import MAGIC
+from cachectl.bundle.thrift import Struct
+
+# Field numbers and values in the format's `parquet.thrift`.
+_FILE_ROWS, _GROUPS = 3, 4  # of the file
+_COLUMNS, _GROUP_ROWS = 1, 3  # of a row group
+_METADATA = 3  # of a column chunk
+_TYPE, _ENCODINGS, _PATH, _VALUES, _UNPACKED, _PACKED, _DATA_PAGE, _DICTIONARY_PAGE = 1, 2, 3, 5, 6, 7, 9, 11
+_BYTE_ARRAY = 6
+_PLAIN_DICTIONARY, _DELTA_BYTE_ARRAY, _RLE_DICTIONARY = 2, 7, 8
+
+
+class Chunk(NamedTuple):
+    """One column of one row group."""
+
+    path: tuple[str, ...]
+    values: int
+    size: int  # unpacked, with eight bytes of bookkeeping for each value
+    start: int
+    end: int
+    has_dictionary: bool  # this and the next are true only of text and bytes
+    shares_prefixes: bool
+
+
+class RowGroup(NamedTuple):
+    number: int
+    rows: int
+    chunks: list[Chunk]
+
+    def size(self, column: str | None = None) -> int:
+        return sum([chunk.size for chunk in self.chunks if column in (None, chunk.path[0])])
+
+
+def require_parquet(source: Any) -> None:
+    size = source.size()
+    if size < 12 or source.read_at(4, size - 4) != MAGIC:
+        starts_well = size >= 4 and source.read_at(4, 0) == MAGIC
+        raise ValueError("it is cut short" if starts_well else "it is not a Parquet file")
+
+
+def row_groups(source: Any, columns: Collection[str]) -> list[RowGroup]:
+    """Those that have rows, of a file that pyarrow has opened. Raises ValueError for a damaged footer."""
+    length = int.from_bytes(source.read_at(4, source.size() - 8), "little")
+    start = source.size() - 8 - length
+    data = source.read_at(length, start)
+    try:
+        footer = thrift.decode(data)
+        groups = [_group(number, group) for number, group in enumerate(_items(footer, _GROUPS))]
+        groups = [group for group in groups if group.rows]
+        if _agree(groups, _count(footer, _FILE_ROWS), set(columns), start):
+            return groups
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise ValueError("its footer is damaged")
+
+
+def _agree(groups: list[RowGroup], rows: int, columns: set[str], footer_start: int) -> bool:
+    spans = sorted((chunk.start, chunk.end) for group in groups for chunk in group.chunks)
+    spans = [(0, len(MAGIC)), *spans, (footer_start, footer_start)]
+    return (
+        sum(group.rows for group in groups) == rows
+        and all({chunk.path[0] for chunk in group.chunks} == columns for group in groups)
+        and all(chunk.values >= group.rows for group in groups for chunk in group.chunks)
+        and all(end <= start for (_, end), (start, _) in pairwise(spans))
+    )
+
+
+def _group(number: int, group: Struct) -> RowGroup:
+    chunks = [_chunk(column[_METADATA][1]) for column in _items(group, _COLUMNS)]
+    return RowGroup(number, _count(group, _GROUP_ROWS), chunks)
+
+
+def _chunk(metadata: Struct) -> Chunk:
+    values, start = _count(metadata, _VALUES), _count(metadata, _DATA_PAGE)
+    if _DICTIONARY_PAGE in metadata:
+        start = min(start, _count(metadata, _DICTIONARY_PAGE) or start)  # 0 stands for none
+    encodings = _items(metadata, _ENCODINGS) if _count(metadata, _TYPE) == _BYTE_ARRAY else []
+    return Chunk(
+        tuple(name.decode() for name in _items(metadata, _PATH)),
+        values,
+        _count(metadata, _UNPACKED) + 8 * values,
+        start,
+        start + _count(metadata, _PACKED),
+        _PLAIN_DICTIONARY in encodings or _RLE_DICTIONARY in encodings,
+        _DELTA_BYTE_ARRAY in encodings,
+    )
+
+
+def _count(struct: Struct, field: int) -> int:
+    value = struct[field][1]
+    if not isinstance(value, int) or value < 0:
+        raise ValueError(value)
+    return value
+
+
+def _items(struct: Struct, field: int) -> list[Any]:
+    return list(struct[field][1][1])

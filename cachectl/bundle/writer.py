@@ -1,0 +1,134 @@
+"""Writing bundles, a row group at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+from cachectl.bundle import arrow, layout, parquet_parts, reader
+from cachectl.entry import Entry
+from cachectl.errors import CachectlError
+from cachectl.state import BATCH_BYTES, BATCH_ENTRIES, Batch
+from cachectl.units import format_size, plain
+
+MAX_ENTRY_BYTES = 2 * 10**9  # with the rest of its batch, it must fit into one array and one page of 2 GiB
+
+# zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
+_LEVEL = 9
+_LISTING_LEVEL = 3
+_PAGE_BYTES = 2 * BATCH_BYTES  # so that a group's contents are one page
+
+
+def require_packable(entries: Sequence[Entry]) -> None:
+    """Refuse, from their listed sizes, entries that `Bundle` could not read back."""
+    for entry in entries:
+        _require_size(entry, entry.size)
+    if len(entries) > reader.MAX_ENTRIES or sum([entry.size for entry in entries]) > reader.MAX_UNPACKED:
+        raise CachectlError(
+            f"these entries are more than the limit of {reader.MAX_ENTRIES:,} or "
+            f"{format_size(reader.MAX_UNPACKED)} that one bundle or copy can hold; select fewer at a time"
+        )
+
+
+def _require_size(entry: Entry, size: int) -> None:
+    if size > MAX_ENTRY_BYTES:
+        raise CachectlError(
+            f"{entry.kind} {entry.id[:8]} ({plain(entry.label)}) has {format_size(size)}, more than the limit of "
+            f"{format_size(MAX_ENTRY_BYTES)} that a bundle or a copy can hold of one entry; "
+            f"select the others, or delete it for good with `cachectl prune {entry.id[:8]}`"
+        )
+
+
+def packing_order(entries: Iterable[Entry], *, with_files: bool = True) -> list[Entry]:
+    """Similar kernels side by side, and each tuning or device binary next to the kernel that repeats it.
+
+    Every writer starts here, so this also refuses what is too large, before any contents are read.
+    """
+
+    def likeness(entry: Entry) -> tuple[Any, ...]:
+        if not entry.files:
+            return (entry.family, 0, entry.key)
+        # tilelang's cython libraries are mostly the CUDA runtime, and their size tells which one.
+        large = entry.size if entry.family == "tilelang" and entry.size > 900_000 else 0
+        return (
+            entry.family,
+            large,
+            entry.name or "",
+            entry.signature or "",
+            entry.links[-1:],
+            entry.size,
+            entry.id,
+        )
+
+    ordered = sorted(entries, key=likeness)
+    if with_files:
+        require_packable(ordered)
+    return ordered
+
+
+def pack(batch: Batch) -> bytes:
+    """A batch as a bundle of one row group, which `write_packed` joins with others."""
+    for entry, files in batch:  # it may have grown since it was listed
+        _require_size(entry, sum([len(file.data) for file in files.values()]))
+    return _encoded([_table(batch)] if batch else [], layout.schema(True, False), _LEVEL)
+
+
+def write_packed(path: str, parts: Iterable[bytes]) -> None:
+    empty = pack([])  # also loads pyarrow, once for all workers
+    with open(path, "wb") as sink:
+        parquet_parts.join(sink, chain([empty], parts))
+    reader.Bundle(path, name="the new bundle").check_footer()  # names and facts count towards the limits too
+
+
+def listing(entries: Sequence[Entry], *, local: bool = False) -> bytes:
+    """A bundle without contents. The entries must have their digests."""
+    if len(entries) > reader.MAX_ENTRIES:
+        raise CachectlError(f"that is more than the limit of {reader.MAX_ENTRIES:,} entries; select fewer")
+    schema = layout.schema(False, local)
+    groups = (entries[start : start + BATCH_ENTRIES] for start in range(0, len(entries), BATCH_ENTRIES))
+    tables = (arrow.load().table(layout.to_columns(group, local), schema=schema) for group in groups)
+    return _encoded(tables, schema, _LISTING_LEVEL)
+
+
+def _encoded(tables: Iterable[Any], schema: Any, level: int) -> bytes:
+    sink = arrow.load().BufferOutputStream()
+    with arrow.load("parquet").ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        compression_level=level,
+        data_page_size=_PAGE_BYTES,
+        use_dictionary=False,
+        write_statistics=["kind", "name"],
+        write_page_checksum=True,
+        write_page_index=False,
+        store_schema=False,
+    ) as writer:
+        for table in tables:
+            writer.write_table(table)
+        writer.add_key_value_metadata(schema.metadata)
+    return bytes(sink.getvalue())
+
+
+def _table(group: Batch) -> Any:
+    pa, schema = arrow.load(), layout.schema(True, False)
+    files = [
+        (name, file.mode, file.sha256, file.data) for _, each in group for name, file in sorted(each.items())
+    ]
+    offsets = pa.array(accumulate((len(each) for _, each in group), initial=0), pa.int32())
+    file_type = schema.field(layout.CONTENTS).type.value_type
+    fields = [pa.array([file[i] for file in files], field.type) for i, field in enumerate(file_type) if i < 3]
+    data = _binary_array([file[3] for file in files])
+    contents = pa.ListArray.from_arrays(
+        offsets, pa.StructArray.from_arrays([*fields, data], fields=list(file_type))
+    )
+    columns = layout.to_columns([entry for entry, _ in group], local=False)
+    return pa.table([*columns, contents], schema=schema)
+
+
+def _binary_array(values: list[bytes]) -> Any:
+    """In one copy, where `pyarrow.array` would grow its buffer again and again."""
+    pa = arrow.load()
+    offsets = pa.array(accumulate(map(len, values), initial=0), pa.int32()).buffers()[1]
+    return pa.Array.from_buffers(pa.binary(), len(values), [None, offsets, pa.py_buffer(b"".join(values))])

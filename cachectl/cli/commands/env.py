@@ -1,0 +1,24 @@
+"""`cachectl env`."""
+
+import shlex
+
+from cachectl.api import Store
+from cachectl.cli.options import Json
+from cachectl.reports import terminal
+
+
+def env(store: Store, as_json: Json = False) -> None:
+    """Print shell lines that point the frameworks at these caches.
+
+    They also turn the hooks on, so that Triton stores its tunings, and no stored tuning runs old code.
+
+    \b
+    Example:
+      eval "$(cachectl env --root /scratch/kernels)"
+    """
+    variables = store.env()
+    if as_json:
+        terminal.print_json({name: value for name, value in variables.items() if value is not None})
+        return
+    for name, value in variables.items():
+        print(f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,54 @@
+"""`cachectl export`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import InState, Json, Names
+from cachectl.errors import UsageError
+from cachectl.reports import terminal
+from cachectl.select import Selector
+from cachectl.units import count, format_size
+
+
+def export(
+    store: Store,
+    selector: Selector,
+    names: Names = None,
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="The format: parquet.")] = "parquet",
+    path: Annotated[
+        str, typer.Option("-o", "--output", metavar="FILE", help="The bundle.")
+    ] = "kernel-cache.parquet",
+    no_files: Annotated[
+        bool, typer.Option("--no-files", help="Leave out the contents: for analysis only.")
+    ] = False,
+    state: InState = "live",
+    as_json: Json = False,
+) -> None:
+    """Write entries to one Parquet bundle.
+
+    \b
+    Examples:
+      cachectl export --to parquet
+      cachectl export --used-by last -o needed.parquet
+    """
+    if to != "parquet":
+        raise UsageError(f"--to takes the format, parquet, not {to!r}; -o names the file")
+    would_replace = os.path.isfile(path) and os.path.getsize(path) > 0
+    done = store.export(path, selector, state=state, files=not no_files, allow_empty=not would_replace)
+    if as_json:
+        terminal.print_json(done.to_json())
+    else:
+        sizes = f"{format_size(done.size)} packed into {format_size(done.file_size)}"
+        terminal.say(f"Exported {count(done.entries, 'entry')} to {path}: {sizes}.")
+    if done.damaged:
+        terminal.note(f"left out {count(len(done.damaged), 'damaged entry')}; `cachectl verify` names them")
+    if state == "live" and done.entries and not selector:
+        # A job that pointed one framework elsewhere would otherwise ship half a cache unnoticed.
+        lacking = [
+            store.locations.cache(f) for f in ("tilelang", "triton", "flaggems") if f not in done.families
+        ]
+        if places := [f"{cache.family} ({terminal.short_path(cache.path)})" for cache in lacking]:
+            terminal.note(f"the bundle holds nothing of {' or '.join(places)}")

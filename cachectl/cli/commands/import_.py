@@ -1,0 +1,35 @@
+"""`cachectl import`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, Json, NameOption, OnConflict, Yes, waits_for_locks
+from cachectl.cli.plans import finish
+from cachectl.operations.advice import advise_on_import
+from cachectl.select import Selector
+
+
+@waits_for_locks
+def import_(
+    store: Store,
+    selector: Selector,
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Bundles.")],
+    names: NameOption = None,
+    on_conflict: OnConflict = "keep",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Merge bundles into the caches.
+
+    A bundle holds code that the frameworks will run: import only what you trust.
+
+    \b
+    Example:
+      cachectl import shard-*.parquet --on-conflict faster
+    """
+    plan = store.import_(files, selector, on_conflict=on_conflict, dry_run=dry_run)
+    advise_on_import(store, plan)
+    finish(plan, as_json)

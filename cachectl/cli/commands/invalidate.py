@@ -1,0 +1,40 @@
+"""`cachectl invalidate`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, Json, Names, Yes, waits_for_locks
+from cachectl.cli.plans import asking, finish
+from cachectl.errors import UsageError
+from cachectl.operations.invalidate import covers_several_kernels
+from cachectl.select import Selector
+
+
+@waits_for_locks
+def invalidate(
+    store: Store,
+    selector: Selector,
+    names: Names = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="tuning", help="Tune again, but keep the binaries.")
+    ] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Drop a kernel from every layer of every cache.
+
+    Its next call compiles and tunes it again. `cachectl undo` brings it back.
+
+    \b
+    Examples:
+      cachectl invalidate vector_add
+      cachectl invalidate 'mm_*' --only tuning
+    """
+    if only not in (None, "tuning"):
+        raise UsageError(f"--only takes tuning, not {only!r}")
+    question = "That name covers different kernels. Remove them all?"
+    confirm = asking(question, lambda plan: covers_several_kernels(plan, selector), yes)
+    finish(store.invalidate(selector, only_tuning=bool(only), dry_run=dry_run, confirm=confirm), as_json)

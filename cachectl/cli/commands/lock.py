@@ -1,0 +1,50 @@
+"""`cachectl lock`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import Json, takes_a_command, waits_for_locks
+from cachectl.errors import UsageError
+from cachectl.processes import run_to_the_end
+from cachectl.reports import terminal
+from cachectl.store.locks import describe_holder
+
+
+@takes_a_command
+@waits_for_locks
+def lock(
+    store: Store,
+    command: Annotated[list[str] | None, typer.Argument(metavar="CMD", help="The command to run.")] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Let other shared holders run at the same time.")
+    ] = False,
+    status: Annotated[bool, typer.Option("--status", help="Name the holders of all locks.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a command while no other cachectl changes the caches.
+
+    A cachectl that the command starts passes the lock. The frameworks themselves do not wait for it.
+
+    \b
+    Examples:
+      cachectl lock --shared -- python train.py
+      cachectl lock --status
+    """
+    if status == bool(command):
+        raise UsageError("give a command after --, or --status")
+    if command:
+        with store.lock(shared=shared) as variables:
+            raise typer.Exit(run_to_the_end(command, os.environ | variables))
+    holders = store.lock_status()
+    if as_json:
+        terminal.print_json(holders)
+        return
+    for holder in holders:
+        mode = "shared" if holder.get("shared") else "exclusive"
+        terminal.say(f"{holder.get('name')} lock, {mode}, since {holder.get('since')}", "bold")
+        terminal.say(describe_holder(holder), indent=2)
+    if not holders:
+        terminal.say("Nobody holds a lock.")

@@ -1,0 +1,73 @@
+"""`cachectl prune`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, Json, Names, Yes, waits_for_locks
+from cachectl.cli.plans import asking, finish
+from cachectl.errors import UsageError
+from cachectl.reports import terminal
+from cachectl.select import Selector
+from cachectl.store.plan import Plan
+from cachectl.units import count, format_size
+
+
+@waits_for_locks
+def prune(
+    store: Store,
+    selector: Selector,
+    names: Names = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Shrink to this, such as 10GB.")
+    ] = None,
+    max_files: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Shrink to N files and directories.")
+    ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Other versions of the compilers installed here.")
+    ] = False,
+    leftovers: Annotated[
+        bool, typer.Option("--leftovers", help="Unfinished writes over an hour old.")
+    ] = False,
+    history: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Older undo records, unnamed snapshots and run logs.")
+    ] = None,
+    whole_store: Annotated[
+        bool, typer.Option("--whole-store", help="With --history: those of other caches too.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Free space for good: no copy is kept.
+
+    The selector and --stale say which entries may go. With a budget, only as many of those go as it
+    takes for the rest of them to fit, least recently used first.
+
+    \b
+    Examples:
+      cachectl prune --max-size 10GB --dry-run
+      cachectl prune --stale --leftovers --history 30d -y
+    """
+
+    def confirm(plan: Plan) -> None:
+        if not (yes or plan.is_empty or terminal.is_interactive()):
+            size = sum(entry.size for entry in plan.remove) + sum((plan.leftovers | plan.expired).values())
+            what = f"{count(len(plan.remove), 'entry')} and free {format_size(size)}"
+            raise UsageError(f"this would delete {what} for good; pass -y to do it, or -n to see the list")
+        asking("Delete for good?", lambda plan: not plan.is_empty, yes)(plan)
+
+    plan = store.prune(
+        selector,
+        max_size=max_size,
+        max_files=max_files,
+        stale=stale,
+        leftovers=leftovers,
+        history=history,
+        whole_store=whole_store,
+        dry_run=dry_run,
+        confirm=confirm,
+    )
+    finish(plan, as_json)

@@ -1,0 +1,31 @@
+"""`cachectl pull`."""
+
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, Json, Names, OnConflict, Url, Yes, waits_for_locks
+from cachectl.cli.plans import finish
+from cachectl.operations.advice import advise_on_import
+from cachectl.select import Selector
+
+
+@waits_for_locks
+def pull(
+    store: Store,
+    selector: Selector,
+    url: Url,
+    names: Names = None,
+    on_conflict: OnConflict = "keep",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Fetch the entries that are missing here from a remote.
+
+    It takes them all, where `cachectl seed URL` takes those that fit this machine.
+
+    \b
+    Example:
+      cachectl pull s3://bucket/kernels --kind triton
+    """
+    plan = store.pull(url, selector, on_conflict=on_conflict, dry_run=dry_run)
+    advise_on_import(store, plan)
+    finish(plan, as_json)

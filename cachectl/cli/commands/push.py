@@ -1,0 +1,34 @@
+"""`cachectl push`."""
+
+from cachectl.addresses import shown
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, InState, Json, Names, OnConflict, Url, Yes
+from cachectl.cli.plans import finish
+from cachectl.reports import terminal
+from cachectl.select import Selector
+
+
+def push(
+    store: Store,
+    selector: Selector,
+    url: Url,
+    names: Names = None,
+    state: InState = "live",
+    on_conflict: OnConflict = "faster",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Send a remote the entries that it lacks.
+
+    Any number of machines can push at once. The first push makes the remote.
+
+    \b
+    Examples:
+      cachectl push /shared/kernels
+      cachectl push s3://bucket/kernels --used-by last
+    """
+    plan = store.push(url, selector, state=state, on_conflict=on_conflict, dry_run=dry_run)
+    if not as_json:
+        terminal.say(f"To {shown(url)}")
+    finish(plan, as_json)

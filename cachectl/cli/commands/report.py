@@ -1,0 +1,30 @@
+"""`cachectl report`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import Json
+from cachectl.reports import terminal
+from cachectl.reports.runs import print_report
+from cachectl.runs import logs
+
+
+def report(
+    store: Store,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or its start.")] = "last",
+    as_json: Json = False,
+) -> None:
+    """Show a hooked run's hits, its misses and why, and its time.
+
+    \b
+    Examples:
+      cachectl report
+      cachectl report nightly-1234 --json
+    """
+    found = logs.report(store.locations.store, run)
+    if as_json:
+        terminal.print_json(found)
+    else:
+        print_report(found)

@@ -1,0 +1,70 @@
+"""`cachectl run`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import takes_a_command
+from cachectl.errors import CheckFailed
+from cachectl.reports import terminal
+from cachectl.reports.runs import print_report
+
+_ROWS_AFTER_A_RUN = 20
+
+
+@takes_a_command
+def run(
+    store: Store,
+    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The command, after --.")],
+    mode: Annotated[
+        str | None,
+        typer.Option("--mode", metavar="MODE", help="track (default), warmup, validate, record or replay."),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 3 if anything would be compiled or tuned.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; the command's own output goes to stderr.")
+    ] = False,
+) -> None:
+    """Run a command with the hooks on, then show its report.
+
+    Exits with the command's code. Setting CACHECTL_MODE does the same without the report.
+
+    \b
+    Examples:
+      cachectl run -- python train.py
+      cachectl run --strict -- python serve.py --self-test
+    """
+    from cachectl.runs.launch import NOT_HOOKED, run_hooked
+
+    with _stdout_to_stderr() if as_json else nullcontext():
+        outcome = run_hooked(store.locations, command, mode, strict)
+    if as_json:
+        terminal.print_json(outcome.report)
+    elif outcome.report["processes"]:
+        print_report(outcome.report, _ROWS_AFTER_A_RUN if outcome.kept and not strict else None)
+    if outcome.strict_failure:
+        raise CheckFailed(f"strict check failed: {outcome.strict_failure}")
+    if not outcome.report["processes"]:
+        terminal.note(NOT_HOOKED)
+    elif strict and not (outcome.report["hits"] or outcome.report["pinned"]):
+        terminal.note("the command loaded no kernel, so this check says nothing about the cache")
+    raise typer.Exit(outcome.code)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -1,0 +1,59 @@
+"""`cachectl verify`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import DryRun, InState, Json, Names, Yes, waits_for_locks
+from cachectl.cli.plans import conclude
+from cachectl.errors import CheckFailed
+from cachectl.reports import terminal
+from cachectl.reports.verification import print_verification
+from cachectl.select import Selector
+from cachectl.store.history.files import REPAIR
+from cachectl.units import count
+
+
+@waits_for_locks
+def verify(
+    store: Store,
+    selector: Selector,
+    names: Names = None,
+    state: InState = "live",
+    history: Annotated[
+        bool, typer.Option("--history", help="Read the store's snapshots and undo records instead.")
+    ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Mend what can be mended, and set the rest aside.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Read every entry and report damage, with exit 3.
+
+    `cachectl undo` takes a repair of the caches back.
+
+    \b
+    Examples:
+      cachectl verify --repair
+      cachectl verify --in kernel-cache.parquet
+      cachectl verify --history
+    """
+    result = store.verify(selector, state=state, history=history, repair=repair, dry_run=dry_run)
+    if as_json:
+        terminal.print_json(result.to_json())
+    else:
+        print_verification(result, history)
+    if result.repair:
+        conclude(result.repair)
+    if result.repair and result.repair.applied:
+        if result.remaining:
+            _, path, problem = result.remaining[0]
+            raise CheckFailed(f"could not mend {count(len(result.remaining), 'problem')}: {path}: {problem}")
+    elif result.problems:
+        advice = "; `cachectl verify --repair` mends them or sets them aside" if state == "live" else ""
+        advice = f"; {REPAIR} mends what it can" if history else advice
+        can_mend = history or any(problem.entry for problem in result.problems)
+        raise CheckFailed(f"found {count(len(result.problems), 'problem')}{advice if can_mend else ''}")

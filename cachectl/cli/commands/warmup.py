@@ -1,0 +1,100 @@
+"""`cachectl warmup`."""
+
+import sys
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import Json
+from cachectl.reports import terminal
+from cachectl.reports.warmup import print_advice, print_result
+from cachectl.reports.warmup_progress import ProgressBar, ProgressLog
+from cachectl.warmup.runner import warm_up
+
+_AFTER_DASHES = "cachectl.after_dashes"
+
+
+class _KeepsDashes(typer.core.TyperCommand):
+    """Click drops `--`, but here it parts the paths from pytest's arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[_AFTER_DASHES] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+
+def _number(*flags: str, least: int, help: str) -> Any:
+    return typer.Option(*flags, metavar="N", min=least, help=help, show_default=False)
+
+
+def warmup(
+    ctx: typer.Context,
+    store: Store,
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PATH", help="Directories with bench_*.py files, or files."),
+    ] = None,
+    shard: Annotated[int, _number("--shard", least=0, help="Which shard to run, from 0.")] = 0,
+    total_shards: Annotated[int, _number("--total-shards", least=1, help="How many shards there are.")] = 1,
+    workers: Annotated[
+        int | None,
+        _number("-n", "--num-pytest-workers", least=1, help="pytest workers: 16, or the cores if fewer."),
+    ] = None,
+    max_workers: Annotated[
+        int | None, _number("--max-workers", least=1, help="Threads per tuning: 64, or the cores if fewer.")
+    ] = None,
+    no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the serial phase.")] = False,
+    revalidate: Annotated[
+        bool, typer.Option("--revalidate", help="Also measure tunings that were validated before.")
+    ] = False,
+    bundle: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Export the caches to this bundle.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a suite in parallel, then validate its winners.
+
+    Arguments after `--` go to pytest. Without a PATH, they are the command to run instead of it.
+    Run it again to resume: what is compiled or validated is not done twice.
+
+    \b
+    Examples:
+      cachectl warmup benchmarks -n 8 -o kernel-cache.parquet
+      cachectl warmup benchmarks --shard 1 --total-shards 4 -- -k gemm
+      cachectl warmup -- python serve.py --one-request
+    """
+
+    with ExitStack() as stack:
+        display = ProgressBar(stack) if sys.stderr.isatty() else ProgressLog()
+        # On a terminal the children's lines must pass the bar. With --json, stdout is not theirs.
+        reads_lines = as_json or (sys.stderr.isatty() and sys.stdout.isatty())
+        try:
+            outcome = warm_up(
+                store,
+                paths or (),
+                ctx.meta[_AFTER_DASHES],
+                shard=shard,
+                total_shards=total_shards,
+                workers=workers,
+                max_workers=max_workers,
+                validate=not no_validate,
+                revalidate=revalidate,
+                output=bundle,
+                on_progress=display.show,
+                on_line=display.print if reads_lines else None,
+            )
+        except KeyboardInterrupt:
+            stack.close()
+            terminal.note("interrupted; what is finished is kept, and the same command resumes")
+            raise
+    if as_json:
+        terminal.print_json(outcome.to_json())
+    else:
+        print_result(outcome)
+    print_advice(outcome)
+    raise typer.Exit(outcome.exit_code)
+
+
+warmup.command_class = _KeepsDashes  # type: ignore[attr-defined]

@@ -1,0 +1,52 @@
+"""How a command that changes something asks for confirmation, and how it ends."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+
+import typer
+
+from cachectl.errors import CachectlError
+from cachectl.reports import terminal
+from cachectl.reports.plans import print_plan
+from cachectl.store.plan import Plan
+from cachectl.units import count
+
+_PREVIEW_ROWS = 20
+
+
+def asking(question: str, when: Callable[[Plan], object], yes: bool) -> Callable[[Plan], None]:
+    """On a terminal, show the plan and ask first wherever `when` holds."""
+
+    def confirm(plan: Plan) -> None:
+        if not yes and terminal.is_interactive() and when(plan):
+            with redirect_stdout(sys.stderr):
+                print_plan(plan, _PREVIEW_ROWS)
+                for text in plan.notes:
+                    terminal.note(text)
+                plan.notes.clear()
+                if not typer.confirm(question, err=True):
+                    raise CachectlError("stopped; nothing was changed")
+
+    return confirm
+
+
+def finish(plan: Plan, as_json: bool) -> None:
+    """Print a changing command's outcome, and end with an error if part of it failed."""
+    if as_json:
+        terminal.print_json(plan.to_json())
+    else:
+        print_plan(plan)
+    conclude(plan)
+
+
+def conclude(plan: Plan) -> None:
+    for text in plan.notes:
+        terminal.note(text)
+    if plan.failed:
+        for path, cause in plan.failed[1:_PREVIEW_ROWS]:
+            terminal.note(f"{path}: {cause}")
+        path, cause = plan.failed[0]
+        raise CachectlError(f"{count(len(plan.failed), 'entry')} could not be changed: {path}: {cause}")

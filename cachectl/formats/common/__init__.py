@@ -1,0 +1,1 @@
+"""What the formats share: the `Format` interface, and base classes for directories, databases and records."""

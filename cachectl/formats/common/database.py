@@ -1,0 +1,224 @@
+"""Opening an SQLite file that running jobs depend on.
+
+FlagGems fails after five seconds behind a lock, so long reads work on a copy, and all else is short.
+This process never opens the file except through SQLite: closing any other descriptor of it
+would drop the locks that FlagGems holds in the same process.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+from urllib.parse import quote
+
+from cachectl.errors import LockTimeout
+from cachectl.filesystem import exists, read_file, unique_name
+from cachectl.formats.common.base import Workspace
+from cachectl.formats.common.database_links import stop_sharing
+from cachectl.formats.common.shared_files import Unreadable
+
+T = TypeVar("T")
+
+JOURNALS = ("-wal", "-journal")
+COMPANIONS = (*JOURNALS, "-shm")
+_ATTEMPT_SECONDS = 0.5
+_COPY_ATTEMPTS = 5
+_TIMESTAMP_TICK_NS = 20_000_000
+_TEXT = partial(str, encoding="utf-8", errors="surrogateescape")
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def signature(path: str) -> tuple[int, ...]:
+    """The newest change time, then all else that moves when the database is written."""
+    stats = [os.stat(path)]
+    for suffix in JOURNALS:
+        with suppress(FileNotFoundError):
+            stats.append(os.stat(path + suffix))
+    details = (number for s in stats for number in (s.st_ino, s.st_size, s.st_mtime_ns))
+    return (max(status.st_ctime_ns for status in stats), *details)
+
+
+def may_be_one(path: str) -> bool:
+    """Whether a file is, or by its name should be, a database. FLAGGEMS_DB_URL allows any name."""
+    if path.endswith(".db"):
+        return True
+    try:
+        with _reading(path, "EXCLUSIVE"):
+            return True
+    except sqlite3.OperationalError:  # busy, or in WAL mode
+        return True
+    except (sqlite3.DatabaseError, UnicodeError) as error:
+        return "not a database" not in str(error)
+
+
+def read_bytes(path: str) -> bytes:
+    """One of a database's files, read by another process."""
+    import subprocess
+
+    _require_readable(path)
+    done = subprocess.run(["cat", "--", path], capture_output=True, check=False)
+    if done.returncode:
+        raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+    return done.stdout
+
+
+@contextmanager
+def private_copy(path: str) -> Iterator[sqlite3.Connection]:
+    """A consistent copy, made without creating a file beside the original."""
+    _require_readable(path)
+    with _plain_errors(path), ExitStack() as stack:
+        copy = _back_up(path, "EXCLUSIVE") or _copy_files(path, stack) or _back_up(path, "NORMAL")
+        if copy is None:
+            raise _busy(path)
+        copy.text_factory = _TEXT
+        yield stack.enter_context(closing(copy))
+
+
+@contextmanager
+def brief_view(path: str) -> Iterator[sqlite3.Connection]:
+    """For a few rows: the file itself, in one transaction that keeps writers waiting. Else a copy."""
+    _require_readable(path)
+    with _plain_errors(path), ExitStack() as stack:
+        locking_mode = "NORMAL" if _is_open_here_in_wal_mode(path) else "EXCLUSIVE"
+        try:
+            view = stack.enter_context(_reading(path, locking_mode))
+        except sqlite3.OperationalError:
+            view = stack.enter_context(private_copy(path))
+        yield view
+
+
+def _is_open_here_in_wal_mode(path: str) -> bool:
+    """Then this process is a job that writes to `-shm` anyway, as every reader in that mode does."""
+    shared_memory = os.path.realpath(path) + "-shm"
+    return os.path.exists(shared_memory) and os.fsencode(shared_memory) in read_file("/proc/self/maps")
+
+
+def _require_readable(path: str) -> None:
+    if not os.access(path, os.R_OK):
+        os.stat(path)
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+
+@contextmanager
+def _reading(path: str, locking_mode: str) -> Iterator[sqlite3.Connection]:
+    """A read-only connection cannot take the lock that a WAL file needs in the mode EXCLUSIVE.
+
+    So there it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
+    """
+    with closing(_connect(path, "ro")) as source:
+        source.execute(f"PRAGMA locking_mode={locking_mode}")
+        source.execute("BEGIN")
+        source.execute("SELECT count(*) FROM sqlite_master").fetchall()  # takes the lock, or fails now
+        yield source
+
+
+def _back_up(path: str, locking_mode: str) -> sqlite3.Connection | None:
+    copy = sqlite3.connect("")
+    try:
+        with _reading(path, locking_mode) as source:
+            source.backup(copy)
+    except sqlite3.Error as error:
+        copy.close()
+        if isinstance(error, sqlite3.OperationalError):
+            return None
+        raise
+    return copy
+
+
+def _copy_files(path: str, stack: ExitStack) -> sqlite3.Connection | None:
+    """Copy the file with its journals at a quiet moment. SQLite then recovers the copy as after a crash."""
+    import subprocess
+    import tempfile
+
+    for _ in range(_COPY_ATTEMPTS):
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-"))
+        before = signature(path)
+        if 0 <= time.time_ns() - before[0] < _TIMESTAMP_TICK_NS:
+            time.sleep(_TIMESTAMP_TICK_NS / 1e9)
+        files = [path + suffix for suffix in ("", *JOURNALS) if exists(path + suffix)]
+        copied = subprocess.run(["cp", "--", *files, directory], capture_output=True, check=False)
+        if copied.returncode == 0 and signature(path) == before:
+            for name in os.listdir(directory):
+                os.chmod(os.path.join(directory, name), 0o600)
+            return sqlite3.connect(os.path.join(directory, os.path.basename(path)))
+    return None
+
+
+def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T]) -> T:
+    """Run `work` in one write transaction, waiting up to `timeout` for other writers."""
+    stop_sharing(path, COMPANIONS)
+    deadline = time.monotonic() + timeout
+    with _plain_errors(path), closing(_connect(path, "rw", min(timeout, _ATTEMPT_SECONDS))) as database:
+        while True:
+            try:
+                database.execute("BEGIN IMMEDIATE")
+                result = work(database)
+                database.execute("COMMIT")
+                return result
+            except sqlite3.OperationalError as error:
+                # A commit that waits keeps new readers out, so it gives way and starts again.
+                database.rollback()
+                if "locked" not in str(error):
+                    raise
+                if time.monotonic() >= deadline:
+                    raise _busy(path) from None
+                time.sleep(0.05)
+
+
+def create(path: str, workspace: Workspace) -> None:
+    """Make an empty database appear whole, unless a job has just made one."""
+    staged = f"{workspace.staging}/{unique_name()}.db"
+    initialise(staged, workspace.access)
+    try:
+        os.link(staged, path)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.EXDEV):  # no hard links here
+            initialise(path, workspace.access)
+        elif error.errno != errno.EEXIST:
+            raise
+    os.unlink(staged)  # or the new database would have two links
+
+
+def initialise(path: str, access: int = 0) -> None:
+    with _plain_errors(path), closing(_connect(path, "rwc")) as database:
+        database.execute("PRAGMA user_version=0")
+    if access:
+        with suppress(PermissionError):  # another user's job made it first
+            os.chmod(path, access & 0o666)
+
+
+def _connect(path: str, mode: str, timeout: float = _ATTEMPT_SECONDS) -> sqlite3.Connection:
+    uri = f"file:{quote(os.fsencode(path))}?mode={mode}"
+    connection = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+    connection.text_factory = _TEXT
+    return connection
+
+
+def _busy(path: str) -> LockTimeout:
+    return LockTimeout(f"{path} is busy: another process is writing to it; try again, or raise --timeout")
+
+
+@contextmanager
+def _plain_errors(path: str) -> Iterator[None]:
+    """Keep "cannot use it now" apart from "it is corrupt"."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error):
+            raise _busy(path) from None
+        known = {"full": errno.ENOSPC, "readonly": errno.EACCES, "unable to open": errno.EACCES}
+        number = next((number for word, number in known.items() if word in str(error)), errno.EIO)
+        raise OSError(number, str(error), path) from None
+    except UnicodeError:
+        raise Unreadable("is not a sound SQLite database (a name or key in it is not UTF-8)") from None
+    except sqlite3.DatabaseError as error:
+        raise Unreadable(f"is not a sound SQLite database ({error})") from None

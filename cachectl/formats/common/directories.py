@@ -1,0 +1,340 @@
+"""Reading formats whose entries are directories, or loose files, named by hash."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import filterfalse
+from operator import attrgetter
+from typing import Any
+
+from cachectl import parallel
+from cachectl.entry import UNREADABLE, Entry, File, Files, entry_id
+from cachectl.filesystem import retrying
+from cachectl.formats.common import publishing
+from cachectl.formats.common.base import (
+    TRASH_PREFIX,
+    UNSAFE,
+    Change,
+    Format,
+    Memo,
+    Result,
+    Scan,
+    Workspace,
+    as_text,
+    parse_json_once,
+)
+from cachectl.formats.common.binaries import may_be_whole_json
+from cachectl.formats.common.findings import Findings
+from cachectl.formats.common.folder import UNFINISHED, Folder, Unknown
+from cachectl.formats.common.links import LinkRules, is_own
+from cachectl.locations import Cache
+from cachectl.units import format_size
+
+_SCANNERS_PER_CORE = 4  # on a cold disk or a network they mostly wait
+_STATS_AT_ONCE = 5000  # fewer are not worth a worker
+_MAX_ENTRY_BYTES = 2**31  # no bundle can hold a larger one, so it is never read into memory
+
+
+class Flaw(Exception):
+    """Raised while describing an entry that no release of a framework could load."""
+
+    def __init__(self, problem: str, state: str = "damaged") -> None:
+        self.problem, self.state = problem, state
+
+
+class Unexpected(Flaw):
+    """A flaw by the layouts that we know. In any other layout it proves nothing."""
+
+
+def missing(what: str, flaw: type[Flaw] = Flaw) -> Flaw:
+    return flaw(f"{what} is missing", "incomplete")
+
+
+class DirectoryFormat(Format):
+    def __init__(self) -> None:
+        # By cache, the links that its last scan found. Their targets must outlive a removal.
+        self._links: dict[str, list[str]] = {}
+
+    @abstractmethod
+    def kinds_at(self, key: str) -> Collection[str]:
+        """The kinds of entry that may lie at this relative path."""
+
+    @abstractmethod
+    def classify(self, key: str, folder: Folder) -> str | None:
+        """The kind of entry that these files make up, if any."""
+
+    @abstractmethod
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        """Fill in `Entry` fields, then raise `Flaw` if something is wrong, or `Unknown`."""
+
+    @abstractmethod
+    def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
+        """Whether we know these files and the release that wrote them, so that `Unexpected` means damage."""
+
+    @abstractmethod
+    def loose_files(self, key: str) -> list[str] | None:
+        """For an entry that is not a directory: its file, then any companions."""
+
+    @abstractmethod
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        """Whether the framework writes such an entry file by file, rather than renaming it into place."""
+
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Findings) -> None:
+        """Sort a hash-named directory that is no entry."""
+        if folder.stats or folder.strays:
+            raise Unknown("holds files that cachectl does not know")
+        scan.leftovers.append(folder.path)
+
+    def require_portable(self, folder: Folder) -> None:
+        """Raise `Unknown` if files in an unknown layout may hold paths, which a copy could not change."""
+
+    def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
+        """Take out of `files` whatever depends on where the cache lies."""
+        return entry
+
+    def localised(self, entry: Entry, files: Files, path: str) -> Files:
+        """The reverse of `portable`, for an entry that will lie at `path`."""
+        return files
+
+    @abstractmethod
+    def anchor(self, names: Collection[str]) -> str | None:
+        """The metadata file, which is written anew whenever the framework rebuilds the entry."""
+
+    def publication(self, path: Any, files: Files) -> str | None:
+        name = self.anchor(files) or min(files, default="")
+        with suppress(OSError):
+            return str(os.stat(path if path.endswith(f"/{name}") else f"{path}/{name}").st_mtime_ns)
+        return None
+
+    def finish_scan(self, cache: Cache, scan: Findings) -> Scan:
+        scan.add_notes(cache)
+        self._links[cache.path] = scan.links
+        return scan
+
+    def scan_keys(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> list[str]:
+        """Scan the hash-named children of one directory. Returns the names of the others."""
+        directory, others = os.path.join(cache.path, prefix), []
+        try:
+            signatures = retrying(partial(_signatures, directory, prefix, memo.previous), directory)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            scan.unreadable[directory.rstrip("/")] = error.strerror or str(error)
+            return []
+        recalled, keys = memo.recall_children(directory, signatures), []
+        scan.entries += recalled
+        for key in filterfalse(set(map(attrgetter("key"), recalled)).__contains__, signatures):
+            name = key.removeprefix(prefix)
+            if self.kinds_at(key):
+                keys.append(key)
+            elif name.startswith(TRASH_PREFIX):
+                scan.trash.append(directory + name)
+            else:
+                others.append(name)
+        keys.sort(key=signatures.__getitem__)  # by inode, which spares a disk much seeking
+        for entry in self._examine_all(cache, keys, scan):
+            # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
+            if entry.state == "ok" and not self.loose_files(entry.key):
+                memo.keep_child(directory, signatures[entry.key], entry)
+        return others
+
+    def _examine_all(self, cache: Cache, keys: list[str], scan: Findings) -> Iterator[Entry]:
+        """Adds to `scan`, and yields the entries beside which nothing else was found."""
+        for rows, *rest in parallel.spread(partial(self._findings, cache), keys, per_core=_SCANNERS_PER_CORE):
+            found = list(map(Entry._make, rows))
+            scan.entries += found
+            if rest:
+                scan.add_others(rest)
+            else:
+                yield from found
+
+    def _findings(self, cache: Cache, key: str) -> tuple[Any, ...]:
+        scan = self.look_at(cache, key)
+        rows, others = list(map(tuple, scan.entries)), scan.others()
+        return (rows, *others) if any(others) else (rows,)
+
+    def look_at(self, cache: Cache, key: str) -> Findings:
+        scan = Findings()
+        self.examine(cache, key, scan)
+        return scan
+
+    def examine(self, cache: Cache, key: str, scan: Findings) -> None:
+        path = f"{cache.path}/{key}"
+        fields: dict[str, Any] = {}
+
+        def look() -> None:
+            fields.clear()
+            with self._open(cache, key) as folder:
+                if kind := self.classify(key, folder):
+                    self._judge(kind, key, folder, fields)
+                    scan.entries.append(_entry(kind, key, path, folder, fields))
+                    self.note_extras(folder, scan)
+                elif folder.is_link or folder.refused_links:
+                    raise Unknown("is or holds a symbolic link that is not followed")
+                elif not self.loose_files(key):
+                    self.examine_other(cache, key, folder, scan)
+                elif folder.strays:
+                    raise Unknown("is not a file")
+
+        try:
+            retrying(look, path)
+        except Unknown as reason:
+            scan.leave_alone(path, str(reason))
+        except FileNotFoundError:
+            pass
+        except NotADirectoryError:
+            scan.unknown.append(path)
+        except OSError as error:
+            scan.unreadable[path] = error.strerror or str(error)
+            fields["unknown"] = f"{UNREADABLE}: {scan.unreadable[path]}"
+            with suppress(OSError, Unknown), self._open(cache, key) as folder:  # its files' names may tell
+                if kind := self.classify(key, folder):
+                    scan.entries.append(_entry(kind, key, path, folder, fields))
+
+    def note_extras(self, folder: Folder, scan: Findings) -> None:
+        if folder.is_link:  # what lies behind a link is never changed
+            scan.links.append(folder.path)
+        elif folder.scratch or folder.strays or folder.targets:
+            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if UNFINISHED in name]
+            scan.strays += [f"{folder.path}/{name}" for name in folder.strays]
+            scan.links += [f"{folder.path}/{name}" for name in folder.targets]
+
+    def _open(self, cache: Cache, key: str) -> Folder:
+        """Raises `Unknown` unless the folder's files are all that the framework could load from it."""
+        path, loose, rules = f"{cache.path}/{key}", self.loose_files(key), LinkRules(cache, self.kinds_at)
+        folder = Folder(os.path.dirname(path), loose, rules) if loose else Folder(path, None, rules)
+        # In a directory that is only read, such a link makes its entry unsafe, and nothing can remove it.
+        if folder.refused_links and is_own(cache):
+            folder.unknown = f"holds {folder.refused_links[0]}, a symbolic link that is not followed"
+        if folder.unknown:
+            with folder:
+                raise Unknown(folder.unknown)
+        return folder
+
+    def _judge(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        """Describe an entry, and call it damaged only on evidence."""
+        try:
+            self.describe(kind, key, folder, fields)
+        except Unknown as reason:
+            fields["unknown"] = as_text(str(reason))
+        except Flaw as flaw:
+            folder.require_in_place()
+            if isinstance(flaw, Unexpected) and not self.is_known_layout(kind, key, folder):
+                fields["unknown"] = as_text(f"is in a layout that cachectl does not know ({flaw.problem})")
+            else:
+                fields.update(state=flaw.state, problem=as_text(flaw.problem))
+        if folder.refused_links:
+            problem = f"{UNSAFE}{folder.refused_links[0]!r} is a symbolic link that leads out of the cache"
+            fields.update(state="damaged", problem=problem, unknown=None)
+        elif folder.is_link and fields.keys() & {"unknown", "problem"}:  # it could be any private directory
+            raise Unknown("is a symbolic link to something that is no whole entry")
+        elif "unknown" in fields:
+            self.require_portable(folder)
+
+    def find(self, cache: Cache, key: str) -> Entry | None:
+        found = self.look_at(cache, key).entries if self.kinds_at(key) else ()
+        return next((entry for entry in found if entry.key == key), None)
+
+    def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
+        for entry in entries:
+            try:
+                found = retrying(partial(self._read, cache, entry), entry.path)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except Unknown as reason:
+                notes.append(f"cannot read {entry.path}: it {reason}")
+                continue
+            except OSError as error:
+                notes.append(f"cannot read {entry.path}: {error.strerror}")
+                continue
+            if found:
+                yield found
+
+    def _read(self, cache: Cache, listed: Entry) -> tuple[Entry, Files] | None:
+        with self._open(cache, listed.key) as folder:
+            still_empty = not listed.files and not folder.stats  # as `audit` reports them
+            if not (still_empty or self.classify(listed.key, folder) == listed.kind):
+                return None
+            fields: dict[str, Any] = {"stamp": folder.stamp()}
+            self._judge(listed.kind, listed.key, folder, fields)
+            entry = _entry(listed.kind, listed.key, listed.path, folder, fields)
+            if entry.size > _MAX_ENTRY_BYTES:
+                raise OSError(errno.EFBIG, f"its {format_size(entry.size)} are over the limit of 2 GB")
+            files = folder.contents()
+            return self.portable(entry, files), files
+
+    def stamp(self, entry: Entry) -> str | None:
+        # A stamp reveals no contents, so the cache counts as the user's own.
+        cache = Cache(self.family, entry.path.removesuffix(f"/{entry.key}"), "--root")
+        with (
+            suppress(OSError, Unknown),
+            retrying(partial(self._open, cache, entry.key), entry.path) as folder,
+        ):
+            return folder.stamp()
+        return None
+
+    def strays(self, cache: Cache, key: str) -> list[str]:
+        """The names in an entry's directory that its contents leave out, and that a removal must spare."""
+        with self._open(cache, key) as folder:
+            return [] if folder.is_link else folder.strays
+
+    def check_key(self, entry: Entry) -> str | None:
+        return None if entry.kind in self.kinds_at(entry.key) else f"is no place for a {entry.kind}"
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        loose = self.loose_files(entry.key)
+        if not files or (loose and not (loose[0] in files and set(files) <= set(loose))):
+            return "does not hold the files that its key names"
+        return None
+
+    def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
+        path = os.path.join(cache.path, entry.key)
+        staged = publishing.stage(self.localised(entry, files, path), workspace)
+        if self.is_filled_in_place(entry):  # or it would look as if a compiler had just been at work
+            os.utime(staged, (entry.created or 0, entry.created or 0))
+        return staged
+
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+        return publishing.Publisher(self, cache, self._links.get(cache.path, [])).commit(changes)
+
+
+def _entry(kind: str, key: str, path: str, folder: Folder, fields: dict[str, Any]) -> Entry:
+    stats = folder.stats.values()
+    size = sum([status.st_size for status in stats])
+    created = max([status.st_mtime for status in stats], default=None)
+    return Entry(entry_id(kind, key), kind, key, path, size=size, files=len(stats), created=created, **fields)
+
+
+def load_json(name: str, data: bytes) -> Any:
+    """Parse a file of an entry while describing it."""
+    try:
+        return parse_json_once(data)
+    except ValueError as error:
+        if may_be_whole_json(data, error):
+            raise Unknown(f"holds {name}, which is {error}") from None
+        raise Flaw(f"{name} is not valid JSON" if data else f"{name} is empty") from None
+
+
+def _signatures(directory: str, prefix: str, meanwhile: Callable[[], object]) -> dict[str, int]:
+    """By key, a number that moves when a child is replaced or a file appears in it, leaves it or is renamed."""
+
+    def signature(name: str) -> int:
+        try:
+            status = os.lstat(name, dir_fd=descriptor)
+        except OSError:  # a closer look will tell why
+            return time.time_ns()
+        return (status.st_ino << 64 | status.st_size) << 64 | status.st_ctime_ns
+
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        names = os.listdir(descriptor)
+        signatures = parallel.spread(signature, names, chunk_size=_STATS_AT_ONCE, meanwhile=meanwhile)
+        return dict(zip(map(prefix.__add__, names), signatures, strict=True))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,234 @@
+"""Making directory entries appear and disappear whole, beside frameworks that take no locks."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from cachectl.entry import Entry, Files
+from cachectl.filesystem import (
+    delete,
+    exchange,
+    list_directory,
+    make_directories,
+    make_directory,
+    retrying,
+    unique_name,
+    write_file,
+)
+from cachectl.formats.common.base import CHANGED, TRASH_PREFIX, Change, Result, Workspace
+from cachectl.formats.common.findings import STRAYS
+from cachectl.formats.common.folder import UNFINISHED, Unknown, is_same_writing
+from cachectl.grouping import grouped
+from cachectl.locations import Cache
+
+if TYPE_CHECKING:
+    from cachectl.formats.common.directories import DirectoryFormat
+
+QUIET_NS = 2_000_000_000
+_OCCUPIED = "something unknown lies in its place"
+
+
+class _Skip(Exception):
+    pass
+
+
+def stage(files: Files, workspace: Workspace) -> str:
+    directory = f"{workspace.staging}/{unique_name()}"
+    make_directory(directory, workspace.access)
+    for name, file in files.items():
+        write_file(f"{directory}/{name}", file.data, file.mode, workspace.access)
+    return directory
+
+
+class Publisher:
+    def __init__(self, adapter: DirectoryFormat, cache: Cache, links: Sequence[str]) -> None:
+        """`links` are the symbolic links among the files of the cache's entries."""
+        self._adapter, self._cache = adapter, cache
+        self._links_into = grouped(links, lambda link: os.path.dirname(os.path.realpath(link)))
+        self._has_strays = os.path.isdir(cache.shared(STRAYS))
+        self._safe_parents = {cache.path}
+        self._last_written: dict[str, int | None] = {}
+
+    def commit(self, changes: Sequence[Change]) -> Iterator[Result]:
+        self._let_writers_finish(
+            [old for old, _, _ in changes if old and self._adapter.is_filled_in_place(old)]
+        )
+        for change in changes:
+            try:
+                self._apply(change)
+            except _Skip as skip:
+                yield Result(change, skipped=str(skip))
+            except Unknown:
+                yield Result(change, skipped=CHANGED)
+            except OSError as error:
+                yield Result(change, error=error)
+            else:
+                yield Result(change)
+
+    def _let_writers_finish(self, entries: list[Entry]) -> None:
+        """A compiler may still be filling a directory that has just changed, even over a whole entry.
+
+        Taking it away would fail that job, so it has to stay quiet for a moment, or else it stays.
+        """
+        self._last_written = {entry.path: _modified(entry.path) for entry in entries}
+        newest = max(filter(None, self._last_written.values()), default=0)
+        time.sleep(min(max(0, newest + QUIET_NS - time.time_ns()), QUIET_NS) / 1e9)
+
+    def _apply(self, change: Change) -> None:
+        old, new, staged = change
+        key = change.entry.key
+        path, loose = os.path.join(self._cache.path, key), self._adapter.loose_files(key)
+        self._require_inside(os.path.dirname(path))
+        if old:
+            directory = os.path.dirname(path) if loose or os.path.islink(path) else path
+            self._require_removable(old, directory)
+            self._detach_links(path, loose)
+        if loose:
+            self._apply_loose(change, os.path.dirname(path), loose)
+            return
+        with self._keeping_strays(change, path):
+            if new is None:
+                delete(_rename_to_trash(path))
+            elif old is None:
+                self._add(key, staged, path)
+            elif old.digest == new.digest and old.state == "ok" and not os.path.islink(path):
+                self._fill(staged, path)  # only its absolute paths change
+            elif not exchange(staged, path):  # if it works, the old entry goes with the staging directory
+                self._replace_in_two_steps(staged, path)
+
+    def _detach_links(self, path: str, loose: list[str] | None) -> None:
+        """Other entries' symbolic links to this one's files become hard links, which outlive it."""
+        if not self._links_into or (os.path.islink(path) and not loose):
+            return
+        for link in self._links_into.get(os.path.realpath(os.path.dirname(path) if loose else path), ()):
+            target = os.path.realpath(link)
+            if (
+                os.path.islink(link)
+                and os.path.isfile(target)
+                and (not loose or os.path.basename(target) in loose)
+            ):
+                temporary = f"{os.path.dirname(link)}/{UNFINISHED}{os.getpid()}_{unique_name()}"
+                os.link(target, temporary, follow_symlinks=False)
+                _rename(temporary, link)
+                if os.path.dirname(link) in self._last_written:  # this was no compiler at work
+                    self._last_written[os.path.dirname(link)] = _modified(os.path.dirname(link))
+
+    @contextmanager
+    def _keeping_strays(self, change: Change, path: str) -> Iterator[None]:
+        """History has no copy of what is no part of an entry, so that waits until the entry is back."""
+        names = self._adapter.strays(self._cache, change.entry.key) if change.old else []
+        if not (names or self._has_strays):
+            yield
+            return
+        waiting = self._cache.shared(STRAYS, change.entry.key.replace("/", "-"))
+        self._require_inside(waiting)
+        try:
+            for name in names:
+                make_directories(waiting)
+                is_taken = os.path.lexists(f"{waiting}/{name}")
+                _rename(f"{path}/{name}", f"{waiting}/{name}" + (f".{unique_name()}" if is_taken else ""))
+            yield
+        finally:
+            with suppress(OSError):  # where there is no entry to go back to, they stay
+                for child in [] if os.path.islink(path) else list_directory(waiting):
+                    if not os.path.lexists(f"{path}/{child.name}"):
+                        os.rename(child.path, f"{path}/{child.name}")
+                os.rmdir(waiting)
+
+    def _require_inside(self, directory: str) -> None:
+        if directory in self._safe_parents:
+            return
+        self._require_inside(os.path.dirname(directory))
+        if os.path.islink(directory):
+            raise OSError(errno.ELOOP, "a symbolic link leads out of the cache", directory)
+        self._safe_parents.add(directory)
+
+    def _require_removable(self, old: Entry, directory: str) -> None:
+        if old.stamp and not is_same_writing(old.stamp, self._adapter.stamp(old)):
+            raise _Skip(CHANGED)
+        if old.path in self._last_written and _modified(old.path) != self._last_written[old.path]:
+            raise _Skip(CHANGED)
+        # Renaming someone else's directory could succeed, and leave files that nobody here can delete.
+        if not os.access(directory, os.W_OK | os.X_OK, effective_ids=True):
+            if not os.path.lexists(directory):
+                raise _Skip(CHANGED)
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), directory)
+
+    def _add(self, key: str, staged: str, path: str) -> None:
+        try:
+            try:
+                _rename(staged, path)  # this also takes the place of an empty directory
+            except FileNotFoundError:
+                make_directories(os.path.dirname(path))
+                _rename(staged, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+            there = self._adapter.look_at(self._cache, key)
+            if there.entries or there.unknown or there.unreadable:
+                raise _Skip(CHANGED if there.entries else _OCCUPIED) from None
+            self._fill(staged, path)
+
+    def _fill(self, staged: str, path: str) -> None:
+        """Publish file by file into a directory that a compiler may be writing to, as Triton itself does."""
+        names = os.listdir(staged)
+        last = self._adapter.commit_mark(names)
+        # While this is there, a directory without its commit mark counts as unfinished, not as damaged.
+        scratch = f"{path}/{UNFINISHED}{os.getpid()}_{unique_name()}"
+        _rename(staged, scratch)
+        for name in sorted(names, key=lambda name: name == last):
+            _rename(f"{scratch}/{name}", f"{path}/{name}")
+        os.rmdir(scratch)
+
+    def _replace_in_two_steps(self, staged: str, path: str) -> None:
+        trash = _rename_to_trash(path)
+        try:
+            _rename(staged, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                _rename(trash, path)
+                raise
+            delete(trash)
+            raise _Skip(CHANGED) from None
+        delete(trash)
+
+    def _apply_loose(self, change: Change, directory: str, names: list[str]) -> None:
+        """The first name is the entry; its companions come before it and go after it."""
+        paths = [os.path.join(directory, name) for name in names]
+        if change.old is None and os.path.lexists(paths[0]):
+            raise _Skip(CHANGED)
+        if change.old and (change.new is None or len(names) > 1):
+            for path in paths:
+                delete(path)
+        if change.new:
+            make_directories(directory)
+            for name in reversed(names):
+                if os.path.exists(source := os.path.join(change.staged, name)):
+                    _rename(source, os.path.join(directory, name))
+        elif len(names) == 1:
+            with suppress(OSError):  # the directory of the last Triton module
+                os.rmdir(directory)
+
+
+def _modified(path: str) -> int | None:
+    with suppress(OSError):
+        return os.lstat(path).st_mtime_ns
+    return None
+
+
+def _rename(source: str, target: str) -> None:
+    retrying(lambda: os.rename(source, target), os.path.dirname(target))
+
+
+def _rename_to_trash(path: str) -> str:
+    trash = os.path.join(os.path.dirname(path), TRASH_PREFIX + unique_name())
+    try:
+        retrying(lambda: os.rename(path, trash), path)
+    except FileNotFoundError:
+        raise _Skip(CHANGED) from None
+    return trash

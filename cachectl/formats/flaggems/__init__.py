@@ -1,0 +1,1 @@
+"""FlagGems' databases of winning configs and timings."""

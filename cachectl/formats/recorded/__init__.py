@@ -1,0 +1,1 @@
+"""Files of recorded configs, which mode `record` writes and mode `replay` reads."""

@@ -1,0 +1,140 @@
+"""Recorded configs: `<op>.json` holds `{kernel id: {key: config}}`. A record is `[kernel id, key, config]`."""
+
+from __future__ import annotations
+
+import ast
+import json
+import os
+from textwrap import indent
+from typing import Any
+
+from cachectl.entry import Entry, measured
+from cachectl.errors import BadInput
+from cachectl.filesystem import exists, make_directories
+from cachectl.formats.common.base import as_text, flat_config, join_values
+from cachectl.formats.common.records import RecordFormat, decode, read_records, save
+from cachectl.formats.common.shared_files import BeyondLimit, Foreign, Unreadable
+from cachectl.json_text import OverLimit, parse_json
+
+# What a record may hold beside its config: the times of the winner and of the tuner's reference program.
+LATENCY, REFERENCE = "latency_ms", "ref_latency_ms"
+
+
+class Recorded(RecordFormat):
+    family = "recorded"
+    suffix = ".json"
+    file_kind = "recorded-config"
+
+    def parse(self, text: str) -> list[Any]:
+        return [[kernel, *item] for kernel, configs in _document(text).items() for item in configs.items()]
+
+    def key_of(self, record: Any) -> str:
+        return f"{record[0]}/{record[1]}"
+
+    def describe(self, record: Any) -> dict[str, Any]:
+        kernel, key, config = record
+        fields: dict[str, Any] = {"name": as_text(kernel.rpartition("::")[2]), "signature": _signature(key)}
+        if not isinstance(config, dict) or not isinstance(config.get("kwargs", {}), dict):
+            return fields | {"problem": f"the config of {fields['name']} is not an object with kwargs"}
+        return fields | {"config": config_in(config), "latency_ms": measured(config.get(LATENCY))}
+
+    def rewrite(self, text: str, updates: dict[str, Any]) -> str:
+        document = _document(text) if text else {}
+        for kernel, configs in list(document.items()):
+            for key in [key for key in configs if updates.get(self.key_of([kernel, key]), True) is None]:
+                del configs[key]
+                if not configs:
+                    del document[kernel]
+        for kernel, key, config in filter(None, updates.values()):
+            document.setdefault(kernel, {})[key] = config
+        return json.dumps(document, indent=2) + "\n" if document else ""
+
+
+class RecordedFile:
+    """A file to which one process adds many records. Only the new record is encoded each time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._data: bytes | None = None
+        self._document: dict[str, dict[str, Any]] = {}
+        self._encoded: dict[str, dict[str, str]] = {}
+
+    def refresh(self) -> None:
+        """Take in what others have written. The caller holds the cache's lock from here to `add`."""
+        if os.path.islink(self.path):
+            raise BadInput(f"{self.path} is a symbolic link; cachectl writes only inside the cache")
+        data = read_records(self.path) if exists(self.path) else None
+        if data == self._data:
+            return
+        try:
+            document = {} if data is None else _document(decode(data))
+        except Unreadable as error:
+            raise BadInput(f"{self.path} {error}; mend it, or run `cachectl verify --repair`") from None
+        except Foreign:
+            raise BadInput(f"{self.path} is not a recorded file; move it away first") from None
+        self._encoded = {
+            kernel: {key: self._encode(kernel, key, config) for key, config in configs.items()}
+            for kernel, configs in document.items()
+        }
+        self._data, self._document = data, document
+
+    def entry(self, kernel: str, key: str) -> Entry | None:
+        configs = self._document.get(kernel, {})
+        return Recorded().make_entry(self.path, [kernel, key, configs[key]])[0] if key in configs else None
+
+    def add(self, kernel: str, key: str, config: Any) -> None:
+        encoded = self._encoded | {
+            kernel: self._encoded.get(kernel, {}) | {key: self._encode(kernel, key, config)}
+        }
+        objects = (
+            f"  {json.dumps(name)}: {{\n" + ",\n".join(own.values()) + "\n  }"
+            for name, own in encoded.items()
+        )
+        make_directories(os.path.dirname(self.path))
+        self._data = save(self.path, "{\n" + ",\n".join(objects) + "\n}\n", self._data)
+        self._encoded = encoded
+        self._document.setdefault(kernel, {})[key] = config
+
+    def _encode(self, kernel: str, key: str, config: Any) -> str:
+        known = self._document.get(kernel, {})
+        if key in known and repr(known[key]) == repr(config):
+            return self._encoded[kernel][key]
+        return indent(f"{json.dumps(key)}: {json.dumps(config, indent=2)}", "    ")
+
+
+def config_in(record: dict[str, Any]) -> dict[str, Any]:
+    return flat_config({name: value for name, value in record.items() if name not in (LATENCY, REFERENCE)})
+
+
+def _document(text: str) -> dict[str, dict[str, Any]]:
+    try:
+        document = parse_json(text)
+    except ValueError as error:
+        # Another tool's broken JSON is none of our business.
+        if "::" not in text and len(text.strip("\0 \n")) > 64:
+            raise Foreign from None
+        if isinstance(error, OverLimit):
+            raise BeyondLimit(f"is {error}") from None
+        raise Unreadable(f"is not valid JSON: {error}" if text.strip() else "is empty") from None
+    if not isinstance(document, dict) or (document and not any("::" in kernel for kernel in document)):
+        raise Foreign
+    for kernel, configs in document.items():
+        if not isinstance(configs, dict):
+            raise Unreadable(f"has no object of configs under {kernel!r}")
+    return document
+
+
+def _signature(key: str) -> str | None:
+    """A key is the JSON list of each value's `repr`."""
+    try:
+        values = parse_json(key)
+    except ValueError:
+        return as_text(key)
+    return join_values(map(_literal, values)) if isinstance(values, list) else as_text(key)
+
+
+def _literal(text: Any) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text

@@ -1,0 +1,1 @@
+"""tilelang's cache of kernels, tunings and device binaries."""

@@ -1,0 +1,369 @@
+"""tilelang 0.1.5 and later. Releases may share a root, so the layout is told per directory:
+
+to 0.1.8    KEY/ and autotuner/KEY/ (0.1.5 keeps its tunings beside the kernels)
+to 0.1.11   VERSION-MACHINE/{kernels,autotuner}/KEY/
+later       VERSION/OS-MACHINE/{kernels,autotuner}/KEY/ and VERSION/cuda-binaries/KEY[.cubin]
+
+Other devices have their own, such as ascend-binaries/ and pto-binaries/.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from cachectl.entry import Candidate, Entry, Files, entry_id, fingerprint, measured
+from cachectl.filesystem import list_directory
+from cachectl.formats.common import binaries
+from cachectl.formats.common.base import Memo, Scan, parse_json_once
+from cachectl.formats.common.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
+from cachectl.formats.common.findings import Findings
+from cachectl.formats.common.folder import MAX_DESCRIBED_BYTES, Folder
+from cachectl.formats.tilelang import params
+from cachectl.locations import SHARED_DIR, Cache
+
+KERNEL, TUNING, BINARY = "tilelang-kernel", "tilelang-autotune", "tilelang-binary"
+
+_VERSION = r"\d+\.\d+[\w.+]{0,80}"
+_NAMESPACE = rf"{_VERSION}(?:/[a-z0-9]{{1,20}})?-\w{{1,20}}/"
+_KEY = "[0-9a-f]{64}"
+_BINARY_CACHE = re.compile("[a-z0-9]{1,20}-binaries")
+_LOOSE_SUFFIXES = (".cubin", ".fatbin", ".aibin", ".mcbin")
+_LOOSE = "|".join(map(re.escape, _LOOSE_SUFFIXES))
+_NEWEST_RELEASE = (0, 1, 16)
+# A build of tilelang itself says at most its backend and commit. A fork says more, such as `_maca`.
+_UPSTREAM_VERSION = re.compile(r"[\d.]+(?:(?:post|dev|rc)\d+)?(?:_(?:cuda|cu\d+|rocm\d*|cpu|metal|git\w+))*")
+_PLACES = (
+    (re.compile(rf"{_NAMESPACE}kernels/{_KEY}", re.ASCII), (KERNEL,)),
+    (re.compile(rf"(?:{_NAMESPACE})?autotuner/{_KEY}", re.ASCII), (TUNING,)),
+    (re.compile(rf"{_VERSION}/{_BINARY_CACHE.pattern}/{_KEY}(?:{_LOOSE})?", re.ASCII), (BINARY,)),
+    (re.compile(_KEY), (KERNEL, TUNING)),
+)
+_CONTAINER = re.compile(
+    rf"autotuner/|{_VERSION}/(?:{_BINARY_CACHE.pattern}/)?|{_NAMESPACE}(?:kernels/|autotuner/)?", re.ASCII
+)
+_STAGING = (".staging", "tmp")
+_SCRATCH_NAME = re.compile(rf"{_KEY}[_.].+|\d+_[0-9a-f-]{{32,36}}.*")
+_HARMLESS = (SHARED_DIR, "frontend", "py-cache", "sparse_compressor")
+
+_DEVICE_SOURCES = (
+    "device_kernel.cu",
+    "kernel.cu",
+    "device_kernel.py",
+    "device_kernel.asc",
+    "device_kernel.ptodsl.py",
+)
+_HOST_SOURCES = ("host_kernel.cu", "wrapped_kernel.cu", "host_kernel.py", "host_kernel.c", "host_kernel.asc")
+_PARAMETERS = ("params.json", "params.pkl")
+_BINARIES = (
+    "executable.so",
+    "kernel_lib.so",
+    "kernel.cubin",
+    "kernel.fatbin",
+    "launcher_lib.so",
+    "kernel.mcbin",
+    "kernel.aibin",
+)
+_TUNING_FILES = ("best_config.json", "latency.json", "function.pkl")
+_OWN_FILES = frozenset((*_DEVICE_SOURCES, *_HOST_SOURCES, *_PARAMETERS, *_BINARIES, *_TUNING_FILES)) | {
+    "manifest.json",
+    "metadata.json",
+}
+_KNOWN_FILES = _OWN_FILES | {
+    "kernel.py",
+    "launcher.cpp",
+    "out_idx.json",
+    "prim_func.pkl",
+    "resource_usage.json",
+}
+_SHA256 = re.compile(_KEY)
+_SYMBOLS = (
+    re.compile(rb"__global__[\w\s]*?\bvoid\s+(?:__launch_bounds__\([^)]*\)\s*)?([^\s(]+)\s*\("),
+    re.compile(rb"\bint32_t ([^\s(;=]+)\("),  # target "c"
+    re.compile(rb"@cute\.kernel\s+def (\w+)\("),
+)
+
+
+class Tilelang(DirectoryFormat):
+    family = "tilelang"
+
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Findings()
+        self._walk(cache, "", memo, scan)
+        _describe_binaries(scan.entries)
+        return self.finish_scan(cache, scan)
+
+    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> None:
+        for name in self.scan_keys(cache, prefix, memo, scan):
+            path = os.path.join(cache.path, prefix, name)
+            is_directory = os.path.isdir(path) and not os.path.islink(path)
+            binary = prefix + name.removesuffix(".sha256")
+            if is_directory and _CONTAINER.fullmatch(f"{prefix}{name}/"):
+                self._walk(cache, f"{prefix}{name}/", memo, scan)
+            elif is_directory and name in _STAGING:
+                _scan_staging(path, scan, is_private=name == ".staging")
+            elif not is_directory and self.kinds_at(binary) and self.loose_files(binary):
+                scan.leftovers += [] if os.path.lexists(path.removesuffix(".sha256")) else [path]
+            elif name not in _HARMLESS:
+                scan.add_other(path)
+
+    def ids(self, cache: Cache, prefix: str = "") -> Iterator[str]:
+        for child in list_directory(os.path.join(cache.path, prefix)):
+            key = prefix + child.name
+            yield from (entry_id(kind, key) for kind in self.kinds_at(key))
+            if _CONTAINER.fullmatch(f"{key}/"):
+                yield from self.ids(cache, f"{key}/")
+
+    def recognises(self, path: str) -> bool:
+        for child in list_directory(path):
+            inside = {grandchild.name for grandchild in list_directory(child.path)}
+            # Triton 3.0 has such keys too, and its kernel named `kernel` has a `kernel.cubin`.
+            if self.kinds_at(child.name) and (inside & _OWN_FILES) - {"kernel.cubin"}:
+                return True
+            if _CONTAINER.fullmatch(child.name + "/") and any(
+                name in ("kernels", "autotuner")
+                or _CONTAINER.fullmatch(f"{child.name}/{name}/")
+                or self.kinds_at(f"{child.name}/{name}")
+                for name in inside
+            ):
+                return True
+        return False
+
+    def kinds_at(self, key: str) -> Collection[str]:
+        return next((kinds for place, kinds in _PLACES if place.fullmatch(key)), ())
+
+    def loose_files(self, key: str) -> list[str] | None:
+        if not key.endswith(_LOOSE_SUFFIXES):
+            return None
+        name = key.rpartition("/")[2]
+        return [name, name + ".sha256"]
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        if loose := self.loose_files(key):
+            return BINARY if loose[0] in folder.stats else None
+        if _OWN_FILES.isdisjoint(folder.stats):
+            return None
+        if "/" in key:
+            return next(iter(self.kinds_at(key)))
+        return TUNING if _first(_TUNING_FILES, folder.stats) else KERNEL
+
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        return _version(entry.key) is None  # the layouts up to 0.1.8
+
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        version = _version(key)
+        fields["producer"] = version and sys.intern(f"tilelang {version}")
+        if kind == BINARY:
+            _describe_binary(folder, next(iter(self.loose_files(key) or ()), None), fields)
+            return
+        _describe_kernel(folder, fields)
+        if kind == TUNING:
+            _describe_tuning(folder, fields)
+        has_manifest = (0, 1, 14) <= _release(version) <= _NEWEST_RELEASE and _is_upstream(version)
+        _require_loadable(folder, needs_manifest=kind == KERNEL and has_manifest)
+
+    def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
+        return self._knows(key, folder.stats)
+
+    def _knows(self, key: str, names: Collection[str]) -> bool:
+        version, known = _version(key), self.loose_files(key) or _KNOWN_FILES
+        if _release(version) > _NEWEST_RELEASE or not (_is_upstream(version) or "_maca" in (version or "")):
+            return False
+        return all(name in known or name.startswith(".") for name in names)
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        checksums = _checksums(files)
+        for name, expected in checksums.items():
+            if name in files and files[name].sha256 != expected:
+                return f"{name} does not match its checksum"
+        # A file that matches its checksum is what tilelang wrote, whatever it looks like to us.
+        loaded = self.loose_files(entry.key) or _KNOWN_FILES
+        names = [name for name in files if name in loaded and name not in checksums]
+        return binaries.check_structure(files, names, is_known_vendor=self._knows(entry.key, files))
+
+    def has_checksums(self, files: Files) -> bool:
+        return bool(_checksums(files))
+
+    def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
+        """Releases that publish by rename never leave an empty entry, and 0.1.16 fails on one for good."""
+        for path in scan.leftovers:
+            key = os.path.relpath(path, cache.path)
+            if key.count("/") >= 2:
+                for kind in self.kinds_at(key):
+                    yield Entry(entry_id(kind, key), kind, key, path, state="incomplete", problem="is empty")
+
+    def anchor(self, names: Collection[str]) -> str | None:
+        return _first(_PARAMETERS, names)
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        binary = next(
+            (file.data for name, file in files.items() if name.endswith(binaries.BINARY_SUFFIXES)), b""
+        )
+        header = f"// tilelang {_version(entry.key)}, {entry.arch}, nvcc {binaries.cuda_compiler(binary)}\n"
+        if source := _first(_DEVICE_SOURCES, files):
+            return header + re.sub(r"(?m)^\s*#line .*\n", "", files[source].data.decode(errors="replace"))
+        # A device binary keeps no source, but its key is a hash of that source and the compiler's options.
+        return f"{header}// key {entry.key.rpartition('/')[2]}\n"
+
+    def instructions(self, entry: Entry, files: Files) -> str | None:
+        # A device binary's key covers the release too, but its mark is a hash of its machine code alone.
+        return entry.mark if entry.kind == BINARY and entry.mark else super().instructions(entry, files)
+
+    def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
+        return [Candidate(entry.config, entry.latency_ms)] if entry.config else []  # losers are not kept
+
+
+def _scan_staging(path: str, scan: Scan, is_private: bool) -> None:
+    """tilelang itself deletes old directories in its private `.staging`. Anyone may use a `tmp`."""
+    for child in list_directory(path):
+        is_directory = child.is_dir(follow_symlinks=False)
+        if is_directory and _BINARY_CACHE.fullmatch(child.name):
+            _scan_staging(child.path, scan, is_private)
+        else:
+            is_tilelangs = (is_private and is_directory) or _SCRATCH_NAME.fullmatch(child.name)
+            (scan.leftovers if is_tilelangs else scan.unknown).append(child.path)
+
+
+def _first(names: Iterable[str], present: Collection[str]) -> str | None:
+    for name in names:
+        if name in present:
+            return name
+    return None
+
+
+def _version(key: str) -> str | None:
+    return key.partition("/")[0].partition("-")[0] if key.count("/") >= 2 else None
+
+
+@lru_cache(maxsize=64)
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
+
+
+@lru_cache(maxsize=64)
+def _is_upstream(version: str | None) -> bool:
+    return version is None or bool(_UPSTREAM_VERSION.fullmatch(version))
+
+
+def _kernel_name(symbol: str) -> str | None:
+    return re.sub(r"_kernel(_\d+)?$", "", symbol) or None
+
+
+def _load(folder: Folder, name: str) -> dict[str, Any]:
+    if name not in folder.stats:
+        raise missing(name, Unexpected)
+    document = load_json(name, folder.read(name))
+    if not isinstance(document, dict):
+        raise Unexpected(f"{name} is not a JSON object")
+    return document
+
+
+def _describe_kernel(folder: Folder, fields: dict[str, Any]) -> None:
+    device, host = (_first(names, folder.stats) for names in (_DEVICE_SOURCES, _HOST_SOURCES))
+    source = folder.read(device) if device else b""
+    if symbol := next(filter(None, (pattern.search(source) for pattern in _SYMBOLS)), None):
+        fields["name"] = _kernel_name(symbol[1].decode(errors="replace"))
+    if parameters := _first(_PARAMETERS, folder.stats):
+        fields["signature"] = params.signature(parameters, folder.read(parameters))
+    # A tuning holds a copy of its winner's sources, and nothing else on disk ties the two together.
+    fields["mark"] = fingerprint(source + (folder.read(host) if host else b""))
+    links = [f"{fields['producer']}/source/{fields['mark']}"] if source else []
+    if name := _first(_BINARIES, folder.stats):
+        binary = folder.read(name)
+        fields["arch"] = binaries.architecture(binary)
+        # Only the tvm_ffi backend goes through the cache of device binaries.
+        if name == "executable.so" and (code := binaries.machine_code(binary)):
+            links.append(f"{fields['producer']}/binary/{code.digest}")
+            fields.setdefault("name", _kernel_name(code.symbol))
+    fields["links"] = tuple(links)
+
+
+def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
+    fields["config"] = _load(folder, "best_config.json")
+    fields["latency_ms"] = measured(_load(folder, "latency.json").get("latency"))
+    fields["mark"] = fingerprint(f"{fields['mark']}{fields['config']}{fields['latency_ms']}".encode())
+    if "function.pkl" not in folder.stats:
+        raise missing("function.pkl", Unexpected)
+
+
+def _require_loadable(folder: Folder, needs_manifest: bool) -> None:
+    stats = folder.stats
+    listed: Any = {}
+    if needs_manifest or "manifest.json" in stats:
+        listed = _load(folder, "manifest.json").get("files")
+        if not isinstance(listed, dict) or not all(isinstance(item, dict) for item in listed.values()):
+            raise Unexpected("manifest.json lists no files")
+        for name, expected in listed.items():
+            _require_size(folder, name, expected.get("size"))
+    else:
+        for names in (_DEVICE_SOURCES, _HOST_SOURCES, _PARAMETERS, _BINARIES):
+            if not _first(names, stats):
+                raise missing(" or ".join(names[:3] if names is _BINARIES else names[:2]), Unexpected)
+        if ("kernel.cubin" in stats or "kernel.mcbin" in stats) and "kernel.py" not in stats:
+            raise missing("kernel.py", Unexpected)
+    for name, status in stats.items():
+        if not status.st_size and name in _OWN_FILES and name not in _HOST_SOURCES and name not in listed:
+            raise (Unexpected if name in _DEVICE_SOURCES else Flaw)(f"{name} is empty")
+
+
+def _require_size(folder: Folder, name: str, size: object) -> None:
+    if type(size) is not int:
+        raise Unexpected(f"no size is stated for {name}")
+    if name not in folder.stats:
+        raise missing(name)
+    if folder.stats[name].st_size != size:
+        raise Flaw(f"{name} has {folder.stats[name].st_size} bytes, not {size}")
+
+
+def _device_binary(names: Collection[str]) -> str | None:
+    """It is named after its format, which for another device may be one that we do not know."""
+    others = [name for name in names if name.startswith("kernel.")]
+    return _first(_BINARIES, names) or (others[0] if len(others) == 1 else None)
+
+
+def _describe_binary(folder: Folder, loose: str | None, fields: dict[str, Any]) -> None:
+    name = loose or _device_binary(folder.stats)
+    if name is None:
+        raise missing("kernel.cubin", Unexpected)
+    binary = folder.read(name)
+    fields["arch"] = binaries.architecture(binary)
+    if code := binaries.machine_code(binary):
+        link = f"{fields['producer']}/binary/{code.digest}"
+        fields.update(name=_kernel_name(code.symbol), mark=code.digest, links=(link,))
+    if not loose:
+        _require_size(folder, name, _load(folder, "metadata.json").get("size"))
+    elif code is None and name.endswith(".cubin") and len(binary) < MAX_DESCRIBED_BYTES:
+        raise Unexpected(f"{name} is not a whole cubin")
+
+
+def _describe_binaries(entries: list[Entry]) -> None:
+    """Give each device binary the signature of the kernels built from it, where they agree."""
+    signatures: dict[str, str | None] = {}
+    for entry in entries:
+        if (
+            len(entry.links) == 2
+            and signatures.setdefault(entry.links[1], entry.signature) != entry.signature
+        ):
+            signatures[entry.links[1]] = None
+    for index, entry in enumerate(entries):
+        if entry.kind == BINARY and entry.links:
+            entries[index] = entry._replace(signature=signatures.get(entry.links[0]))
+
+
+def _checksums(files: Files) -> dict[str, str]:
+    """What tilelang itself recorded, from 0.1.14 on. It keeps none for tunings."""
+    try:
+        if "manifest.json" in files:
+            listed = parse_json_once(files["manifest.json"].data)["files"]
+        elif "metadata.json" in files:
+            listed = {_device_binary(files) or "": parse_json_once(files["metadata.json"].data)}
+        else:
+            checked = [name for name in files if _SHA256.match(name) and f"{name}.sha256" in files]
+            return {name: files[f"{name}.sha256"].data.decode(errors="replace").strip() for name in checked}
+        return {name: item["sha256"] for name, item in listed.items() if _SHA256.fullmatch(item["sha256"])}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}

@@ -1,0 +1,1 @@
+"""Triton's cache of kernels, tunings and launcher modules."""

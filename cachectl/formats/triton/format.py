@@ -1,0 +1,429 @@
+"""Triton 3.0 and later, and its forks: one flat directory per key, holding a kernel, a tuning or modules."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint, measured
+from cachectl.filesystem import list_directory
+from cachectl.formats.common.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
+from cachectl.formats.common.binaries import check_structure
+from cachectl.formats.common.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
+from cachectl.formats.common.findings import Findings
+from cachectl.formats.common.folder import UNFINISHED, Folder, Unknown
+from cachectl.locations import SHARED_DIR, Cache
+
+KERNEL, TUNING, MODULE = "triton-kernel", "triton-autotune", "triton-module"
+
+# A SHA-256: in base32, in 3.2 in URL-safe base64, and before in hexadecimal, as other tools spell theirs too.
+_OWN_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")
+# Ascend keys a module by an MD5, in the same three spellings.
+_KEY = re.compile(
+    rf"{_OWN_KEY.pattern}|[0-9a-f]{{64}}|[A-Z2-7]{{26}}|[A-Za-z0-9_-]{{21}}[AQgw]|[0-9a-f]{{32}}"
+)
+_NEWEST_RELEASE = (3, 9)
+# One directory can hold a module for each Python ABI, so each module is an entry of its own.
+_MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
+_BASE32_DIGITS = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghijklmnopqrstuv")
+_VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
+_ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
+_GROUP = "__grp__"
+_FILE_STEM_LENGTH = 150
+_TUNING_SUFFIX = ".autotune.json"
+_BINARY_SUFFIXES = (".cubin", ".hsaco", ".mcfatbin", ".npubin")
+_FIRST_STAGES = (".source", ".ttir")
+_VENDOR_STAGES = (".mlir", ".ttadapter", ".mlirbc", ".bcmlir")
+_STAGE_SUFFIXES = (
+    *_FIRST_STAGES,
+    ".ttgir",
+    ".llir",
+    ".ptx",
+    ".amdgcn",
+    *_VENDOR_STAGES,
+    ".json",
+    *_BINARY_SUFFIXES,
+)
+_MODULE_NAME = re.compile(r"(\w+_utils|\w*launcher\w*)(\.[\w-]+)?\.so")
+_ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # only to build launchers with
+_FUNCTION = re.compile(rb"tt\.func public @[^(\n]*\((.*)\n")
+_ARGUMENT = re.compile(r"%[\w$.-]+: (?:!tt\.ptr<(\w+)|!tt\.tensordesc<(?:tensor<)?(\w+)|(\w+))")
+_LOCATION = re.compile(
+    r' loc\((?:"[^"]*"|[^()"]|\((?:"[^"]*"|[^()"]|\([^()]*\))*\))*\)|^#loc.*\n?', re.MULTILINE
+)
+
+
+class Triton(DirectoryFormat):
+    family = "triton"
+
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Findings()
+        for name in self.scan_keys(cache, "", memo, scan):
+            if name != SHARED_DIR:
+                scan.add_other(os.path.join(cache.path, name))
+        return self.finish_scan(cache, scan)
+
+    def ids(self, cache: Cache) -> Iterator[str]:
+        for child in list_directory(cache.path):
+            if _KEY.fullmatch(child.name):
+                yield from (entry_id(kind, child.name) for kind in (KERNEL, TUNING))
+                modules = (file.name for file in list_directory(child.path) if file.name.endswith(".so"))
+                yield from (entry_id(MODULE, f"{child.name}/{name}") for name in modules)
+
+    def recognises(self, path: str) -> bool:
+        return any(
+            file.name.endswith((*_STAGE_SUFFIXES, ".so"))
+            if _OWN_KEY.fullmatch(child.name)
+            else _is_group(file.name)
+            or (_MODULE_NAME.fullmatch(file.name) and file.name != "launcher_lib.so")
+            for child in list_directory(path)
+            if _KEY.fullmatch(child.name)
+            for file in list_directory(child.path)
+        )
+
+    def kinds_at(self, key: str) -> Collection[str]:
+        return (KERNEL, TUNING) if _KEY.fullmatch(key) else (MODULE,) if _MODULE.fullmatch(key) else ()
+
+    def loose_files(self, key: str) -> list[str] | None:
+        return [key.partition("/")[2]] if "/" in key else None
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        names = folder.stats
+        if "/" in key:
+            return MODULE if names else None
+        if self.commit_mark(names):
+            return KERNEL
+        if _ending(names, _TUNING_SUFFIX):
+            return TUNING
+        # The group file comes last. Without it this is a failed or running compile, unless all else is there.
+        binary = _ending(names, _BINARY_SUFFIXES)
+        lost_its_group = binary and _metadata_of(binary) in names and not folder.scratch
+        return KERNEL if lost_its_group else None
+
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        return entry.kind == KERNEL
+
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Findings) -> None:
+        names = [name for name in folder.stats if not name.startswith(".")]
+        modules = [name for name in names if _MODULE.fullmatch(f"{key}/{name}")]
+        if modules and (modules == names or _OWN_KEY.fullmatch(key)):
+            for name in modules:
+                self.examine(cache, f"{key}/{name}", scan)
+            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if UNFINISHED in name]
+        elif _is_unfinished_compile(folder):
+            scan.leftovers.append(folder.path)
+        elif names and all(name in _ASCEND_HEADERS for name in names):
+            scan.unknown.append(folder.path)
+        else:
+            raise Unknown("holds files that cachectl does not know")
+
+    def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
+        names = [name for name in folder.stats if not name.startswith(".")]
+        # A tuning names no release, and no accident turns one JSON document into another.
+        if kind != KERNEL or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
+            return False
+        name = self.anchor(names) or _metadata_of(_ending(names, _BINARY_SUFFIXES) or "")
+        metadata = _object_in(folder.read(name)) if name in names else {}
+        release = re.findall(r"\d{1,9}", as_text(metadata.get("triton_version")) or "")[:2]
+        is_known = _backend(metadata) in (None, "cuda", "hip", "maca", "npu")
+        return is_known and tuple(map(int, release)) <= _NEWEST_RELEASE
+
+    def commit_mark(self, names: Collection[str]) -> str | None:
+        return next(filter(_is_group, names), None)
+
+    def anchor(self, names: Collection[str]) -> str | None:
+        group = self.commit_mark(names)
+        return group and group.removeprefix(_GROUP)
+
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        if kind == KERNEL:
+            _describe_kernel(folder, self.commit_mark(folder.stats), fields)
+        elif kind == TUNING:
+            _describe_tuning(folder, fields)
+        else:
+            name = key.partition("/")[2]
+            stem, _, abi = name.removesuffix(".so").partition(".")
+            fields.update(name=stem, signature=abi or None, mark=str(folder.stats[name].st_size))
+            if not folder.stats[name].st_size:
+                raise Flaw(f"{name} is empty")
+
+    def require_portable(self, folder: Folder) -> None:
+        for name in filter(_is_group, folder.stats):
+            with suppress(ValueError):
+                if all(child in folder.stats for child in _parse_group(folder.read(name))["child_paths"]):
+                    continue
+            raise Unknown(f"holds {name} in a form that cachectl does not know")
+
+    def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
+        for name, group in _groups(files).items():
+            places = {str(path).rpartition("/")[0] for path in group["child_paths"].values()}
+            if elsewhere := sorted(place for place in places if not _is_same_directory(place, entry.path)):
+                entry = entry._replace(points_to=as_text(elsewhere[0]) or ".")
+            files[name] = _pointing_to(group, "")
+        return entry
+
+    def localised(self, entry: Entry, files: Files, path: str) -> Files:
+        groups = _groups(files).items()
+        return {**files, **{name: _pointing_to(group, entry.points_to or path) for name, group in groups}}
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        group, name = self.commit_mark(files), self.anchor(files) or ""
+        metadata = _object_in(files[name].data) if name in files else {}
+        # Triton loads nothing else, so a file that somebody left beside these cannot be damage.
+        loaded = [n for n in files if n.endswith((".so", _TUNING_SUFFIX)) and not n.startswith(".")]
+        if group:
+            loaded = [group]
+            with suppress(ValueError):
+                loaded += [
+                    child for child in _parse_group(files[group].data)["child_paths"] if child in files
+                ]
+        is_known_vendor = _backend(metadata) in (None, "cuda", "hip")
+        if problem := check_structure(files, loaded, is_known_vendor=is_known_vendor):
+            return problem
+        stated, actual = metadata.get("hash"), _hexadecimal(entry.key)
+        if isinstance(stated, str) and len(stated) == len(actual) == 64 and stated != actual:
+            return f"{name} belongs to another key"
+        return None
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        for name in files:
+            if _is_group(name):
+                try:
+                    children = _parse_group(files[name].data)["child_paths"]
+                except ValueError:
+                    return f"{name!r} is not a group file"
+                paths = [*children, *children.values()] if isinstance(children, dict) else children
+                if not all(isinstance(path, str) and path in files for path in paths):
+                    return f"{name!r} names a path outside the entry"
+        return super().check_untrusted(entry, files)
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        if entry.kind != KERNEL:
+            return None
+        # Not `entry.producer`: whether a hook saw the compile must make no difference to the code.
+        version = _VERSION.search(files[name].data) if (name := self.anchor(files) or "") in files else None
+        header = f"// triton {version and version[1].decode()}, {entry.arch}\n"
+        if assembly := _ending(files, (".ptx", ".amdgcn")):
+            return header + _without_debug_information(files[assembly].data.decode(errors="replace"))
+        source = _ending(files, ".ttir") or _ending(files, ".source")
+        return header + (_LOCATION.sub("", files[source].data.decode(errors="replace")) if source else "")
+
+    def instructions(self, entry: Entry, files: Files) -> str | None:
+        text = super().instructions(entry, files)
+        return text and _ASSEMBLER_VERSION.sub("", text)
+
+    def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
+        name = _ending(files, _TUNING_SUFFIX)
+        with suppress(Flaw, Unknown):  # a bundle may call it sound when it is not
+            return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
+        return []
+
+
+def arch_name(backend: str | None, arch: object) -> str | None:
+    """MetaX numbers its GPUs as NVIDIA does, but its 80 is no `sm_80`."""
+    if type(arch) is not int:
+        return as_text(arch)
+    return sys.intern(f"{'sm' if backend in (None, 'cuda') else backend}_{arch}")
+
+
+def _ending(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
+    for name in names:
+        if name.endswith(suffix) and not name.startswith("."):  # macOS puts a `._NAME` beside each file
+            return name
+    return None
+
+
+def _is_group(name: str) -> bool:
+    return name.startswith(_GROUP) and name.endswith(".json")
+
+
+def _metadata_of(binary: str) -> str:
+    return binary.rpartition(".")[0] + ".json"
+
+
+def _is_unfinished_compile(folder: Folder) -> bool:
+    """A compile writes its stages in order, then the metadata. Other tools keep files of their own here."""
+    names = folder.stats
+    if folder.strays or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
+        return False
+    if not names or any(UNFINISHED in name for name in folder.scratch):
+        return True
+    return bool(_ending(names, _FIRST_STAGES)) and not _ending(names, ".json")
+
+
+def _object_in(data: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(document := parse_json_once(data), dict):
+            return document
+    return {}
+
+
+def _load(name: str, data: bytes) -> Any:
+    document = load_json(name, data)
+    if not (document and isinstance(document, dict | list)):
+        raise Flaw(f"{name} holds no data")
+    return document
+
+
+def _backend(metadata: dict[str, Any]) -> str | None:
+    target = metadata.get("target")
+    return as_text(target.get("backend") if isinstance(target, dict) else None) or as_text(
+        metadata.get("backend_name")
+    )
+
+
+def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) -> None:
+    stats = folder.stats
+    name = group.removeprefix(_GROUP) if group else _metadata_of(_ending(stats, _BINARY_SUFFIXES) or "")
+    fields["name"] = name.removesuffix(".json")
+    if name not in stats:
+        raise missing(name, Unexpected)
+    metadata = _load(name, folder.read(name))
+    if not isinstance(metadata, dict):
+        raise Unexpected(f"{name} is not a JSON object")
+    _describe_build(metadata, folder, fields)
+    fields["mark"] = fingerprint(folder.read(name))
+    if group is None:
+        raise missing(_GROUP + name, Unexpected)
+    try:
+        children = _parse_group(folder.read(group))["child_paths"]
+    except ValueError:
+        _load(group, folder.read(group))
+        raise Unexpected(f"{group} is not a valid group file") from None
+    for child in children:
+        if child not in stats:
+            is_named_as_listed = isinstance(children, list) or str(children[child]).endswith(child)
+            raise missing(child, Flaw if is_named_as_listed else Unexpected)
+        # A backend that we do not know may have nothing to write at one of its stages.
+        if not stats[child].st_size and child.endswith(_STAGE_SUFFIXES):
+            raise (Flaw if child.endswith(_BINARY_SUFFIXES) else Unexpected)(f"{child} is empty")
+    # Some forks call their backend `cuda` too, and have a binary of their own.
+    if (
+        metadata.get("backend_name") in ("cuda", "hip")
+        and not _ending(children, _BINARY_SUFFIXES)
+        and all(child.endswith(_STAGE_SUFFIXES) for child in children)
+    ):
+        raise missing("the binary", Unexpected)
+
+
+def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, Any]) -> None:
+    symbol = as_text(metadata.get("name")) or fields["name"]
+    if fields["name"] not in (symbol, symbol[:_FILE_STEM_LENGTH]):
+        fields["function"] = fields["name"]  # `jit(repr=...)` renames the symbol, but not the files
+    fields["name"] = symbol
+    if version := as_text(metadata.get("triton_version")):
+        fields["producer"] = sys.intern(f"triton {version}")
+    if isinstance(target := metadata.get("target"), dict):
+        fields["arch"] = arch_name(_backend(metadata), target.get("arch"))
+    parts = [_argument_types(folder)]
+    if "num_warps" in metadata:
+        parts.append(as_text(f"warps {metadata['num_warps']}, stages {metadata.get('num_stages')}"))
+    fields["signature"] = sys.intern("; ".join(filter(None, parts))) or None
+
+
+def _argument_types(folder: Folder) -> str | None:
+    """The metadata holds no types, but the first function of the IR does."""
+    name = _ending(folder.stats, ".ttir") or _ending(folder.stats, ".source")
+    match = name and (_FUNCTION.search(folder.read(name, 8192)) or _FUNCTION.search(folder.read(name)))
+    return _summarise_arguments(match[1]) if match else None
+
+
+@lru_cache(maxsize=1024)
+def _summarise_arguments(declaration: bytes) -> str:
+    found = _ARGUMENT.findall(declaration.decode(errors="replace"))
+    return join_values(f"*{to}" if to else f"desc<{block}>" if block else plain for to, block, plain in found)
+
+
+def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
+    name = _ending(folder.stats, _TUNING_SUFFIX) or ""
+    fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
+    key, candidates = _parse_tuning(name, folder.read(name), limit=1)
+    fields["signature"] = join_values(key)
+    # Triton stores no winner and takes the minimum. Where every candidate failed there is none to show.
+    if candidates[0].latency_ms is not None:
+        fields["config"], fields["latency_ms"] = candidates[0]
+
+
+def _parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[list[Any], list[Candidate]]:
+    """The key, and the fastest candidates, winner first."""
+    document = _load(name, data)
+    try:
+        timed = [(_quantiles(timing), config) for config, timing in document["configs_timings"]]
+        timed.sort(key=itemgetter(0))
+        if timed and all(times and isinstance(config["kwargs"], dict) for times, config in timed):
+            fastest = [Candidate(flat_config(config), measured(times[0])) for times, config in timed[:limit]]
+            return list(document["key"]), fastest
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise Unexpected(f"{name} is not a valid tuning result")
+
+
+def _quantiles(timing: Any) -> list[float]:
+    """Triton compares the whole list. NaN would sort anywhere, so it counts as a failure."""
+    return [n if n < math.inf else math.inf for n in (timing if isinstance(timing, list) else [timing])]
+
+
+@lru_cache(maxsize=4)
+def _parse_group(data: bytes) -> dict[str, Any]:
+    """`child_paths` maps names to absolute paths, or in the newer form is a list of names."""
+    group = parse_json_once(data)
+    children = group.get("child_paths") if isinstance(group, dict) else None
+    if not isinstance(children, dict | list) or not all(
+        isinstance(child, str) and "/" not in child for child in children
+    ):
+        raise ValueError("no child_paths")
+    return dict(group)
+
+
+def _groups(files: Files) -> dict[str, dict[str, Any]]:
+    """The readable group files that hold paths."""
+    groups = {}
+    for name, file in files.items():
+        if _is_group(name):
+            try:
+                group = _parse_group(file.data)
+            except ValueError:
+                continue
+            if isinstance(group["child_paths"], dict):
+                groups[name] = group
+    return groups
+
+
+def _pointing_to(group: dict[str, Any], directory: str) -> File:
+    paths = {name: f"{directory}/{name}" if directory else name for name in group["child_paths"]}
+    return File.of(json.dumps({**group, "child_paths": paths}).encode())
+
+
+def _is_same_directory(stated: str, actual: str) -> bool:
+    with suppress(ValueError):  # no file can have that name
+        return stated == actual or (
+            os.path.isabs(stated) and os.path.realpath(stated) == os.path.realpath(actual)
+        )
+    return False
+
+
+def _hexadecimal(key: str) -> str:
+    if not _OWN_KEY.fullmatch(key):
+        return key
+    if len(key) == 52:  # `base64.b32decode` takes longer than all the other checks together
+        return f"{int(key.translate(_BASE32_DIGITS), 32) >> 4:064x}"
+    return base64.urlsafe_b64decode(key + "=").hex()
+
+
+def _without_debug_information(assembly: str) -> str:
+    code = re.split(r"\n\s*\.section\s+\.debug", assembly, maxsplit=1)[0]
+    lines = (re.split(r"//|\s;\s", line)[0].rstrip() for line in code.splitlines())
+    return "".join(
+        f"{line}\n"
+        for line in lines
+        if line and not line.lstrip().startswith((".loc\t", ".loc ", ".file", "$L__tmp"))
+    )

@@ -1,0 +1,1 @@
+"""What this machine has: GPUs, shared libraries and mounts."""

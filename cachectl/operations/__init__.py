@@ -1,0 +1,1 @@
+"""What each command decides. An operation that changes something makes a `Plan` for the executor."""

@@ -1,0 +1,188 @@
+"""What cannot work, or should not be trusted, on a machine. Whatever is unknown counts as fitting."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from cachectl.builds import installed_build
+from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry
+from cachectl.errors import UsageError
+from cachectl.installed import installed_versions, is_other_version
+from cachectl.locations import Locations
+from cachectl.machine import gpus
+from cachectl.machine.elf import CPUS, Needs, needs_of
+from cachectl.machine.libraries import Libraries
+from cachectl.machine.mounts import mount_of
+from cachectl.remote.remote import Remote
+from cachectl.select import plain_arch
+from cachectl.state import State
+from cachectl.store.live import Live
+from cachectl.units import count
+
+_WITH_LIBRARIES = frozenset({"tilelang-kernel", "tilelang-autotune", "triton-module"})
+# Launchers and device binaries are keyed by their source, so they suit every build of a compiler.
+_TIED_TO_A_BUILD = frozenset({"tilelang-kernel", "tilelang-autotune", "triton-kernel", "triton-autotune"})
+_CPU_IN_KEY = re.compile(rf"-({'|'.join(CPUS.values())})/")
+_Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPUs to seed for. With neither `archs` nor `gpus`, those of this machine."""
+
+    archs: Sequence[str] = ()
+    gpus: Sequence[str] = ()
+    sm_count: int | None = None
+    accepted_gpus: Sequence[str] = ()  # other models whose tunings will do
+
+    @classmethod
+    def described(cls, archs: _Names, models: _Names, sm_count: int | None, accepted: _Names) -> Target:
+        archs, models, accepted = (
+            [given] if isinstance(given, str) else given for given in (archs, models, accepted)
+        )
+        if not all(re.search(r"[A-Za-z0-9]", name) for name in (*models, *accepted)):
+            raise UsageError('the name of a GPU is empty; write it like "NVIDIA H200"')
+        return cls([gpus.parse_arch(arch) for arch in archs], models, sm_count, accepted)
+
+    def or_this_machine(self) -> Target:
+        found = [] if self.archs or self.gpus else gpus.detect()
+        if not found:
+            return self
+        archs = [gpu.arch for gpu in found if gpu.arch] if all(gpu.arch for gpu in found) else []
+        return Target(sorted(set(archs)), [gpu.name for gpu in found], self.sm_count, self.accepted_gpus)
+
+    def own_model(self, entries: Iterable[Entry]) -> str | None:
+        """The target's GPU as these entries spell it."""
+        names = sorted({entry.gpu for entry in entries if entry.gpu})
+        return next((name for gpu in self.gpus for name in names if gpus.is_model(name, gpu)), None)
+
+
+@dataclass
+class Judge:
+    """`known` entries are evidence of how many SMs the target's GPU model has."""
+
+    target: Target
+    known: Sequence[Entry] = ()
+    other_models: set[str] = field(default_factory=set)  # turned down for their name alone
+
+    def __post_init__(self) -> None:
+        self._installed = installed_versions()
+        self._libraries = Libraries()
+        self._build = cache(installed_build)
+        self._is_among = cache(lambda name, models: any(gpus.is_model(name, model) for model in models))
+
+    def objections(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
+        """The entries that do not fit, each with the reason."""
+        reasons = [(entry, self._by_description(entry)) for entry in entries if entry.state == "ok"]
+        # From timings alone FlagGems picks a winner without measuring, so they share their winner's fate.
+        refused = {link: reason for entry, reason in reasons if reason and entry.gpu for link in entry.links}
+        for at, (entry, reason) in enumerate(reasons):
+            if entry.kind in EVIDENCE_KINDS and not (reason or entry.gpu):
+                reasons[at] = entry, next(filter(None, map(refused.get, entry.links)), None)
+        objections = [(entry, reason) for entry, reason in reasons if reason]
+        return objections + self.unloadable(state, [entry for entry, reason in reasons if not reason])
+
+    def unloadable(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
+        """Those whose libraries this machine could not load, each with the reason."""
+        listed = {(entry.id, entry.gpu): entry for entry in entries if entry.kind in _WITH_LIBRARIES}
+        described: Iterable[tuple[Entry, list[Needs]]]
+        if isinstance(state, Remote):
+            described = ((entry, state.needs(entry)) for entry in listed.values())
+        else:
+            described = state.each(lambda entry, files: needs_of(files), list(listed.values()))
+        return [
+            (entry, reason)
+            for entry, libraries in described
+            if (reason := next(filter(None, (self._by_library(entry, needs) for needs in libraries)), None))
+        ]
+
+    def _by_description(self, entry: Entry) -> str | None:
+        if entry.kind == "benchmark":  # a record of a measurement, which nothing runs
+            return None
+        archs = self.target.archs
+        if archs and entry.arch and (arch := plain_arch(entry.arch)) not in archs:
+            return f"built for {arch}, not {' or '.join(archs)}"
+        cpu = _CPU_IN_KEY.search(entry.key) if entry.family == "tilelang" else None
+        return _by_cpu(cpu and cpu[1]) or self._by_compiler(entry) or self._by_gpu(entry)
+
+    def _by_compiler(self, entry: Entry) -> str | None:
+        if entry.kind == "recorded-config":  # made to be replayed under other compilers
+            return None
+        producer = entry.producer or ""
+        if is_other_version(producer, self._installed):
+            return f"made by {producer}, and {self._installed[producer.partition(' ')[0]]} is installed"
+        build = entry.fact("build") if entry.kind in _TIED_TO_A_BUILD else None
+        if build and self._build(entry.family) not in (build, None):
+            return f"made by another build of {producer or entry.family} than the installed one"
+        return None
+
+    def _by_gpu(self, entry: Entry) -> str | None:
+        if entry.kind not in TUNING_KINDS or not entry.gpu:
+            return None
+        models = tuple(self.target.gpus)
+        is_own = not models or self._is_among(entry.gpu, models)
+        theirs, ours = _sm_count(entry), self.target.sm_count or (None if is_own else self._recorded_sm_count)
+        if theirs and ours and theirs != ours:
+            return f"tuned on {entry.gpu}, which has {theirs} SMs, not {ours}"
+        if is_own or self._is_among(entry.gpu, tuple(self.target.accepted_gpus)):
+            return None
+        self.other_models.add(entry.gpu)
+        return f"tuned on {entry.gpu}, not {' or '.join(models)}"
+
+    @cached_property
+    def _recorded_sm_count(self) -> int | None:
+        models = tuple(self.target.gpus)
+        counts = {_sm_count(e) for e in self.known if e.gpu and self._is_among(e.gpu, models)} - {None}
+        return counts.pop() if len(counts) == 1 else None
+
+    def _by_library(self, entry: Entry, needs: Needs) -> str | None:
+        if reason := _by_cpu(needs.cpu):
+            return reason
+        if entry.family not in self._installed:  # then this is not the environment that will load it
+            return None
+        python = f"{sys.implementation.cache_tag}{sys.abiflags}"
+        if needs.python not in (None, python):
+            return f"built for {needs.python}, not {python}"
+        missing = self._libraries.missing(needs)
+        return missing and f"needs {missing}, which is not here"
+
+
+def _this_cpu() -> str:
+    return os.uname().machine.replace("arm64", "aarch64")
+
+
+def _by_cpu(cpu: str | None) -> str | None:
+    here = _this_cpu()
+    return f"built for {cpu} CPUs, not {here}" if cpu and here in CPUS.values() and cpu != here else None
+
+
+def _sm_count(entry: Entry) -> int | None:
+    recorded = entry.fact("sm_count")
+    return recorded if isinstance(recorded, int) else None
+
+
+def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
+    """Why sound entries may still fail to load here."""
+    by_reason: dict[str, list[Entry]] = {}
+    for entry, reason in Judge(Target()).unloadable(live, entries):
+        by_reason.setdefault(reason, []).append(entry)
+    return mount_warnings(live.locations) + [
+        f"incompatible here, not damaged: {count(len(unfit), 'entry')} ({unfit[0].id[:8]}"
+        f"{', ...' if unfit[1:] else ''}): {reason}"
+        for reason, unfit in by_reason.items()
+    ]
+
+
+def mount_warnings(locations: Locations) -> list[str]:
+    """The loader's own complaint, "failed to map segment", reads as if the entry were damaged."""
+    mounts = (mount_of(cache.path) for cache in locations.caches if cache.family in ("tilelang", "triton"))
+    return [
+        f"{point} is mounted noexec, so no library in the caches there can be loaded, however sound; "
+        "remount it with exec, or set CACHECTL_ROOT to another place"
+        for point in dict.fromkeys(mount.point for mount in mounts if mount and "noexec" in mount.options)
+    ]

@@ -1,0 +1,81 @@
+"""Writing a state's entries to one bundle."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cachectl.bundle.writer import listing, pack, packing_order, write_packed
+from cachectl.entry import Entry
+from cachectl.errors import CachectlError, NoMatch
+from cachectl.filesystem import make_directories, replacing, write_file
+from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
+
+
+class Export(NamedTuple):
+    path: str
+    entries: int
+    size: int  # of the entries
+    file_size: int
+    damaged: list[Entry]  # left out
+    families: set[str]
+
+    def to_json(self) -> dict[str, Any]:
+        shown = {name: getattr(self, name) for name in ("entries", "path", "size", "file_size")}
+        return shown | {"skipped": len(self.damaged)}
+
+
+def export(
+    state: State,
+    entries: Sequence[Entry],
+    path: str,
+    *,
+    with_files: bool = True,
+    progress: Progress = no_progress,
+) -> Export:
+    """`path` is replaced in one step, or not at all."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise CachectlError(f"{path} is not a file; name the bundle to write, as in -o kernel-cache.parquet")
+    damaged: list[Entry] = []
+    sizes: list[int] = []
+    families: set[str] = set()
+
+    def sound(entries: list[Entry]) -> list[Entry]:
+        damaged.extend(entry for entry in entries if entry.state != "ok")
+        entries = [entry for entry in entries if entry.state == "ok"]
+        sizes.extend(entry.size for entry in entries)
+        families.update(entry.family for entry in entries)
+        return entries
+
+    def parts() -> Iterator[bytes]:
+        packed = state.in_batches(_pack_sound, packing_order(entries))
+        for read, part in by_entry(progress, packed, "Exporting", len(entries)):
+            if sound(read):
+                yield part
+
+    make_directories(os.path.dirname(target))
+    with replacing(target) as temporary:
+        if with_files:
+            write_packed(temporary, parts())
+        else:  # the code digests let `diff` work without the contents
+            coded = progress(state.each(code_digests, packing_order(entries)), "Exporting", len(entries))
+            write_file(
+                temporary, listing(sound([_with_digests(entry, *digests) for entry, digests in coded]))
+            )
+        if entries and not sizes:
+            raise NoMatch(
+                f"no entry is sound ({len(entries):,} tried), so {path} was not written; "
+                "`cachectl verify` says what is wrong"
+            )
+    return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
+
+
+def _with_digests(entry: Entry, code: str, instructions: str | None) -> Entry:
+    facts = (entry.facts or {}) | {INSTRUCTIONS: instructions} if instructions else entry.facts
+    return entry._replace(code=code, facts=facts)
+
+
+def _pack_sound(batch: Batch) -> bytes:
+    return pack([pair for pair in batch if pair[0].state == "ok"])

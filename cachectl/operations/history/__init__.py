@@ -1,0 +1,1 @@
+"""The commands that take, restore, check and expire snapshots and undo records."""

@@ -1,0 +1,41 @@
+"""History's entries under the keys that they get in these caches, which is where `import` would put them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from cachectl.entry import Entry, Files
+from cachectl.formats import FORMATS
+from cachectl.state import State
+from cachectl.store.history.files import History
+from cachectl.store.plan import Plan
+
+NO_COPY = "history lacks its contents"
+
+
+class Placed(State):
+    def __init__(self, history: History, saved: State) -> None:
+        self.name, self._locations, self._saved = saved.name, history.locations, saved
+
+    def place(self, entry: Entry) -> Entry:
+        if entry.files:  # only rows move from one file to another
+            return entry
+        return FORMATS[entry.family].place(self._locations.cache(entry.family), entry)
+
+    def entries(self) -> list[Entry]:
+        """Of two rows that get one key, that from the file itself comes last."""
+        pairs = ((self.place(entry), entry.id) for entry in self._saved.entries())
+        return [placed for placed, _ in sorted(pairs, key=lambda pair: pair[0].id == pair[1])]
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
+        return self._saved.read(entries)  # contents are found by digest, under any key
+
+
+def skip_what_cannot_return(history: History, plan: Plan, partial: bool) -> None:
+    """Without `partial`, missing contents stay in the plan, and so stop it before it changes anything."""
+    reasons = {entry.id: history.locations.cache(entry.family).unreachable for entry in plan.incoming}
+    if partial:
+        reasons |= {entry.id: NO_COPY for entry in history.packs.lacking(plan.incoming)}
+    plan.skipped += [(entry, reason) for entry in plan.incoming if (reason := reasons[entry.id])]
+    plan.add = [entry for entry in plan.add if not reasons[entry.id]]
+    plan.replace = [(old, new) for old, new in plan.replace if not reasons[new.id]]

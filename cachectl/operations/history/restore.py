@@ -1,0 +1,52 @@
+"""Planning the way back to a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cachectl.entry import Entry
+from cachectl.errors import CachectlError
+from cachectl.operations.history.placing import Placed, skip_what_cannot_return
+from cachectl.store.history.files import History
+from cachectl.store.history.records import Record
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+from cachectl.units import count
+
+
+def plan_restore(
+    live: Live,
+    history: History,
+    snapshot: Record,
+    choose: Callable[[list[Entry]], list[Entry]],
+    *,
+    partial: bool,
+    force: bool,
+) -> Plan:
+    state = Placed(history, history.state(snapshot))
+    saved, present = state.entries(), live.own_entries()
+    chosen = {entry.id for entry in choose(saved + present)}
+    wanted = {entry.id: entry for entry in saved if entry.id in chosen}
+    plan = Plan("restore", snapshot.name or "", state, from_history=True)
+    for entry in live.with_digests([entry for entry in present if entry.id in chosen]):
+        target = wanted.pop(entry.id, None)
+        if target is None:
+            plan.remove += [entry] if entry.family in snapshot.caches else []
+        elif target.digest != entry.digest:
+            plan.replace.append((entry, target))
+    plan.add = list(wanted.values())
+    skip_what_cannot_return(history, plan, partial)
+
+    identity = history.identity()
+    foreign = [family for family in snapshot.caches if not identity.covers(snapshot, family)]
+    at_risk = [entry for entry in plan.outgoing if entry.family in foreign]
+    if at_risk and not force:
+        family = at_risk[0].family
+        raise CachectlError(
+            f"{snapshot.title} is of another cache ({snapshot.caches[family]} on {snapshot.host}), and would remove "
+            f"or replace {count(len(at_risk), 'entry')} here; `cachectl import {snapshot.name}` only adds its "
+            "entries, and --force restores it all the same"
+        )
+    if not identity.is_ours(snapshot):
+        plan.notes.append(f"{snapshot.name} was taken of caches in other places")
+    return plan

@@ -1,0 +1,228 @@
+"""Choosing the operation to take back, and planning that."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from cachectl.entry import Entry
+from cachectl.errors import BadInput, CachectlError, NoMatch, UsageError
+from cachectl.operations.history.placing import Placed, skip_what_cannot_return
+from cachectl.store.history import receipts
+from cachectl.store.history.files import REPAIR, BadFile, History, HistoryDamaged, lacks_contents
+from cachectl.store.history.identity import Owner
+from cachectl.store.history.records import LOST, PRUNE, SNAPSHOT, UNDO, Record, Step, short_id, undone_ids
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+from cachectl.units import count
+
+CHANGED_SINCE = "changed since"
+_SHORTEST_ID = 4
+
+
+def find_operation(history: History, id: str) -> Record:
+    """By its whole id, or by the start of the short one that `log` shows."""
+
+    def is_meant(candidate: str) -> bool:
+        return candidate == id or (len(id) >= _SHORTEST_ID and candidate.partition("-")[2].startswith(id))
+
+    bad: list[BadFile] = []
+    records = history.records(bad)
+    found = [record for record in records if is_meant(record.id)]
+    if len(found) > 1:
+        raise NoMatch(f"{len(found)} operations start with {id}; `cachectl log --json` shows their whole ids")
+    if unreadable := next((file for file in bad if is_meant(file.record_id)), None):
+        raise HistoryDamaged(unreadable)
+    found = found or [record for record in records if record.name == id]
+    if not found:
+        raise NoMatch(f"there is no operation {id!r}; `cachectl log` shows their ids")
+    return found[0]
+
+
+class _Chooser:
+    def __init__(self, history: History) -> None:
+        self._history, self._identity = history, history.identity()
+        # Before the log, since an operation that is under way writes its record first.
+        self._receipts = receipts.read(cache.path for cache in self._identity.caches.values())
+        self._bad: list[BadFile] = []
+        self._records = history.records(self._bad)
+        self._undone = undone_ids(self._records)
+
+    def named(self, id: str, force: bool) -> list[Record]:
+        record = find_operation(self._history, id)
+        if record.operation == SNAPSHOT:
+            raise UsageError(
+                f"{record.title} changed nothing; `cachectl restore {record.name}` goes back to it"
+            )
+        if record.id in self._undone:
+            undo = next(r for r in self._records if record.id in r.undoes and r.id not in self._undone)
+            raise CachectlError(
+                f"{record.title} is undone already; `cachectl undo {undo.short_id}` does it again"
+            )
+        if not (record.undoable or record.operation == UNDO):
+            why = {PRUNE: "kept no copy", LOST: "has lost its record"}.get(
+                record.operation, "changed nothing"
+            )
+            raise CachectlError(
+                f"{record.title} {why}; `cachectl log` shows the snapshots that you can restore"
+            )
+        if Owner.OTHERS in self._identity.owners(record) and not force:
+            raise CachectlError(
+                f"{record.title} changed other caches ({self._elsewhere(record)}); "
+                "undo it there, or pass --force to take it back in these"
+            )
+        return [record]
+
+    def latest(self) -> list[Record]:
+        """The latest operation on these caches, with the rest of its group. Newest first."""
+        in_force = [record for record in self._records if record.undoable and record.id not in self._undone]
+        possible = [record for record in in_force if self._owners(record) != {Owner.OTHERS}]
+        ours = [record for record in possible if self._owners(record) == {Owner.US}]
+        group = ours[:1]
+        if ours and ours[0].group:
+            group = list(takewhile(lambda record: record.group == ours[0].group, ours))
+        instead = (
+            f"`cachectl undo {group[0].short_id}` takes back the {group[0].operation} before it"
+            if group
+            else ""
+        )
+        since = group[-1].id if group else ""
+        if bad := next((file for file in self._bad if file.record_id > since), None):
+            raise BadInput(_refusal(f"a later record, {bad.path}, {bad.problem}", bad.way_on, instead))
+        if doubtful := next((r for r in possible if r.id > since and r not in group), None):
+            mixed = Owner.OTHERS in self._owners(doubtful)
+            doubt = f"{doubtful.title} {'also changed' if mixed else 'may have changed'} other caches"
+            take = f"`cachectl undo {doubtful.short_id}{' --force' if mixed else ''}` takes it back here"
+            raise CachectlError(_refusal(f"{doubt} ({self._elsewhere(doubtful)})", take, instead))
+        if not group:
+            raise self._nothing_to_undo(len(in_force))
+        self._require_later_ones_logged(group, instead)
+        return group
+
+    def _owners(self, record: Record) -> set[Owner]:
+        """A cache that was cloned to several hosts has one id on all, but receipts only for its own changes."""
+        owners = self._identity.owners(record)
+        if owners != {Owner.US} or record.host == self._identity.host:
+            return owners
+        is_certain = all(map(self._identity.moves_with_the_store, record.caches))
+        return owners if is_certain or record.id in {each.id for each in self._receipts} else {Owner.UNKNOWN}
+
+    def _require_later_ones_logged(self, group: list[Record], instead: str) -> None:
+        settled = self._undone | {r.id for r in self._records if not r.undoable} | {r.id for r in group}
+        for receipt in self._receipts:
+            if receipt.id > group[-1].id and receipt.id not in settled:
+                where = f"in {receipt.store} on {receipt.host}" if receipt.store else "here"
+                cause = (
+                    f"a later operation, {short_id(receipt.id)}, was logged {where}, and this log lacks it"
+                )
+                way = (
+                    "undo it with that store"
+                    if self._history.is_elsewhere(receipt)
+                    else f"{REPAIR} notes it as lost"
+                )
+                raise CachectlError(_refusal(cause, way, instead))
+
+    def _elsewhere(self, record: Record) -> str:
+        foreign = (
+            path for f, path in record.caches.items() if self._identity.owner_of(record, f) is not Owner.US
+        )
+        return f"{next(foreign, None) or min(record.caches.values())} on {record.host}"
+
+    def _nothing_to_undo(self, foreign: int) -> NoMatch:
+        why = ""
+        if foreign:
+            why = f": the log's {count(foreign, 'operation')} acted on other caches"
+        elif elsewhere := [receipt for receipt in self._receipts if self._history.is_elsewhere(receipt)]:
+            why = f": the last operation was logged in {elsewhere[-1].store} on {elsewhere[-1].host}"
+        elif any(record.operation == PRUNE and self._identity.is_ours(record) for record in self._records):
+            why = ": prune keeps no copy"
+        return NoMatch(f"nothing to undo here{why}; `cachectl log` shows the history")
+
+    def passed_over(self, chosen: list[Record]) -> list[str]:
+        """A note for each kind of later operation that stays as it is."""
+        later = [
+            r for r in self._records if r.id > chosen[-1].id and r.id not in self._undone and r not in chosen
+        ]
+        own = [record for record in later if self._identity.owners(record) != {Owner.OTHERS}]
+        notes = []
+        if any(record.operation == PRUNE for record in own):
+            notes.append(
+                f"a later prune kept no copy and stays; this takes back the {chosen[0].operation} before it"
+            )
+        for records, what in (
+            ([r for r in own if r.operation == LOST], "with a lost record"),
+            ([r for r in own if r.undoable], "on these caches"),
+            ([r for r in later if r.undoable and r not in own], "on other caches"),
+        ):
+            if records:
+                ids = ", ".join(record.short_id for record in records[:5])
+                notes.append(f"passed over {count(len(records), 'later operation')} {what}: {ids}")
+        return notes
+
+
+def _refusal(cause: str, *ways_on: str) -> str:
+    return f"nothing was undone: {cause}; {', or '.join(filter(None, ways_on))}"
+
+
+def plan_undo(live: Live, history: History, operation: str | None, *, partial: bool, force: bool) -> Plan:
+    chooser = _Chooser(history)
+    records = chooser.latest() if operation is None else chooser.named(operation, force)
+    saved = history.state(*records)
+    state, detail = Placed(history, saved), f"{records[0].operation} {records[0].detail}".strip()
+    plan = Plan(UNDO, detail, state, from_history=True, undoes=[record.id for record in records])
+    plan.notes += chooser.passed_over(records)
+
+    steps = _net_steps(history, records)
+    copies = {(entry.id, entry.digest): state.place(entry) for entry in _copies(history, records, partial)}
+    targets = [(step, copies.get((step.id, step.before))) for step in steps]
+    ids = {old.id if old else step.id for step, old in targets}
+    present = {e.id: e for e in live.with_digests([e for e in live.own_entries() if e.id in ids])}
+    without_copy = 0
+    for step, old in targets:
+        now = present.get(old.id if old else step.id)
+        if _is_as_before(now, step, old):
+            continue
+        if now and now.digest != step.after:
+            plan.skipped.append((now, CHANGED_SINCE))
+        elif step.before and not old:
+            without_copy += 1
+        elif now and old:
+            plan.replace.append((now, old))
+        elif now:
+            plan.remove.append(now)
+        elif old:
+            plan.add.append(old)
+    if without_copy and not partial:
+        raise lacks_contents(without_copy, saved.name, "its manifest does not list them")
+    if without_copy:
+        plan.notes.append(f"history has no copy of {count(without_copy, 'entry')}")
+    skip_what_cannot_return(history, plan, partial)
+    return plan
+
+
+def _is_as_before(now: Entry | None, step: Step, old: Entry | None) -> bool:
+    if now is None:
+        return step.before is None
+    only_its_paths_changed = old and step.before == step.after and old.points_to != now.points_to
+    return now.digest == step.before and not only_its_paths_changed
+
+
+def _net_steps(history: History, newest_first: list[Record]) -> list[Step]:
+    steps: dict[str, Step] = {}
+    for record in newest_first:
+        own = history.steps(record)
+        if not own and record.manifest:  # the first release logged no steps for an undo
+            own = [Step(entry.id, entry.digest, None) for entry in history.manifest(record.manifest)]
+        for step in own:
+            steps[step.id] = steps.get(step.id, step)._replace(before=step.before)
+    return list(steps.values())
+
+
+def _copies(history: History, records: list[Record], partial: bool) -> list[Entry]:
+    copies: list[Entry] = []
+    for record in records:
+        try:
+            copies += history.state(record).entries()
+        except HistoryDamaged:
+            if not partial:
+                raise
+    return copies

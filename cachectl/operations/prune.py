@@ -1,0 +1,109 @@
+"""Planning what to delete for good: entries and leftovers."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from cachectl.entry import Entry
+from cachectl.errors import NoMatch
+from cachectl.filesystem import list_directory, usage
+from cachectl.installed import installed_versions, is_other_version
+from cachectl.locations import Cache
+from cachectl.operations.history.expiry import temporary_files
+from cachectl.select import Selector
+from cachectl.store import staging
+from cachectl.store.live import Live
+from cachectl.units import count
+
+# Anything younger may belong to a compile that is still running.
+LEFTOVER_AGE = 3600
+
+
+def stale(entries: Sequence[Entry]) -> list[Entry]:
+    installed = installed_versions()
+    if not installed:
+        raise NoMatch(
+            "--stale compares with the tilelang and Triton installed beside cachectl, and there is neither; "
+            "name the old versions with --producer"
+        )
+    old = {p for p in {entry.producer for entry in entries} if is_other_version(p, installed)}
+    return [entry for entry in entries if entry.producer in old]
+
+
+def over_budget(entries: Sequence[Entry], max_size: int | None, max_files: int | None) -> list[Entry]:
+    """The least recently used entries that must go for the rest to fit. Rows free no space, so they stay."""
+    inodes = _Inodes(entries if max_files is not None else ())
+    entries = [entry for entry in entries if entry.files]
+    size, excess = sum(entry.size for entry in entries), []
+    for entry in sorted(entries, key=lambda entry: (entry.last_used or entry.created or 0, entry.id)):
+        if (max_size is None or size <= max_size) and (max_files is None or inodes.total <= max_files):
+            break
+        excess.append(entry)
+        size -= entry.size
+        inodes.remove(entry)
+    return excess
+
+
+class _Inodes:
+    """What a quota counts for some entries: their files, and the directories that hold them inside a cache."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._own = {e.path: e.files + os.path.isdir(e.path) for e in entries if e.files}
+        self._tenants = Counter(filter(None, map(_hash_directory, entries)))
+        databases = {entry.path for entry in entries if not entry.files}
+        above = {directory for entry in entries for directory in _directories_above(entry)}
+        # Such as tilelang's `.staging`, which comes with the directories above its entries.
+        beside = {child.path for path in above - self._tenants.keys() for child in list_directory(path)}
+        empty = sum(map(_empty_directories, beside - above - self._own.keys()))
+        self.total = sum(self._own.values()) + len(databases) + len(above) + empty
+
+    def remove(self, entry: Entry) -> None:
+        self.total -= self._own.get(entry.path, 0)
+        if directory := _hash_directory(entry):
+            self._tenants[directory] -= 1
+            self.total -= self._tenants[directory] == 0
+
+
+def _directories_above(entry: Entry) -> Iterator[str]:
+    path = entry.path
+    for _ in range(entry.key.count("/") if entry.files else entry.family == "flaggems"):
+        yield (path := os.path.dirname(path))
+
+
+def _empty_directories(path: str) -> int:
+    return 0 if usage(path).files else sum(1 for _ in os.walk(path))
+
+
+def _hash_directory(entry: Entry) -> str | None:
+    """It goes with the last of the modules in it. Other directories above an entry stay."""
+    return os.path.dirname(entry.path) if entry.kind == "triton-module" else None
+
+
+def age_notes(entries: Sequence[Entry], selector: Selector, has_budget: bool) -> list[str]:
+    if selector.older_than is not None and entries:
+        return [
+            "--older-than goes by creation, not by last use; --unused-for goes by what hooked runs recorded"
+        ]
+    if has_budget and (unseen := sum(entry.last_used is None for entry in entries)):
+        return [f"no use is recorded for {count(unseen, 'entry')}, so they were ordered by creation"]
+    return []
+
+
+def old_leftovers(live: Live, cache: Cache) -> dict[str, int]:
+    """Paths that are safe to delete now, with their sizes."""
+    scan, cutoff = live.scan(cache), time.time() - LEFTOVER_AGE
+    sizes = {path: usage(path).size for path in scan.trash}
+    for path in scan.leftovers + temporary_files(cache.shared()) + staging.contents(cache):
+        if (used := usage(path)).modified < cutoff:
+            sizes[path] = used.size
+    return sizes
+
+
+def leftovers(live: Live) -> dict[str, int]:
+    found = {
+        p: size for c in live.locations.caches if c.writable for p, size in old_leftovers(live, c).items()
+    }
+    return {path: size for path, size in found.items() if not staging.in_use(path)}

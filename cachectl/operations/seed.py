@@ -1,0 +1,125 @@
+"""`seed`: an import that finds its own inputs, and leaves out what does not fit here."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachectl import addresses
+from cachectl.addresses import ArtifactQuery
+from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.errors import UsageError
+from cachectl.operations.compatibility import Judge, Target, mount_warnings
+from cachectl.operations.merge import plan_merge
+from cachectl.remote.remote import Remote
+from cachectl.sources.http import NotFound, Unavailable
+from cachectl.sources.local import Unrecognised
+from cachectl.sources.resolve import Found, open_source
+from cachectl.state import State
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+
+Inputs = list[tuple[State, Sequence[Entry]]]
+
+
+@dataclass
+class SeedPlan(Plan):
+    sources: list[str] = field(default_factory=list)  # those that were found; a CI artifact's run and commit
+    incompatible: int = 0  # of the skipped entries
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"sources": self.sources, "incompatible": self.incompatible}
+
+
+def check_request(sources: Sequence[str], wanted: ArtifactQuery) -> None:
+    """Before anything is fetched, so that `--optional` never hides a mistake in the command."""
+    from_ci = any(map(addresses.is_ci, sources))
+    if from_ci and not wanted.name:
+        raise UsageError("say what to take with --artifact NAME; for GitLab, that is the job's name")
+    if not from_ci and (wanted.name or wanted.branch or wanted.run):
+        raise UsageError("--artifact, --branch and --run need a source such as github:OWNER/REPO")
+    if wanted.sha256 is not None and (
+        len(sources) != 1 or not re.fullmatch("[0-9a-fA-F]{64}", wanted.sha256)
+    ):
+        raise UsageError("--sha256 takes the 64 hex digits of one source's digest, as sha256sum prints them")
+
+
+def gather(
+    live: Live, sources: Sequence[str], wanted: ArtifactQuery, optional: bool, stack: ExitStack
+) -> tuple[list[State], SeedPlan]:
+    """The sources' states, and an empty plan that says where they came from."""
+    plan, states = SeedPlan("seed"), []
+    for source in sources:
+        try:
+            found = _open(source, wanted, stack, live, "" if optional else "; check it, or pass --optional")
+        except Unavailable as error:
+            if not optional:
+                raise
+            plan.notes.append(f"{error}; going on {'cold' if len(sources) == 1 else 'without it'}")
+        else:
+            states += found.states
+            plan.sources.append(found.origin)
+    plan.detail = " ".join(plan.sources)
+    return states, plan
+
+
+def _open(source: str, wanted: ArtifactQuery, stack: ExitStack, live: Live, hint: str) -> Found:
+    path = addresses.local_path(source)
+    if path is not None and not os.path.exists(path):
+        raise NotFound(f"{source} does not exist{hint}")
+    try:
+        found = open_source(source, wanted, stack, live.notify)
+    except Unrecognised as error:
+        raise NotFound(str(error)) from None
+    if not found.states:
+        raise NotFound(f"{found.origin} holds no bundle or cache{hint}")
+    for state in found.states:
+        if isinstance(state, Remote):  # listed now, while its failure can still be passed over
+            state.require_readable()
+    return found
+
+
+def plan_seed(
+    live: Live,
+    states: Sequence[State],
+    choose: Callable[[list[Entry]], list[Entry]],
+    plan: SeedPlan,
+    on_conflict: str,
+    target: Target,
+    *,
+    take_all: bool = False,
+) -> Plan:
+    inputs: Inputs = [(state, choose(state.entries())) for state in states]
+    offered = [entry for _, entries in inputs for entry in entries]
+    if not offered:
+        return plan_merge(live, inputs, plan, on_conflict)
+    target = target.or_this_machine()
+    if not take_all:
+        inputs = _fitting(inputs, Judge(target, offered + live.entries()), plan)
+    plan.notes += mount_warnings(live.locations)
+    models = sorted({e.gpu for _, entries in inputs for e in entries if e.gpu and e.kind in TUNING_KINDS})
+    if len(models) > 1 and not target.gpus:
+        plan.notes.append(
+            f"there are tunings of {' and '.join(models)}; say with --gpu which model this is for"
+        )
+    return plan_merge(live, inputs, plan, on_conflict, gpu=target.own_model(offered))
+
+
+def _fitting(inputs: Inputs, judge: Judge, plan: SeedPlan) -> Inputs:
+    kept: Inputs = []
+    for state, entries in inputs:
+        objections = judge.objections(state, entries)
+        unfit = {(entry.id, entry.gpu) for entry, _ in objections}
+        kept.append((state, [entry for entry in entries if (entry.id, entry.gpu) not in unfit]))
+        plan.skipped += objections
+        plan.incompatible += len(objections)
+    if plan.incompatible:
+        models = sorted(judge.other_models)
+        other = f", and --accept-gpu {shlex.quote(models[0])} that model's tunings" if models else ""
+        plan.notes.append(f"--all also takes what does not fit here{other}")
+    return kept

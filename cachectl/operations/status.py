@@ -1,0 +1,83 @@
+"""A summary of every cache."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from cachectl.entry import KINDS, Entry
+from cachectl.filesystem import usage
+from cachectl.grouping import grouped
+from cachectl.installed import installed_versions, is_other_version
+from cachectl.locations import Cache, Locations
+from cachectl.operations import prune
+from cachectl.store.history import History, snapshots
+from cachectl.store.live import Live
+
+
+def status(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> dict[str, Any]:
+    live = Live(locations, use_facts=False, notify=notify)
+    caches = [_summary(live, cache) for cache in live.locations.caches]
+    totals = {
+        name: sum(c[name] for c in caches) for name in ("entries", "size", "files", "damaged", "leftovers")
+    }
+    groups = [group for cache in caches for group in cache["kinds"]]
+    installed = installed_versions() if any(group["producer"] for group in groups) else {}
+    history = History(live.locations)
+    return totals | {
+        "caches": caches,
+        "freeable": {
+            "leftovers": sum(cache["leftovers_size"] for cache in caches),
+            "stale": sum(group["size"] for group in groups if is_other_version(group["producer"], installed)),
+        },
+        "store": {
+            "path": history.directory,
+            "snapshots": len(snapshots.all_snapshots(history)),
+            "size": sum(usage(history.path(folder)).size for folder in ("log", "manifests", "packs", "runs")),
+        },
+        "duplicates": _duplicates(live) if duplicates else None,
+    }
+
+
+def _summary(live: Live, cache: Cache) -> dict[str, Any]:
+    scan = live.scan(cache)
+    groups = grouped(scan.entries, attrgetter("kind", "producer"))
+    kinds = [
+        {"kind": kind, "producer": producer} | totals_of(groups[kind, producer])
+        for kind, producer in sorted(groups, key=lambda pair: (KINDS.index(pair[0]), pair[1] or ""))
+    ]
+    path = os.path.join(cache.path, cache.file) if cache.file else cache.path
+    return {
+        "name": cache.family,
+        "path": path,
+        "source": cache.source,
+        "exists": os.path.exists(path),
+        "written": cache.writable,
+        **{name: sum(kind[name] for kind in kinds) for name in ("entries", "size", "files")},
+        "kinds": kinds,
+        "damaged": sum(entry.state != "ok" for entry in scan.entries),
+        "unknown_entries": sum(entry.unknown is not None for entry in scan.entries),
+        "leftovers": len(scan.leftovers) + len(scan.trash),
+        "leftovers_size": sum(prune.old_leftovers(live, cache).values()),
+        "unknown": len(scan.unknown),
+        "unknown_paths": sorted(scan.unknown)[:100],
+        "notes": scan.notes,
+    }
+
+
+def totals_of(entries: Sequence[Entry]) -> dict[str, Any]:
+    size, files = sum([entry.size for entry in entries]), sum([entry.files for entry in entries])
+    return {"entries": len(entries), "size": size, "files": files}
+
+
+def _duplicates(live: Live) -> dict[str, Any]:
+    """Kernels whose code another key holds too. Frameworks ask by key, so each of them is needed."""
+    seen: Counter[tuple[str, str | None]] = Counter()
+    repeated = []
+    for entry in live.with_code([entry for entry in live.entries() if entry.kind.endswith("-kernel")]):
+        seen[entry.kind, entry.code] += 1
+        repeated += [entry] if seen[entry.kind, entry.code] > 1 else []
+    return totals_of(repeated)

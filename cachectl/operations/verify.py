@@ -1,0 +1,117 @@
+"""Finding damage, and planning its repair."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cachectl.entry import Entry, Files
+from cachectl.errors import BadInput
+from cachectl.formats import FORMATS
+from cachectl.operations.unchecked import unchecked
+from cachectl.state import Progress, State
+from cachectl.store import facts
+from cachectl.store.live import Live
+from cachectl.store.plan import Plan
+
+
+class Problem(NamedTuple):
+    entry: Entry | None  # None for what cannot be read, and for the files of history
+    path: str
+    problem: str
+
+    def to_json(self) -> dict[str, Any]:
+        entry = self.entry
+        about = {name: entry and getattr(entry, name) for name in ("id", "kind", "name")}
+        return about | {"path": self.path, "problem": self.problem}
+
+
+@dataclass
+class Verification:
+    checked: int = 0
+    structure_only: int = 0  # of those, the ones that no checksum covers
+    problems: list[Problem] = field(default_factory=list)
+    repair: Plan | None = None
+    unknown: list[Problem] = field(default_factory=list)  # could not be judged, which is no damage
+    # By a problem's path, the snapshots and operations that it affects.
+    affects: dict[str, list[str]] = field(default_factory=dict)
+    mended: list[str] = field(default_factory=list)  # what a repair of history does
+    remaining: list[Problem] = field(default_factory=list)  # what a repair leaves
+
+    def to_json(self) -> dict[str, Any]:
+        def shown(problems: list[Problem]) -> list[dict[str, Any]]:
+            return [each.to_json() | {"affects": self.affects.get(each.path, [])} for each in problems]
+
+        result = {
+            "checked": self.checked,
+            "structure_only": self.structure_only,
+            "problems": shown(self.problems),
+            "unknown": [problem.to_json() for problem in self.unknown],
+        }
+        if not self.repair:
+            return result
+        return result | {
+            "repair": self.repair.to_json() | {"mended": self.mended, "remaining": shown(self.remaining)}
+        }
+
+
+def verify(state: State, entries: list[Entry], progress: Progress, *, whole: bool) -> Verification:
+    """`whole` adds the checks that belong to no one entry, such as SQLite's own."""
+    result = Verification()
+    live = state if isinstance(state, Live) else None
+    if live and whole:
+        found = [
+            e
+            for c in live.locations.caches
+            if not c.unreachable
+            for e in FORMATS[c.family].audit(c, live.scan(c))
+        ]
+        unsound = {entry.path for entry in found}
+        entries = [entry for entry in entries if entry.path not in unsound] + found
+    recorded: facts.Facts = {}
+    for cache in live.locations.caches if live else ():
+        recorded |= facts.Reader().checksums(cache, entries)
+
+    def inspect(entry: Entry, files: Files) -> tuple[str | None, bool]:
+        """The problem, and whether the structure was all that could be checked."""
+        adapter = FORMATS[entry.family]
+        if not live:
+            problem = entry.problem or adapter.check(entry, files) or adapter.check_untrusted(entry, files)
+            return problem, False
+        moved = entry.points_to and f"moved or copied: its group file points to {entry.points_to}"
+        covered = adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)
+        return entry.problem or moved, not covered
+
+    read: dict[str, str | None] = {}  # by id, why the entry is unknown
+    try:
+        for entry, (problem, structure_only) in progress(
+            state.each(inspect, entries), "Verifying", len(entries)
+        ):
+            read[entry.id] = entry.unknown
+            if problem:
+                result.problems.append(Problem(entry, entry.path, problem))
+            if problem or not entry.unknown:
+                result.checked += 1
+                result.structure_only += structure_only
+    except BadInput as error:
+        result.problems.append(Problem(None, state.name, str(error)))
+    asked = [e._replace(unknown=read[e.id]) if read.get(e.id, e.unknown) != e.unknown else e for e in entries]
+    for each in unchecked(live, asked, read, whole=whole) if live else ():
+        if each.is_unreadable:
+            result.problems.append(Problem(None, each.path, each.reason))
+        else:
+            result.unknown.append(Problem(each.entry, each.path, each.reason))
+    return result
+
+
+def plan_repair(live: Live, problems: list[Problem]) -> Plan:
+    """Point moved entries at themselves, and set the others aside."""
+    plan = Plan("repair", source=live)
+    for entry in (problem.entry for problem in problems if problem.entry):
+        if not live.cache_of(entry).writable:
+            plan.skipped.append((entry, "in a later, read-only root"))
+        elif entry.state == "ok":
+            plan.replace.append((entry, entry))
+        else:
+            plan.remove.append(entry)
+    return plan

@@ -1,0 +1,1 @@
+"""A store that many machines share, in a directory or a bucket."""

@@ -1,0 +1,237 @@
+"""A remote as a state. `docs/remotes.md` describes its files.
+
+Each push adds one pack, and then the manifest that lists it, under a name of its own. No file ever
+changes, so writers need no lock, and readers agree on each entry's version from the manifests alone.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from cachectl.addresses import REMOTE_MARKER, remote_versions
+from cachectl.bundle import arrow
+from cachectl.bundle.reader import Bundle, by_digest
+from cachectl.bundle.writer import listing, pack, packing_order, write_packed
+from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
+from cachectl.errors import BadInput, UsageError
+from cachectl.filesystem import unique_name, write_file
+from cachectl.formats import FORMATS
+from cachectl.grouping import grouped
+from cachectl.machine.elf import Needs, needs_from_json, needs_of
+from cachectl.remote.storage import Storage
+from cachectl.scratch import scratch_directory
+from cachectl.sources.http import NotFound, Say
+from cachectl.state import Batch, Progress, State, by_entry, code_digest, preference
+
+VERSION = 1
+_MANIFESTS, _PACKS = "manifests", "packs"
+_PARALLEL_READS = 16
+_MEND = "if that lasts, delete that file and push its entries again"
+
+Slot = tuple[str, str | None]
+
+
+def slot(entry: Entry) -> Slot:
+    """A remote has a tuning for each GPU model. Compiled code is the same on all that share its key."""
+    return entry.id, entry.gpu if entry.kind in TUNING_KINDS else None
+
+
+def side(entry: Entry) -> Slot | None:
+    """What a FlagGems winner shares with its timings."""
+    return (entry.links[0], entry.gpu) if entry.family == "flaggems" and entry.links else None
+
+
+class _Version(NamedTuple):
+    entry: Entry
+    pack: str
+    revision: int  # how many versions it was pushed to replace, one after the other
+    needs: Any  # kept in the manifest, so that what cannot work here need not travel
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        return -self.revision, preference(self.entry), self.pack
+
+
+class Remote(State):
+    def __init__(self, storage: Storage, say: Say, *, may_be_new: bool = False) -> None:
+        self.name, self._storage, self._say = storage.name, storage, say
+        self.unreadable: list[tuple[str, str]] = []
+        self._unlisted: list[str] = []  # packs without a manifest, and files that are neither
+        names = storage.sizes().keys()
+        versions = remote_versions(names)
+        if newer := sorted(versions - {VERSION}):
+            raise BadInput(
+                f"{self.name} has remote format {newer[-1]}, and this release reads {VERSION}; upgrade cachectl"
+            )
+        self._is_new = not versions
+        if self._is_new and not may_be_new:
+            raise NotFound(
+                f"{self.name} is no remote; check the address and your access, or `cachectl push` to it first"
+            )
+        if self._is_new and any(n not in (_MANIFESTS, _PACKS, "lost+found") and n[0] != "." for n in names):
+            raise UsageError(f"{self.name} holds other files and is no remote; push to a new directory in it")
+
+    @classmethod
+    def at(cls, url: str | os.PathLike[str], say: Say, *, may_be_new: bool = False) -> Remote:
+        storage = Storage(os.fspath(url))
+        if storage.is_single_file():
+            raise UsageError(
+                f"{storage.name} is a file, and a remote is a directory; see `export` and `seed`"
+            )
+        remote = cls(storage, say, may_be_new=may_be_new)
+        if not may_be_new:
+            remote.require_readable()
+        return remote
+
+    def require_readable(self) -> None:
+        """A push that cannot be read is left out. A remote that has no other must not pass for an empty one."""
+        if not self._current and (self.unreadable or self._unlisted):
+            cause = (
+                min(self.unreadable)[1]
+                if self.unreadable
+                else f"no manifest lists {min(self._unlisted)}; push again"
+            )
+            raise NotFound(f"nothing in {self.name} can be read: {cause}")
+
+    def entries(self) -> list[Entry]:
+        return [version.entry for version in self._current.values()]
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
+        for pack_name, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
+            name, wanted = f"{_PACKS}/{pack_name}", by_digest(own)
+            try:
+                yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(
+                    wanted
+                )
+            except BadInput as error:
+                raise BadInput(_with_advice(error)) from None
+            if wanted:
+                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {_MEND}")
+
+    def needs(self, entry: Entry) -> list[Needs]:
+        return needs_from_json(self._current[slot(entry)].needs)
+
+    @cached_property
+    def _current(self) -> dict[Slot, _Version]:
+        # Manifests are listed first: the pack of each is then certain to be there already.
+        files = [name for name, size in self._storage.sizes(_MANIFESTS).items() if size is not None]
+        manifests, packs = set(filter(_is_ours, files)), self._storage.sizes(_PACKS)
+        self._unlisted = [name for name in (*files, *packs) if name not in manifests and name[0] != "."]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
+            versions = [version for manifest in listed for version in manifest]
+        for _, problem in sorted(self.unreadable):
+            self._say(f"left out: {problem}")
+        return _settle(versions)
+
+    def _listed_in(self, name: str, has_pack: bool) -> list[_Version]:
+        """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
+        path = f"{self.name}/{_MANIFESTS}/{name}"
+        problem = f"{path} has lost its pack; {_MEND}"
+        # NFS may serve an old listing. A bucket does not, and may refuse a question about a missing file.
+        if has_pack or (self._storage.is_local and self._storage.is_file(f"{_PACKS}/{name}")):
+            data = self._storage.read(f"{_MANIFESTS}/{name}")
+            try:
+                entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
+                pack_path = f"{self.name}/{_PACKS}/{name}"
+                return [_version(entry._replace(path=pack_path), name) for entry in entries]
+            except BadInput as error:
+                problem = _with_advice(error)
+        self.unreadable.append((path, problem))
+        return []
+
+    def publish(
+        self, state: State, entries: Sequence[Entry], progress: Progress
+    ) -> tuple[list[Entry], list[Entry]]:
+        """Add these entries in place of the versions seen here. Returns those sent, and the damaged."""
+        listed: list[Entry] = []
+        damaged: list[Entry] = []
+
+        def parts() -> Iterator[bytes]:
+            packed = state.in_batches(_pack_sound, packing_order(entries))
+            for read, (part, learnt) in by_entry(progress, packed, "Packing", len(entries)):
+                listed.extend(self._as_listed(read[at], *learnt[at]) for at in learnt)
+                damaged.extend(entry for at, entry in enumerate(read) if at not in learnt)
+                yield part
+
+        name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{unique_name()}.parquet"
+        with scratch_directory() as directory:
+            pack_path, manifest = os.path.join(directory, "pack"), os.path.join(directory, "manifest")
+            write_packed(pack_path, parts())
+            write_file(manifest, listing(listed))
+            if self._is_new:
+                self._storage.publish(f"{REMOTE_MARKER}{VERSION}", os.devnull)
+            if listed:
+                self._storage.publish(f"{_PACKS}/{name}", pack_path)
+                self._storage.publish(f"{_MANIFESTS}/{name}", manifest)
+        return listed, damaged
+
+    def _as_listed(self, entry: Entry, code: str, needs: list[Needs]) -> Entry:
+        old = self._current.get(slot(entry))
+        extra = {"revision": old and old.revision + 1, "needs": needs}
+        facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
+        return entry._replace(code=code, facts=facts or None)
+
+
+def _pack_sound(batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]]:
+    """Also what each packed entry's contents tell the manifest, by its position in the batch."""
+    # What an import would refuse must not get in: it would stop every pull.
+    sound = {
+        at: (entry, files)
+        for at, (entry, files) in enumerate(batch)
+        if entry.state == "ok" and not FORMATS[entry.family].check_untrusted(entry, files)
+    }
+    learnt = {at: (code_digest(entry, files), needs_of(files)) for at, (entry, files) in sound.items()}
+    return pack(list(sound.values())), learnt
+
+
+def _with_advice(error: BadInput) -> str:
+    """A newer release's file is not damaged, and nobody should be told to delete it."""
+    cause, _, advice = str(error).rpartition("; ")
+    return str(error) if advice.startswith("upgrade") else f"{cause}; {_MEND}"
+
+
+def _is_ours(name: str) -> bool:
+    return re.fullmatch(r"\w[\w-]*\.parquet", name) is not None
+
+
+def _version(entry: Entry, pack_name: str) -> _Version:
+    facts = dict(entry.facts or {})
+    revision, needs = facts.pop("revision", 0), facts.pop("needs", ())
+    return _Version(
+        entry._replace(facts=facts or None), pack_name, revision if isinstance(revision, int) else 0, needs
+    )
+
+
+def _settle(versions: list[_Version]) -> dict[Slot, _Version]:
+    """The current version of each entry, whatever the order of the pushes."""
+    # A copy that lost the record of its GPU would otherwise pass for a tuning that suits any.
+    attributed = {(v.entry.id, v.entry.digest) for v in versions if slot(v.entry)[1]}
+    ranked = sorted(
+        (v for v in versions if v.entry.gpu or (v.entry.id, v.entry.digest) not in attributed),
+        key=lambda version: version.rank,
+    )
+    current: dict[Slot, _Version] = {}
+    winners: dict[Slot | None, _Version] = {}
+    beaten = set()
+    for version in (v for v in ranked if v.entry.kind not in EVIDENCE_KINDS):
+        winner = current.setdefault(slot(version.entry), version)
+        if side(version.entry):
+            winners[side(version.entry)] = winner
+            if winner.entry.config != version.entry.config:
+                beaten.add((side(version.entry), version.pack))
+
+    def came_apart(timings: _Version) -> bool:
+        winner = winners.get(side(timings.entry))
+        return winner is not None and winner.pack != timings.pack
+
+    for version in sorted((v for v in ranked if v.entry.kind in EVIDENCE_KINDS), key=came_apart):
+        if (side(version.entry), version.pack) not in beaten:
+            current.setdefault(slot(version.entry), version)
+    return current

@@ -1,0 +1,168 @@
+"""A directory or a bucket's prefix, in which files appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from cachectl.addresses import is_ci, is_url, is_web, local_path, shown
+from cachectl.bundle import arrow
+from cachectl.errors import UsageError
+from cachectl.filesystem import describe_error, make_directories, replacing
+from cachectl.locations import absolute
+from cachectl.sources.http import Unavailable, retries
+
+_S3_OPTIONS = ("endpoint_override", "region", "scheme")
+_CHUNK = 8 << 20
+
+
+class Storage:
+    def __init__(self, url: str, name: str | None = None) -> None:
+        path = local_path(url)
+        self.is_local = path is not None
+        self.name = name or (shown(url).rstrip("/") if path is None else path)
+        if path == "" or is_web(url) or is_ci(url):
+            raise UsageError(f"{self.name!r} cannot be a remote; name a directory, s3://BUCKET/PATH or gs://")
+        with self._reporting("open"):
+            if path is None:
+                self._files, self._base = _object_store(url)
+            else:
+                self._files, self._base = arrow.load("fs").LocalFileSystem(), absolute(path)
+
+    def _path(self, name: str) -> str:
+        return f"{self._base.rstrip('/')}/{name}" if name else self._base
+
+    def is_file(self, name: str = "") -> bool:
+        with self._reporting("read"):
+            return bool(self._files.get_file_info(self._path(name)).is_file)
+
+    def is_single_file(self) -> bool:
+        """Whether the address itself is a file. A bucket's policy may allow only `PATH/*`, or only `PATH`."""
+        if self.is_local:
+            return self.is_file()
+        failure = None
+        try:
+            if self.sizes():
+                return False
+        except Unavailable as error:
+            failure = error
+        with suppress(Unavailable):
+            if self.is_file():
+                return True
+        if failure:
+            raise failure
+        return False
+
+    def sizes(self, directory: str = "") -> dict[str, int | None]:
+        """A directory's children, with None for those that are no files."""
+        selector = arrow.load("fs").FileSelector(self._path(directory), allow_not_found=True)
+        sizes = {}
+        with self._reporting("read"):
+            for info in self._files.get_file_info(selector):
+                with suppress(UnicodeDecodeError):  # a name that is not UTF-8 is none of ours
+                    sizes[info.base_name] = info.size
+        return sizes
+
+    def open(self, name: str) -> Any:
+        """A file that is fetched in the ranges that are read."""
+        with self._reporting("read"):
+            return self._files.open_input_file(self._path(name))
+
+    def read(self, name: str) -> Any:
+        with self._reporting("read"), self.open(name) as file:
+            return file.read_buffer()
+
+    def download(self, path: str) -> None:
+        with self._reporting("read"), self.open("") as source, open(path, "wb") as target:
+            shutil.copyfileobj(source, target, _CHUNK)
+
+    def publish(self, name: str, source: str) -> None:
+        path = self._path(name)
+        with self._reporting("write to"):
+            if self.is_local:
+                make_directories(os.path.dirname(path))
+                with replacing(path) as temporary:
+                    shutil.copyfile(source, temporary)
+            else:
+                self._upload(source, path)
+
+    def _upload(self, source: str, path: str) -> None:
+        with open(source, "rb") as file:
+            stream = self._files.open_output_stream(path, compression=None)
+            try:
+                with stream:
+                    shutil.copyfileobj(file, stream, _CHUNK)
+            except KeyboardInterrupt:
+                # pyarrow cannot abandon an upload: closing has published what was written so far.
+                with suppress(OSError):
+                    self._files.delete_file(path)
+                raise
+
+    @contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, arrow.load().ArrowException) as error:
+            cause = describe_error(error) if isinstance(error, OSError) else str(error)
+            cause = re.sub(r"\S+://\S+", lambda url: shown(url[0]), cause.rpartition("AWS Error ")[2])
+            advice = (
+                "the path and its permissions"
+                if self.is_local
+                else "the bucket, its policy, and the endpoint, region and keys"
+            )
+            raise Unavailable(
+                f"cannot {action} {self.name} ({' '.join(cause.split())}); check {advice}"
+            ) from None
+
+
+def _object_store(url: str) -> tuple[Any, str]:
+    fs = arrow.load("fs")
+    try:
+        parts = urlsplit(url)
+        options = dict(parse_qsl(parts.query))
+        if parts.scheme == "s3":
+            return _s3(parts, options)
+        if parts.scheme in ("gs", "gcs"):  # which would otherwise go on trying for 15 minutes
+            url = parts._replace(query=urlencode({"retry_limit_seconds": "30", **options})).geturl()
+        files, path = fs.FileSystem.from_uri(url)
+    except (ValueError, NotImplementedError, ImportError):
+        raise UsageError(
+            f"cannot use {shown(url)}; name a directory, s3://BUCKET/PATH or gs://BUCKET/PATH"
+        ) from None
+    return files, path.rstrip("/")
+
+
+def _s3(parts: Any, options: dict[str, Any]) -> tuple[Any, str]:
+    """pyarrow by itself passes over the region and proxy variables that AWS's own tools go by."""
+    from urllib.request import getproxies, proxy_bypass
+
+    fs, env = arrow.load("fs"), os.environ
+    if unknown := sorted(options.keys() - _S3_OPTIONS):
+        raise UsageError(f"s3:// has no option {unknown[0]!r}; use {', '.join(_S3_OPTIONS)}")
+    if parts.port or not parts.hostname:
+        raise ValueError("no bucket")
+    bucket = parts.netloc.rpartition("@")[2]
+    endpoint = (
+        options.get("endpoint_override") or env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
+    )
+    region = options.get("region") or env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
+    if endpoint and not is_url(endpoint):
+        endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
+    server = urlsplit(endpoint or "https://s3.amazonaws.com")
+    files = fs.S3FileSystem(
+        access_key=parts.username and unquote(parts.username),
+        secret_key=parts.password and unquote(parts.password),
+        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        endpoint_override=endpoint and endpoint.partition("://")[2].rstrip("/"),
+        scheme=server.scheme,
+        proxy_options=None if proxy_bypass(server.netloc) else getproxies().get(server.scheme),
+        connect_timeout=10,
+        request_timeout=60,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1 + retries()),
+    )
+    return files, bucket + unquote(parts.path).rstrip("/")

@@ -1,0 +1,1 @@
+"""Turns typed results into text and Markdown."""

@@ -1,0 +1,46 @@
+"""A plan as text, before or after it is applied."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from cachectl.entry import KINDS, Entry
+from cachectl.reports import terminal
+from cachectl.reports.entries import by_name, print_entries, total
+from cachectl.store.plan import Plan
+from cachectl.units import count, format_size
+
+
+def print_plan(plan: Plan, limit: int | None = None) -> None:
+    """Before it is applied, with the entries themselves; afterwards, with their number by kind."""
+    steps = (
+        ("Added", "add", "+ ", plan.add),
+        ("Replaced", "replace", "~ ", [new for _, new in plan.replace]),
+        ("Removed", "remove", "- ", plan.remove),
+    )
+    for past, future, sign, entries in steps:
+        if entries and plan.applied:
+            terminal.say(f"{past} {total(entries)}:")
+            _print_kinds(entries)
+        elif entries:
+            print_entries(sorted(entries, key=by_name)[:limit], sign)
+            if limit and len(entries) > limit:
+                terminal.say(f"... and {len(entries) - limit:,} more, which --dry-run lists", indent=2)
+            terminal.say(f"Would {future} {total(entries)}.")
+    for noun, sizes in (("leftover", plan.leftovers), ("history file", plan.expired)):
+        if sizes:
+            verb = "Deleted" if plan.applied else "Would delete"
+            terminal.say(f"{verb} {count(len(sizes), noun)} ({format_size(sum(sizes.values()))}).")
+    for reason, number in plan.reasons.items():
+        terminal.say(f"Skipped {count(number, 'entry')}: {reason}.")
+    if plan.conflicts:
+        names = ", ".join(list(dict.fromkeys(theirs.label for _, theirs in plan.conflicts))[:5])
+        terminal.say(f"{count(len(plan.conflicts), 'conflict')} ({names}); --on-conflict sets the rule.")
+    if plan.is_empty and not (plan.skipped or plan.failed):
+        terminal.say("Its entries are as they were before it." if plan.undoes else "Nothing to do.")
+
+
+def _print_kinds(entries: Sequence[Entry]) -> None:
+    numbers = Counter(entry.kind for entry in entries)
+    terminal.table([(f"{numbers[kind]:,}", kind) for kind in KINDS if kind in numbers], right=[0], indent=2)

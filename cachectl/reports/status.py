@@ -1,0 +1,58 @@
+"""The summary that `cachectl status` prints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cachectl.reports import terminal
+from cachectl.units import count, format_size
+
+
+def print_status(found: dict[str, Any]) -> None:
+    for cache in found["caches"]:
+        _print_cache(cache)
+    terminal.say(
+        f"{count(found['entries'], 'entry')}, {format_size(found['size'])} in {count(found['files'], 'file')}",
+        "bold",
+    )
+    history = found["store"]
+    where = terminal.short_path(history["path"])
+    terminal.say(
+        f"History: {count(history['snapshots'], 'snapshot')}, {format_size(history['size'])} in {where}"
+    )
+    if repeated := found["duplicates"]:
+        terminal.say(
+            f"Duplicates: {count(repeated['entries'], 'kernel')} ({format_size(repeated['size'])}) "
+            "with the same code as another key"
+        )
+    if found["damaged"]:
+        terminal.say(
+            f"Damaged: {count(found['damaged'], 'entry')}; `cachectl verify --repair` sets them aside", "red"
+        )
+    for flag, size in found["freeable"].items():
+        if size:
+            terminal.say(f"`cachectl prune --{flag}` would free {format_size(size)}")
+
+
+def _print_cache(cache: dict[str, Any]) -> None:
+    remarks = [
+        cache["source"],
+        *([] if cache["written"] else ["read only"]),
+        *([] if cache["entries"] else ["empty"]),
+    ]
+    terminal.say(f"{cache['name']:10}{terminal.short_path(cache['path'])} ({', '.join(remarks)})", "bold")
+    for kind in cache["kinds"]:
+        files = count(kind["files"], "file") if kind["files"] else ""
+        numbers = f"{kind['entries']:>8,}  {format_size(kind['size']):>8}  {files:>14}"
+        terminal.say(f"{kind['kind']:19}{kind['producer'] or '':22}{numbers}".rstrip(), indent=2)
+    if cache["damaged"]:
+        terminal.say(f"{cache['damaged']:,} damaged or incomplete", "red", indent=2)
+    if cache["leftovers"]:
+        terminal.say(
+            f"{count(cache['leftovers'], 'leftover')} of unfinished or failed writes", "dim", indent=2
+        )
+    if cache["unknown"]:
+        names = ", ".join(path.removeprefix(cache["path"] + "/")[:40] for path in cache["unknown_paths"][:3])
+        terminal.say(
+            f"{count(cache['unknown'], 'unknown item')} left alone, such as {names}", "dim", indent=2
+        )

@@ -1,0 +1,72 @@
+"""What a warm-up did, and what to do about its failures."""
+
+from __future__ import annotations
+
+from cachectl.reports import terminal
+from cachectl.reports.warmup_progress import counts_of, title_of
+from cachectl.units import count, format_config, format_latency, format_size
+from cachectl.warmup.runner import WarmUpResult
+
+
+def print_result(outcome: WarmUpResult) -> None:
+    report = outcome.report
+    if not outcome.phases:
+        terminal.say("This shard has no files, so there is nothing to warm up.")
+    else:
+        terminal.say()
+        terminal.table(
+            [(title_of(p).partition(",")[0], f"{p.seconds:.0f} s", counts_of(p)) for p in outcome.phases],
+            right=(1,),
+        )
+        terminal.say(
+            f"Compiled {report['compiles']:,}, tuned {report['tunes']}, "
+            f"validated {report['validated']}, corrected {count(report['corrected'], 'winner')}.",
+            "bold",
+        )
+    for change in report["validations"]:
+        if change["corrected"]:
+            terminal.say(f"{change['name']}({change['arguments'] or ''})", indent=2)
+            for word, side in (("was", change["old"]), ("now", change["new"])):
+                terminal.say(
+                    f"{word} {format_config(side['config'])} at {format_latency(side['latency_ms'])}",
+                    indent=4,
+                )
+    if bundle := outcome.bundle:
+        terminal.say(
+            f"Exported {count(bundle.entries, 'entry')} to {bundle.path}: {format_size(bundle.file_size)}."
+        )
+
+
+def print_advice(outcome: WarmUpResult) -> None:
+    if not outcome.phases:
+        return
+    last, report = outcome.phases[-1], outcome.report
+    for warning in report["warnings"]:
+        terminal.note(warning)
+    if outcome.did_nothing:
+        terminal.error("no test passed and nothing was cached; fix the cause above, and run this again")
+        return
+    if last.tests and last.tests.failed:
+        terminal.note(
+            f"{count(last.tests.failed, 'test')} failed; kernels that they did not reach are still cold"
+        )
+    if unsaved := {(m["name"], m["arguments"]) for m in report["misses"] if m["reason"] == "not cacheable"}:
+        terminal.note(
+            f"the frameworks do not save {len(unsaved)} of these, so every run does them again; "
+            "`cachectl report` says why, and record and replay pins them"
+        )
+    if outcome.bundle and outcome.bundle.damaged:
+        terminal.note(
+            f"left out {count(len(outcome.bundle.damaged), 'damaged entry')}; see `cachectl verify`"
+        )
+    if outcome.exit_code:
+        what = "pytest" if outcome.files else "the command"
+        terminal.error(
+            f"{what} exited with {outcome.exit_code}; fix the cause above, and run this again to resume"
+        )
+    elif not report["processes"]:
+        terminal.note(
+            "no process ran with the hooks on; install cachectl into the Python that the command uses"
+        )
+    elif outcome.bundle and not outcome.bundle.entries:
+        terminal.note("the bundle is empty, since nothing was compiled or tuned into these caches")

@@ -1,0 +1,76 @@
+"""Running a command with the hooks on, and judging what they saw."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from cachectl.filesystem import make_directories
+from cachectl.locations import Locations
+from cachectl.processes import run_to_the_end
+from cachectl.runs import logs
+from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
+from cachectl.runs.settings import Settings
+from cachectl.store.history.folding import fold
+from cachectl.units import count
+
+NOT_HOOKED = "no process was hooked; cachectl must be installed for the Python that the command runs"
+
+
+class RunResult(NamedTuple):
+    code: int  # the command's
+    report: dict[str, Any]
+    strict_failure: str | None
+    kept: bool  # whether `report` can show it again
+
+
+def run_hooked(
+    locations: Locations, command: Sequence[str], mode: str | None = None, strict: bool = False
+) -> RunResult:
+    mode = mode or os.environ.get("CACHECTL_MODE") or "track"
+    strict = Settings.read(mode).strict or strict
+    run = os.environ.get("CACHECTL_RUN") or new_run_id()
+    with ExitStack() as stack:
+        stores = [locations.store]
+        with suppress(OSError):  # for processes that cannot write to the store, as in a read-only image
+            stores.append(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachectl-")))
+        for store in stores:
+            with suppress(OSError):
+                make_directories(directory_of(store, run))
+        stack.callback(_remove_if_empty, directory_of(locations.store, run))
+        earlier = set(_logs(stores, run))
+        env = logs.child_environment(locations, mode, run, strict) | {LOG_STORES: "\n".join(stores)}
+        code = run_to_the_end(command, env)
+        fold(locations, group_of(run))  # for processes that could not do it at their end
+        paths = [path for path in _logs(stores, run) if path not in earlier]
+        report = logs.summarise(run, logs.read_events(paths))
+        kept = not _logs(stores[1:], run)
+    return RunResult(code, report, strict_failure(report) if strict else None, kept)
+
+
+def _logs(stores: Sequence[str], run: str) -> list[str]:
+    found = []
+    for store in stores:
+        with suppress(PermissionError):
+            found += logs.log_files(store, run)
+    return found
+
+
+def _remove_if_empty(directory: str) -> None:
+    # Another node may be about to log the same run. It makes the directory again.
+    with suppress(OSError):
+        os.rmdir(directory)
+
+
+def strict_failure(report: dict[str, Any]) -> str | None:
+    """Why this run does not prove that nothing is compiled or tuned."""
+    if misses := report["misses"]:
+        first = f"{logs.kernel_of(misses[0]).nested} ({misses[0]['reason']})"
+        more = f" and {count(len(misses) - 1, 'other')}" if len(misses) > 1 else ""
+        return f"{first}{more} missed the cache; warm up what the report lists"
+    if report["unwatched"]:
+        return f"the hooks could not watch {' or '.join(report['unwatched'])}; use a supported release"
+    return None if report["processes"] else NOT_HOOKED

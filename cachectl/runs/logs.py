@@ -1,0 +1,161 @@
+"""Run logs: `runs/RUN/HOST-PID-RANDOM.jsonl` in the store, one JSON event per line.
+
+Each process appends to a file of its own, so ranks never queue, and one that is killed leaves all it did.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+from cachectl.entry import TUNING_KINDS, iso_time
+from cachectl.errors import BadInput, NoMatch
+from cachectl.filesystem import list_directory, retrying
+from cachectl.json_text import lines_of
+from cachectl.locations import Locations
+from cachectl.names import KernelName
+from cachectl.runs.events import Event, parse_event
+from cachectl.runs.ids import FORMAT, LOG_STORES, SUFFIX, directory_of
+
+_KERNEL_FIELDS = ("name", "module", "qualname", "source", "twin", "kind", "arguments", "id")
+
+
+def child_environment(locations: Locations, mode: str, run: str, strict: bool = False) -> dict[str, str]:
+    """This process's environment, changed so that a child is hooked and belongs to `run`."""
+    variables: dict[str, str | None] = {**os.environ, **(locations.environment() if locations.root else {})}
+    variables |= {"CACHECTL_MODE": mode, "CACHECTL_RUN": run, LOG_STORES: locations.store}
+    if strict:
+        variables["CACHECTL_STRICT"] = "1"
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def log_files(store: str, run: str) -> list[str]:
+    return sorted(c.path for c in list_directory(directory_of(store, run)) if c.name.endswith(SUFFIX))
+
+
+def _last_written(store: str) -> dict[str, float]:
+    times = {}
+    for child in list_directory(os.path.join(store, "runs")):
+        run = unquote(child.name, errors="surrogateescape")
+        # Pruned meanwhile, another user's, or empty. After any other error, "last" could be the wrong run.
+        with suppress(FileNotFoundError, PermissionError, ValueError):
+            times[run] = max(map(os.path.getmtime, log_files(store, run)))
+    return times
+
+
+def resolve(store: str, run: str) -> str:
+    """The id of a run, from that id, a unique start of it, or "last"."""
+    if run != "last" and log_files(store, run):
+        return run
+    times = _last_written(store)
+    if not times:
+        raise NoMatch(f"no hooked run is logged in {store}; start one with `cachectl run -- CMD`")
+    newest_first = sorted(times, key=times.__getitem__, reverse=True)
+    matches = newest_first[:1] if run == "last" else [name for name in times if name.startswith(run)]
+    if len(matches) != 1:
+        problem = "several runs start with" if matches else "no run is called"
+        raise NoMatch(f"{problem} {run!r}; the latest are {', '.join(newest_first[:3])}")
+    return matches[0]
+
+
+def read_events(paths: Iterable[str]) -> list[Event]:
+    """The events of these logs in order of time, each with its `process`."""
+    events: list[Event] = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            events += retrying(partial(_read, path), path)
+    return sorted(events, key=lambda event: event["time"])
+
+
+def _read(path: str) -> list[Event]:
+    process = os.path.basename(path).removesuffix(SUFFIX)
+    with open(path, "rb") as file:
+        events = [event | {"process": process} for event in map(parse_event, lines_of(file)) if event]
+    for event in events:
+        if event["event"] == "start" and event.get("format", FORMAT) != FORMAT:
+            version = str(event["format"])[:20]
+            raise BadInput(f"{path} has log format {version}, and this is format {FORMAT}; upgrade cachectl")
+    return events
+
+
+def report(store: str, run: str = "last") -> dict[str, Any]:
+    run = resolve(store, run)
+    return summarise(run, read_events(log_files(store, run)))
+
+
+def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
+    def all_of(name: str) -> list[Event]:
+        return [event for event in events if event["event"] == name]
+
+    def seconds(these: Iterable[Event]) -> float:
+        return round(sum((event.get("seconds", 0.0) for event in these), 0.0), 3)
+
+    hits, compiles, tunes, validations = map(all_of, ("hit", "compiled", "tuned", "validated"))
+    took = {(event["process"], event.get("miss")): event.get("seconds") for event in compiles + tunes}
+    revised = {(event["process"], event.get("miss")): event for event in all_of("explained")}
+    misses = [
+        _pick(event, *_KERNEL_FIELDS)
+        | _pick(revised.get((event["process"], event.get("miss")), event), "reason", "detail", "nearest")
+        | {"candidate": bool(event.get("candidate")), "refused": bool(event.get("refused"))}
+        | {"seconds": took.get((event["process"], event.get("miss")))}
+        for event in events
+        if event["event"] in ("miss", "fallback")
+    ]
+    return {
+        "run": run,
+        "started": iso_time(next((event["time"] for event in events if event["time"]), None)),
+        "modes": sorted({mode for event in all_of("start") for mode in event.get("modes", ())}),
+        "processes": len({event["process"] for event in events}),
+        "hits": len(hits),
+        "compiles": len(compiles),
+        "tunes": len(tunes),
+        "fallbacks": len(all_of("fallback")),
+        "pinned": len(all_of("pinned")),
+        "recorded": len(all_of("recorded")),
+        "validated": len(validations),
+        "corrected": sum(bool(event.get("corrected")) for event in validations),
+        "seconds": {
+            "compiling": seconds(compiles),
+            "tuning": seconds(tunes),
+            "validating": seconds(validations),
+            "waiting": seconds(all_of("waited")),
+        },
+        "misses": misses,
+        "validations": [_pick(event, *_KERNEL_FIELDS, "old", "new", "corrected") for event in validations],
+        "tunings_hit": sorted(
+            {hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}
+        ),
+        "warnings": list(dict.fromkeys(event.get("message") for event in all_of("warning"))),
+        # What the hooks could not watch. A strict check proves nothing about it.
+        "unwatched": sorted({str(event.get("what")) for event in all_of("unwatched")}),
+    }
+
+
+def _pick(event: Event, *fields: str) -> dict[str, Any]:
+    return {field: event.get(field) for field in fields}
+
+
+def kernel_of(item: dict[str, Any]) -> KernelName:
+    """The kernel of one of a report's misses or validations."""
+    return KernelName(item["name"], item["module"], item["qualname"], item["source"], item["twin"] or 0)
+
+
+def needed_by(store_dir: str, run: str) -> set[str]:
+    """Ids of the entries that make this run start warm: no losing candidate of a stored tuning."""
+    events = read_events(log_files(store_dir, resolve(store_dir, run)))
+    return {
+        event["id"]
+        for event in events
+        if event["event"] in ("hit", "compiled", "tuned", "validated", "recorded", "pinned", "needed")
+        and event.get("id")
+        and not event.get("candidate")
+    }
+
+
+def older_than(store_dir: str, cutoff: float) -> list[str]:
+    """The directories of runs whose every log ended before `cutoff`."""
+    return sorted(directory_of(store_dir, run) for run, at in _last_written(store_dir).items() if at < cutoff)
