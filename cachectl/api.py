@@ -12,12 +12,14 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from cachectl.addresses import ArtifactQuery, shown
-from cachectl.entry import CURATED_KINDS, Entry
-from cachectl.errors import BadInput, NoMatch, UsageError
-from cachectl.formats.common.base import CHANGED
-from cachectl.installed import installed_versions
+from cachectl.entry import Entry
+from cachectl.errors import BadInput, NewerFormat, NoMatch, UsageError
+from cachectl.formats import CURATED_KINDS, FORMATS
+from cachectl.formats.common.changes import CHANGED
+from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
 from cachectl.operations import details, diff, invalidate, prune, status, verify
+from cachectl.operations.advice import add_import_notes
 from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.history.restore import plan_restore
 from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
@@ -33,6 +35,7 @@ from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.units import parse_size
+from cachectl.unknown_kinds import describe_unknown_kinds, unknown_kinds_note
 
 if TYPE_CHECKING:
     from cachectl.operations.export import Export
@@ -72,7 +75,10 @@ class Store:
     def open(self, state: Path = "live") -> Iterator[State]:
         """`live`, a snapshot's name, or the path or URL of a bundle, archive, root, cache, file or remote."""
         with ExitStack() as stack:
-            yield open_state(state, self.live(), stack)
+            opened = open_state(state, self.live(), stack)
+            if unknown := opened.of_unknown_kinds():
+                self.notify(unknown_kinds_note(unknown, opened.name))
+            yield opened
 
     def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
         selector, used = _selector(select), None
@@ -117,7 +123,11 @@ class Store:
                 self._warn(cause)
 
     def _require_recognised(self, state: State) -> None:
-        """Other states are checked when they are opened."""
+        """Refuse a state without entries that holds other things, so that no check passes on it."""
+        if (unknown := state.of_unknown_kinds()) and not state.entries():
+            raise NewerFormat(
+                f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
+            )
         if self._is_own_and_empty(state):
             from cachectl.operations.emptiness import require_recognised
 
@@ -147,12 +157,9 @@ class Store:
         variables = self.locations.environment() | {
             "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
         }
-        # Triton's own switch crashes some programs, unless the hooks are there to guard it.
-        if "triton" in installed_versions():
-            return variables | {"TRITON_CACHE_AUTOTUNING": "1"}
-        self.notify(
-            "Triton is not installed beside cachectl; it uses stored tunings only in a Python that has both"
-        )
+        installed = installed_versions()
+        for family, adapter in FORMATS.items():
+            variables |= adapter.variables_for_hooks(family in installed, self.notify)
         return variables
 
     def export(
@@ -208,7 +215,7 @@ class Store:
                 live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
             )
 
-        return self.change(make_plan, dry_run, None)
+        return add_import_notes(self.locations, self.change(make_plan, dry_run, None))
 
     def seed(
         self,
@@ -241,7 +248,7 @@ class Store:
             states, plan = seed.gather(live, specs, wanted, optional, stack)
             return seed.plan_seed(live, states, choose, plan, on_conflict, target, take_all=take_all)
 
-        return cast("SeedPlan", self.change(make_plan, dry_run, None))
+        return cast("SeedPlan", add_import_notes(self.locations, self.change(make_plan, dry_run, None)))
 
     def push(
         self,
@@ -275,7 +282,7 @@ class Store:
             gpu = Target().or_this_machine().own_model(entries)
             return plan_merge(live, [(remote, entries)], Plan("pull", remote.name), on_conflict, gpu=gpu)
 
-        return self.change(make_plan, dry_run, None)
+        return add_import_notes(self.locations, self.change(make_plan, dry_run, None))
 
     def invalidate(
         self,
@@ -501,9 +508,9 @@ class Store:
                 lambda live, _: verify.plan_repair(live, result.problems), dry_run, None
             )
             rebuilt = [entry for entry, reason in result.repair.skipped if reason == CHANGED]
-            mended = {entry.id for entry in result.repair.outgoing + rebuilt}
+            mended = {entry.copy_id for entry in result.repair.outgoing + rebuilt}
             result.remaining = [
-                each for each in result.problems if not (each.entry and each.entry.id in mended)
+                each for each in result.problems if not (each.entry and each.entry.copy_id in mended)
             ]
         return result
 

@@ -11,31 +11,8 @@ from typing import Any, NamedTuple
 
 from cachectl.names import KernelName
 
-KINDS = (
-    "tilelang-kernel",
-    "tilelang-autotune",
-    "tilelang-binary",
-    "triton-kernel",
-    "triton-autotune",
-    "triton-module",
-    "flaggems-config",
-    "flaggems-timings",
-    "recorded-config",
-    "benchmark",
-)
-FAMILY_OF = {kind: kind.partition("-")[0] for kind in KINDS}
-FAMILIES = tuple(dict.fromkeys(FAMILY_OF.values()))
-
-TUNING_KINDS = frozenset(
-    {"tilelang-autotune", "triton-autotune", "flaggems-config", "flaggems-timings", "recorded-config"}
-)
-# People keep these by hand, so they are removed only when asked for by kind.
-CURATED_KINDS = frozenset({"recorded-config", "benchmark"})
-# Evidence for another entry's winner: in a merge it comes from the same side as that winner.
-EVIDENCE_KINDS = frozenset({"flaggems-timings"})
-
-UNREADABLE = "cannot be read"  # starts the `unknown` of such an entry
-
+# Kinds whose older entries name their function only in the fact `replay`. `formats.register` fills this.
+KINDS_NAMED_BY_REPLAY: set[str] = set()
 LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
 
 
@@ -81,10 +58,23 @@ class Entry(NamedTuple):
 
     # Why cachectl cannot tell whether it is sound. That is no damage, so `state` stays "ok".
     unknown: str | None = None
+    is_unreadable: bool = False  # `unknown` is set because its files could not be read
+    is_unsafe: bool = False  # it looks crafted, so a source that holds it is refused as a whole
+    cache: str | None = None  # the label of its cache, where that is not its family's first
 
     @property
     def family(self) -> str:
-        return FAMILY_OF[self.kind]
+        return self.kind.partition("-")[0]
+
+    @property
+    def cache_name(self) -> str:
+        """As `Cache.name`."""
+        return f"{self.family}:{self.cache}" if self.cache else self.family
+
+    @property
+    def copy_id(self) -> str:
+        """Like `id`, but it differs between the copies that several caches of one family hold."""
+        return text_digest(f"{self.cache}\0{self.id}") if self.cache else self.id
 
     @property
     def label(self) -> str:
@@ -119,7 +109,7 @@ class Entry(NamedTuple):
 
     def _replay_name(self) -> tuple[str | None, str | None]:
         """Tunings that are older than the facts `module` and `qualname` may hold both in `replay`."""
-        name = self.fact("replay") if self.kind == "tilelang-autotune" else None
+        name = self.fact("replay") if self.kind in KINDS_NAMED_BY_REPLAY else None
         if not (isinstance(name, list) and name and isinstance(name[0], str) and name[0].isprintable()):
             return None, None
         module, _, qualname = name[0].partition("::")

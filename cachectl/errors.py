@@ -4,9 +4,25 @@
 class CachectlError(Exception):
     exit_code = 1
 
+    def __init__(self, *args: object, advice: str | None = None) -> None:
+        """`advice` is the next step. Pass it apart where a caller may replace it with its own."""
+        super().__init__(*args)
+        self.advice = advice
+
+    @property
+    def cause(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.advice}" if self.advice else self.cause
+
 
 class BadInput(CachectlError):
     """A bundle, archive or file that must not be used. Nothing was changed."""
+
+
+class NewerFormat(BadInput):
+    """A file that a later release wrote. It is not damaged."""
 
 
 class NoMatch(CachectlError):
@@ -25,3 +41,11 @@ class LockTimeout(CachectlError):
     """A lock or a database stayed busy for longer than the caller would wait."""
 
     exit_code = 11
+
+
+class Unavailable(CachectlError):
+    """A source that cannot be reached or read at the moment."""
+
+
+class NotFound(Unavailable):
+    """A source that does not exist, or that holds nothing usable."""

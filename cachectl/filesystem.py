@@ -16,6 +16,7 @@ T = TypeVar("T")
 _PASSING = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
 _PAUSES = (0.002, 0.02, 0.2)
 TEMPORARY_PREFIX = ".cachectl-tmp-"
+MAX_NESTING = 12  # subdirectories inside one entry, so that any name fits into a path
 
 
 def retrying(action: Callable[[], T], path: str) -> T:
@@ -38,6 +39,16 @@ def unique_name() -> str:
 def is_plain_name(name: str) -> bool:
     """True for a name that stays inside the directory it is joined to."""
     return name not in ("", ".", "..") and "/" not in name and name.isprintable() and len(name.encode()) < 256
+
+
+def is_nested_name(name: str) -> bool:
+    """The same as `is_plain_name`, for a name that may lead through subdirectories."""
+    return name.count("/") <= MAX_NESTING and all(map(is_plain_name, name.split("/")))
+
+
+def parents_of(name: str) -> list[str]:
+    """`a/b/c` gives `a` and `a/b`."""
+    return [name[:at] for at, character in enumerate(name) if character == "/"] if "/" in name else []
 
 
 def shared_access(directory: str) -> int:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from cachectl.entry import FAMILY_OF, KINDS, Entry
+from cachectl.entry import Entry
 from cachectl.errors import NoMatch, UsageError
+from cachectl.formats import KINDS
 from cachectl.grouping import grouped
 from cachectl.names import KernelName
 from cachectl.units import parse_age
@@ -151,7 +152,7 @@ def no_match(selector: Selector, entries: Sequence[Entry]) -> NoMatch:
 
 
 def _kinds_named(text: str) -> list[str]:
-    return [kind for kind in KINDS if FAMILY_OF[kind] == text or fnmatchcase(kind, text)]
+    return [kind for kind in KINDS if kind.partition("-")[0] == text or fnmatchcase(kind, text)]
 
 
 def _named(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:

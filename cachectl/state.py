@@ -22,6 +22,7 @@ INSTRUCTIONS = (
 
 Batch = list[tuple[Entry, Files]]
 Done = tuple[list[Entry], T]  # a batch's entries as they were read, and what was made of their contents
+Notify = Callable[[str], None]  # shows the user one line
 
 
 class Progress(Protocol):
@@ -48,6 +49,10 @@ class State(ABC):
     @abstractmethod
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         """Contents, in any order, each with its entry and exact digest. Vanished entries are left out."""
+
+    def of_unknown_kinds(self) -> list[Entry]:
+        """The entries of a later release's kinds. `entries` leaves them out, so no command touches them."""
+        return []
 
     @property
     def has_contents(self) -> bool:
@@ -104,13 +109,13 @@ def code_digests(entry: Entry, files: Files) -> tuple[str, str | None]:
 class InMemory(State):
     def __init__(self, contents: Iterable[tuple[Entry, Files]], name: str = "memory") -> None:
         self.name = name
-        self._contents = {e.id: (e._replace(digest=exact_digest(files)), files) for e, files in contents}
+        self._contents = {e.copy_id: (e._replace(digest=exact_digest(files)), files) for e, files in contents}
 
     def entries(self) -> list[Entry]:
         return [entry for entry, _ in self._contents.values()]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        return (self._contents[entry.id] for entry in entries)
+        return (self._contents[entry.copy_id] for entry in entries)
 
 
 def preference(entry: Entry, gpu: str | None = None) -> tuple[Any, ...]:
@@ -132,7 +137,7 @@ class Combined(State):
     """Several states as one, with the best version of each entry for each GPU model."""
 
     def __init__(self, states: Sequence[State], name: str) -> None:
-        self.name = name
+        self.name, self._states = name, states
         self._best: dict[tuple[str, str | None], tuple[Entry, State]] = {}
         for state in states:
             for entry in state.entries():
@@ -142,6 +147,9 @@ class Combined(State):
 
     def entries(self) -> list[Entry]:
         return [entry for entry, _ in self._best.values()]
+
+    def of_unknown_kinds(self) -> list[Entry]:
+        return [entry for state in self._states for entry in state.of_unknown_kinds()]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         for state, own in grouped(entries, lambda entry: self._best[entry.id, entry.gpu][1]).items():

@@ -21,8 +21,8 @@ from cachectl.filesystem import (
     write_all,
 )
 from cachectl.formats.benchmark.format import Benchmarks, parse_line, record_key
+from cachectl.formats.common.file_errors import Unreadable
 from cachectl.formats.common.records import decode, read_records, save
-from cachectl.formats.common.shared_files import Unreadable
 from cachectl.operations.merge import plan_merge
 from cachectl.state import InMemory
 from cachectl.store.live import Live

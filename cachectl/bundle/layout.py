@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
+from itertools import repeat
 from typing import Any
 
 from cachectl.bundle import arrow
@@ -18,7 +19,8 @@ CONTENTS = "contents"
 IDENTITY = ("id", "kind", "key", "digest")  # by these a bundle is known when a tool has dropped its metadata
 
 # History notes these about the place where an entry lay. They never travel.
-LOCAL_COLUMNS = ("stamp", "points_to")
+LOCAL_COLUMNS = ("stamp", "points_to", "cache")
+_OPTIONAL = ("cache",)  # older manifests lack it
 _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
@@ -65,8 +67,9 @@ def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
     return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
 
 
-def fields_to_read(local: bool) -> list[Any]:
-    return [field for field in schema(False, local) if field.name not in (*_FLAGS, *_ORIGIN)]
+def fields_to_read(local: bool, present: Collection[str]) -> list[Any]:
+    skipped = (*_FLAGS, *_ORIGIN, *(name for name in _OPTIONAL if name not in present))
+    return [field for field in schema(False, local) if field.name not in skipped]
 
 
 def _converted(column: Any, field: Any) -> Any:
@@ -81,7 +84,7 @@ def _converted(column: Any, field: Any) -> Any:
 def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
     """Raises ValueError, or an Arrow error, where a value has the wrong type."""
     pa, values = arrow.load(), {}
-    for field in fields_to_read(local):
+    for field in fields_to_read(local, table.column_names):
         column = _converted(table[field.name], field)
         if field.name in _TIMES:
             column = pa.chunked_array([chunk.view(pa.int64()) for chunk in column.chunks], pa.int64())
@@ -100,9 +103,9 @@ def to_entries(table: Any, path: str, local: bool) -> list[Entry]:
         values[name] = [_object(text) if text else None for text in values[name]]
     values["latency_ms"] = [n and measured(n) for n in values["latency_ms"]]
     values["links"] = [tuple(filter(None, links or ())) for links in values["links"]]
-    values["path"], nothing = [path] * table.num_rows, [None] * table.num_rows
-    values["superseded"] = [False] * table.num_rows
-    return list(map(Entry._make, zip(*(values.get(name, nothing) for name in Entry._fields), strict=True)))
+    absent = {**Entry._field_defaults, "path": path}
+    columns = (values[name] if name in values else repeat(absent[name]) for name in Entry._fields)
+    return list(map(Entry._make, zip(*columns, strict=False)))
 
 
 @lru_cache(maxsize=4096)

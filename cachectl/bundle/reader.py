@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from cachectl.bundle import arrow, layout, parquet_footer
 from cachectl.bundle.layout import CONTENTS
 from cachectl.bundle.parquet_footer import Chunk, RowGroup
-from cachectl.entry import FAMILY_OF, Entry, File, Files, entry_id, exact_digest
-from cachectl.errors import BadInput
-from cachectl.filesystem import is_plain_name
-from cachectl.formats import FORMATS
+from cachectl.entry import Entry, File, Files, entry_id, exact_digest
+from cachectl.errors import BadInput, NewerFormat
+from cachectl.filesystem import is_nested_name, is_plain_name
+from cachectl.formats import FORMATS, KINDS
 from cachectl.grouping import grouped
 from cachectl.state import BATCH_BYTES, BATCH_ENTRIES, State
 from cachectl.units import format_size, plain
+from cachectl.unknown_kinds import split_by_known_kind
 
 MAX_ENTRIES = 5_000_000
 MAX_UNPACKED = 500 * 10**9
@@ -48,6 +49,7 @@ class Bundle(State):
         self._opener = opener or (lambda: arrow.load().OSFile(os.fsencode(path)))
         self._local = local
         self._entries: list[Entry] | None = None
+        self._unknown: list[Entry] = []
         self._groups: list[RowGroup] | None = None
 
     @contextmanager
@@ -69,11 +71,11 @@ class Bundle(State):
         except (arrow.load().ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            cause = plain(str(error).partition("\n")[0][:100].replace(";", ",")) or type(error).__name__
+            cause = plain(str(error).partition("\n")[0][:100]) or type(error).__name__
             raise self._refusal(f"is not a readable bundle ({cause})") from None
 
     def _refusal(self, why: str, advice: str = "export or download it again") -> BadInput:
-        return BadInput(f"{self.name} {why}; {advice}")
+        return BadInput(f"{self.name} {why}", advice=advice)
 
     def _check_columns(self, file: Any) -> None:
         metadata, found = file.metadata.metadata or {}, file.schema_arrow
@@ -81,10 +83,10 @@ class Bundle(State):
         if stated not in (None, str(layout.VERSION).encode()):
             version = plain(stated.decode(errors="replace")[:20])
             why = f"has format version {version}, and this release reads up to {layout.VERSION}"
-            raise self._refusal(why, "upgrade cachectl")
+            raise NewerFormat(f"{self.name} {why}", advice="upgrade cachectl")
         if stated is None and not set(layout.IDENTITY) <= set(found.names):
             raise self._refusal("is a Parquet file, but not a bundle", "make one with `cachectl export`")
-        for field in layout.fields_to_read(self._local and CONTENTS not in found.names):
+        for field in layout.fields_to_read(self._local and CONTENTS not in found.names, found.names):
             if found.names.count(field.name) != 1:
                 raise self._refusal(f"lacks the column {field.name}", "write it again with all its columns")
         # No checksum covers the types, and a wrong one would read as other values. Other tools may change them.
@@ -122,20 +124,25 @@ class Bundle(State):
             entries: list[Entry] = []
             with self._open() as opened, self._plain_errors():
                 local = self._local and not opened.has_contents
-                columns = [field.name for field in layout.fields_to_read(local)]
+                columns = [
+                    field.name for field in layout.fields_to_read(local, opened.file.schema_arrow.names)
+                ]
                 for table in (opened.columns(group, columns) for group in opened.groups):
                     for start in range(0, table.num_rows, BATCH_ENTRIES):  # so that a refusal comes early
                         some = layout.to_entries(table.slice(start, BATCH_ENTRIES), self.path, local)
                         for entry in () if self._local else some:
                             self._check_place(entry)
                         entries += some
-            self._entries = entries
+            # History rewrites its own files, so it needs every row of them.
+            self._entries, self._unknown = (entries, []) if self._local else split_by_known_kind(entries)
         return self._entries
 
+    def of_unknown_kinds(self) -> list[Entry]:
+        self.entries()
+        return self._unknown
+
     def _check_place(self, entry: Entry) -> None:
-        if entry.kind not in FAMILY_OF:
-            raise self._refusal(f"holds the unknown kind {entry.kind[:60]!r}", "upgrade cachectl")
-        problem = FORMATS[entry.family].check_key(entry)
+        problem = entry.kind in KINDS and FORMATS[entry.family].check_key(entry)
         if problem or entry.id != entry_id(entry.kind, entry.key):
             raise self._refusal(
                 f"is refused: {entry.key[:120]!r} {problem or 'has the wrong id'}", "do not use it"
@@ -192,12 +199,11 @@ class Bundle(State):
 
     def _files(self, entry: Entry, stored: Any) -> Files:
         files = {}
+        may_be_nested = entry.kind not in KINDS or FORMATS[entry.family].has_subdirectories
+        is_allowed = is_nested_name if may_be_nested else is_plain_name
         for item in stored if isinstance(stored, list) else ():
             name, data = (item["name"], item["data"]) if isinstance(item, dict) else (None, None)
-            if (
-                not (isinstance(name, str) and is_plain_name(name) and isinstance(data, bytes))
-                or name in files
-            ):
+            if not (isinstance(name, str) and is_allowed(name) and isinstance(data, bytes)) or name in files:
                 raise self._refusal(f"is refused: {name!r} is no file name inside an entry", "do not use it")
             if item["mode"] not in (0o644, 0o755):
                 raise self._refusal(f"is refused: {name!r} is not a plain file", "do not use it")

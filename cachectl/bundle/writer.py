@@ -9,6 +9,7 @@ from typing import Any
 from cachectl.bundle import arrow, layout, parquet_parts, reader
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
+from cachectl.formats import FORMATS, KINDS
 from cachectl.state import BATCH_BYTES, BATCH_ENTRIES, Batch
 from cachectl.units import format_size, plain
 
@@ -47,13 +48,11 @@ def packing_order(entries: Iterable[Entry], *, with_files: bool = True) -> list[
     """
 
     def likeness(entry: Entry) -> tuple[Any, ...]:
-        if not entry.files:
-            return (entry.family, 0, entry.key)
-        # tilelang's cython libraries are mostly the CUDA runtime, and their size tells which one.
-        large = entry.size if entry.family == "tilelang" and entry.size > 900_000 else 0
+        if not entry.files or entry.kind not in KINDS:  # history keeps the kinds of later releases too
+            return (entry.family, -1, entry.key)
         return (
             entry.family,
-            large,
+            FORMATS[entry.family].packing_group(entry),
             entry.name or "",
             entry.signature or "",
             entry.links[-1:],

@@ -15,8 +15,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from cachectl.api import Store
-from cachectl.entry import FAMILIES, KINDS
 from cachectl.errors import CachectlError
+from cachectl.formats import FORMATS, KINDS
 from cachectl.operations.merge import POLICIES
 from cachectl.reports import terminal
 from cachectl.select import Selector, names_in
@@ -94,7 +94,7 @@ _FILTERS = (
         list[str],
         "KIND",
         "A kind, or a family such as triton.",
-        autocompletion=_completing(lambda store: KINDS + FAMILIES),
+        autocompletion=_completing(lambda store: [*KINDS, *FORMATS]),
     ),
     _option("producer", list[str], "TEXT", "A compiler, such as 'tilelang 0.1.9'."),
     _option("arch", list[str], "ARCH", "An architecture, such as sm_90."),

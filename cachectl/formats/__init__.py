@@ -1,12 +1,64 @@
-"""One adapter per native cache format. To add a format, subclass `Format` and list it here."""
+"""The registry of cache formats. To add one, subclass `Format` in a folder of its own and register it here."""
 
+from __future__ import annotations
+
+from cachectl.entry import KINDS_NAMED_BY_REPLAY
 from cachectl.formats.benchmark.format import Benchmarks
 from cachectl.formats.common.base import Format
+from cachectl.formats.common.kinds import Kind, Role
 from cachectl.formats.flaggems.format import FlagGems
 from cachectl.formats.recorded.format import Recorded
 from cachectl.formats.tilelang.format import Tilelang
 from cachectl.formats.triton.format import Triton
 
-FORMATS: dict[str, Format] = {
-    adapter.family: adapter for adapter in (Tilelang(), Triton(), FlagGems(), Recorded(), Benchmarks())
-}
+FORMATS: dict[str, Format] = {}  # by family
+KINDS: dict[str, Kind] = {}  # by name
+TUNING_KINDS: set[str] = set()  # their contents depend on the GPU model that they were measured on
+TIMING_KINDS: set[str] = set()
+CURATED_KINDS: set[str] = set()  # people keep these, so a command removes them only if --kind names them
+
+# What a snapshot covers if its record lists no kinds, as those of release 0.1 do not.
+FIRST_RELEASE_KINDS = frozenset(
+    [
+        *("tilelang-kernel", "tilelang-autotune", "tilelang-binary"),
+        *("triton-kernel", "triton-autotune", "triton-module"),
+        *("flaggems-config", "flaggems-timings", "recorded-config", "benchmark"),
+    ]
+)
+
+
+def register(adapter: Format) -> None:
+    for kind in adapter.kinds:
+        if kind.name.partition("-")[0] != adapter.family:
+            raise ValueError(f"the kind {kind.name} must start with its family's name, {adapter.family}")
+    FORMATS[adapter.family] = adapter
+    _index_kinds()
+
+
+def unregister(family: str) -> None:
+    del FORMATS[family]
+    _index_kinds()
+
+
+def frameworks() -> list[str]:
+    """The families whose caches a framework fills. People keep the files of the others."""
+    return [family for family, each in FORMATS.items() if not all(kind.is_curated for kind in each.kinds)]
+
+
+def _index_kinds() -> None:
+    """Other modules have imported these collections, so they are updated in place."""
+    kinds = [kind for adapter in FORMATS.values() for kind in adapter.kinds]
+    KINDS.clear()
+    KINDS.update((kind.name, kind) for kind in kinds)
+    for names, members in (
+        (TUNING_KINDS, [k for k in kinds if k.role in (Role.TUNING, Role.TIMINGS, Role.RECORDED_CONFIG)]),
+        (TIMING_KINDS, [k for k in kinds if k.role is Role.TIMINGS]),
+        (CURATED_KINDS, [k for k in kinds if k.is_curated]),
+        (KINDS_NAMED_BY_REPLAY, [k for k in kinds if k.named_by_replay]),
+    ):
+        names.clear()
+        names.update(kind.name for kind in members)
+
+
+for _adapter in (Tilelang(), Triton(), FlagGems(), Recorded(), Benchmarks()):
+    register(_adapter)

@@ -6,17 +6,18 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, measured
+from cachectl.cache import Cache
+from cachectl.entry import Entry, measured
 from cachectl.errors import NoMatch
 from cachectl.filesystem import list_directory, read_file
+from cachectl.formats import TIMING_KINDS, TUNING_KINDS
+from cachectl.formats.common.file_errors import Foreign, Unreadable
 from cachectl.formats.common.records import decode
-from cachectl.formats.common.shared_files import Foreign, Unreadable
 from cachectl.formats.recorded.format import REFERENCE, Recorded
 from cachectl.hooks import shelf
 from cachectl.hooks.session import session, summary
 from cachectl.hooks.tuner import Tuning
 from cachectl.hooks.work import Cause
-from cachectl.locations import Cache
 from cachectl.runs.settings import current_op
 from cachectl.store.versions import last_seen
 
@@ -91,7 +92,7 @@ class Pins:
         return True
 
     def _add_entries(self, entries: Iterable[Entry]) -> None:
-        usable = [e for e in entries if e.kind in TUNING_KINDS - EVIDENCE_KINDS and e.config is not None]
+        usable = [e for e in entries if e.kind in TUNING_KINDS - TIMING_KINDS and e.config is not None]
         for entry in sorted(usable, key=lambda each: _is_current_op(each.key.partition("/")[0])):
             if entry.kind == Recorded.file_kind:
                 kernel, _, key = entry.key.partition("/")[2].partition("/[")

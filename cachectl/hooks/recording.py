@@ -7,13 +7,14 @@ import os
 from functools import lru_cache
 from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.formats.recorded.format import Recorded, RecordedFile
 from cachectl.hooks import shelf
 from cachectl.hooks.session import session
 from cachectl.hooks.tuner import RecordName, Winner
 from cachectl.hooks.work import Place, Work
-from cachectl.locations import Cache, Locations
+from cachectl.locations import Locations
 from cachectl.runs.settings import current_op
 from cachectl.store.upkeep import WRITE_LOCK
 

@@ -56,9 +56,9 @@ class Session:
     def _choose_log_paths(self) -> list[str]:
         stores = os.environ.get(LOG_STORES, "").splitlines()
         if not stores:
-            from cachectl.locations import Locations
+            from cachectl.cache import store_directory
 
-            stores = [Locations.resolve().store]
+            stores = [store_directory()]
         name = f"{os.uname().nodename}-{os.getpid()}-{os.urandom(3).hex()}{SUFFIX}"
         return [os.path.join(directory_of(store, self.run), name) for store in stores]
 

@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from cachectl.entry import TUNING_KINDS, Entry, Files
+from cachectl.cache import Cache
+from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError, LockTimeout
-from cachectl.formats import FORMATS
+from cachectl.formats import FORMATS, TUNING_KINDS
 from cachectl.grouping import grouped
 from cachectl.hooks.session import session
 from cachectl.hooks.work import Place, Work
-from cachectl.locations import Cache, Locations
+from cachectl.locations import Locations
 from cachectl.runs.ids import group_of
 from cachectl.state import InMemory
 from cachectl.store import facts, locks, upkeep

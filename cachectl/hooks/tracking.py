@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from cachectl.builds import installed_build
-from cachectl.entry import TUNING_KINDS, Entry, iso_time
+from cachectl.entry import Entry, iso_time
+from cachectl.formats import TUNING_KINDS
+from cachectl.formats.installed import installed_build
 from cachectl.hooks import reasons, shelf
 from cachectl.hooks.patching import is_theirs
 from cachectl.hooks.session import StrictMiss, session, summary

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cachectl.entry import Entry, Files
-from cachectl.formats.common.base import flat_config
+from cachectl.formats.common.values import flat_config
 from cachectl.hooks.work import Place, Work
 from cachectl.names import KernelName
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cachectl.cache import Cache
 from cachectl.entry import Entry, entry_id, fingerprint
-from cachectl.locations import Cache
 from cachectl.names import KernelName
 
 _SHOWN_CHARACTERS = 300

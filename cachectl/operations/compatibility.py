@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from cachectl.builds import installed_build
-from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry
+from cachectl.entry import Entry
 from cachectl.errors import UsageError
-from cachectl.installed import installed_versions, is_other_version
+from cachectl.formats import FORMATS, KINDS, TIMING_KINDS, TUNING_KINDS
+from cachectl.formats.common.kinds import Role
+from cachectl.formats.installed import installed_build, installed_versions, is_other_version
 from cachectl.locations import Locations
 from cachectl.machine import gpus
 from cachectl.machine.elf import CPUS, Needs, needs_of
@@ -24,10 +25,6 @@ from cachectl.state import State
 from cachectl.store.live import Live
 from cachectl.units import count
 
-_WITH_LIBRARIES = frozenset({"tilelang-kernel", "tilelang-autotune", "triton-module"})
-# Launchers and device binaries are keyed by their source, so they suit every build of a compiler.
-_TIED_TO_A_BUILD = frozenset({"tilelang-kernel", "tilelang-autotune", "triton-kernel", "triton-autotune"})
-_CPU_IN_KEY = re.compile(rf"-({'|'.join(CPUS.values())})/")
 _Names = str | Sequence[str]
 
 
@@ -63,7 +60,7 @@ class Target:
 
 
 @dataclass
-class Judge:
+class CompatibilityCheck:
     """`known` entries are evidence of how many SMs the target's GPU model has."""
 
     target: Target
@@ -82,14 +79,14 @@ class Judge:
         # From timings alone FlagGems picks a winner without measuring, so they share their winner's fate.
         refused = {link: reason for entry, reason in reasons if reason and entry.gpu for link in entry.links}
         for at, (entry, reason) in enumerate(reasons):
-            if entry.kind in EVIDENCE_KINDS and not (reason or entry.gpu):
+            if entry.kind in TIMING_KINDS and not (reason or entry.gpu):
                 reasons[at] = entry, next(filter(None, map(refused.get, entry.links)), None)
         objections = [(entry, reason) for entry, reason in reasons if reason]
         return objections + self.unloadable(state, [entry for entry, reason in reasons if not reason])
 
     def unloadable(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
         """Those whose libraries this machine could not load, each with the reason."""
-        listed = {(entry.id, entry.gpu): entry for entry in entries if entry.kind in _WITH_LIBRARIES}
+        listed = {(entry.id, entry.gpu): entry for entry in entries if KINDS[entry.kind].holds_libraries}
         described: Iterable[tuple[Entry, list[Needs]]]
         if isinstance(state, Remote):
             described = ((entry, state.needs(entry)) for entry in listed.values())
@@ -102,21 +99,20 @@ class Judge:
         ]
 
     def _by_description(self, entry: Entry) -> str | None:
-        if entry.kind == "benchmark":  # a record of a measurement, which nothing runs
+        if KINDS[entry.kind].role is Role.BENCHMARK:  # a record of a measurement, which nothing runs
             return None
         archs = self.target.archs
         if archs and entry.arch and (arch := plain_arch(entry.arch)) not in archs:
             return f"built for {arch}, not {' or '.join(archs)}"
-        cpu = _CPU_IN_KEY.search(entry.key) if entry.family == "tilelang" else None
-        return _by_cpu(cpu and cpu[1]) or self._by_compiler(entry) or self._by_gpu(entry)
+        return _by_cpu(FORMATS[entry.family].cpu_of(entry)) or self._by_compiler(entry) or self._by_gpu(entry)
 
     def _by_compiler(self, entry: Entry) -> str | None:
-        if entry.kind == "recorded-config":  # made to be replayed under other compilers
+        if KINDS[entry.kind].role is Role.RECORDED_CONFIG:  # made to be replayed under other compilers
             return None
         producer = entry.producer or ""
         if is_other_version(producer, self._installed):
             return f"made by {producer}, and {self._installed[producer.partition(' ')[0]]} is installed"
-        build = entry.fact("build") if entry.kind in _TIED_TO_A_BUILD else None
+        build = entry.fact("build") if KINDS[entry.kind].tied_to_build else None
         if build and self._build(entry.family) not in (build, None):
             return f"made by another build of {producer or entry.family} than the installed one"
         return None
@@ -169,7 +165,7 @@ def _sm_count(entry: Entry) -> int | None:
 def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
     """Why sound entries may still fail to load here."""
     by_reason: dict[str, list[Entry]] = {}
-    for entry, reason in Judge(Target()).unloadable(live, entries):
+    for entry, reason in CompatibilityCheck(Target()).unloadable(live, entries):
         by_reason.setdefault(reason, []).append(entry)
     return mount_warnings(live.locations) + [
         f"incompatible here, not damaged: {count(len(unfit), 'entry')} ({unfit[0].id[:8]}"
@@ -180,7 +176,8 @@ def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
 
 def mount_warnings(locations: Locations) -> list[str]:
     """The loader's own complaint, "failed to map segment", reads as if the entry were damaged."""
-    mounts = (mount_of(cache.path) for cache in locations.caches if cache.family in ("tilelang", "triton"))
+    with_libraries = [c for c in locations.caches if any(k.holds_libraries for k in FORMATS[c.family].kinds)]
+    mounts = (mount_of(cache.path) for cache in with_libraries)
     return [
         f"{point} is mounted noexec, so no library in the caches there can be loaded, however sound; "
         "remount it with exec, or set CACHECTL_ROOT to another place"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cachectl.entry import EVIDENCE_KINDS, Candidate, Entry, Files, strict_json
+from cachectl.entry import Candidate, Entry, Files, strict_json
 from cachectl.errors import NoMatch
-from cachectl.formats import FORMATS
+from cachectl.formats import FORMATS, TIMING_KINDS
 from cachectl.operations.invalidate import related
 from cachectl.select import Selector, no_match
 from cachectl.state import State
@@ -48,7 +48,7 @@ def details(state: State, wanted: str) -> Details:
         others = [e for e in same_family if e.kernel.may_be(entry.kernel)]
     if not state.has_contents:
         return Details(entry, {}, others, [])
-    evidence = [e for e in others if e.kind in EVIDENCE_KINDS and e.links[0] == entry.links[0]]
+    evidence = [e for e in others if e.kind in TIMING_KINDS and e.links[0] == entry.links[0]]
     contents = {each.id: (each, files) for each, files in state.read([entry, *evidence])}
     if entry.id not in contents:
         raise NoMatch(f"{entry.id[:8]} was removed a moment ago")

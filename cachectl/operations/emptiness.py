@@ -9,12 +9,11 @@ from collections.abc import Callable
 from cachectl.entry import Entry
 from cachectl.errors import BadInput
 from cachectl.filesystem import list_directory
+from cachectl.formats import FORMATS, frameworks
 from cachectl.locations import Locations
 from cachectl.select import Selector, no_match
 from cachectl.sources.file_types import is_ignored
 from cachectl.store.live import Live
-
-_COMPILED = ("tilelang", "triton", "flaggems")
 
 
 def why_empty(live: Live) -> str | None:
@@ -31,8 +30,9 @@ def require_recognised(live: Live) -> None:
 
 def _unrecognised(live: Live) -> str | None:
     if _is_no_root(live.locations):
-        return f"{live.locations.root} is not a root that holds tilelang/, triton/ and flaggems/; read it with --in"
-    for cache in (cache for cache in live.locations.caches if cache.family in _COMPILED):
+        *others, last = (f"{FORMATS[family].directory_in_root}/" for family in frameworks())
+        return f"{live.locations.root} is not a root that holds {', '.join(others)} and {last}; read it with --in"
+    for cache in (cache for cache in live.locations.caches if cache.family in frameworks()):
         if strangers := [path for path in live.scan(cache).unknown if not is_ignored(os.path.basename(path))]:
             return (
                 f"{cache.path} holds no {cache.family} entry that cachectl knows, only the likes of {min(strangers)}; "

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from cachectl.bundle.writer import listing, pack, packing_order, write_packed
 from cachectl.entry import Entry
-from cachectl.errors import CachectlError, NoMatch
+from cachectl.errors import CachectlError, NewerFormat, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
+from cachectl.unknown_kinds import describe_unknown_kinds
 
 
 class Export(NamedTuple):
@@ -38,6 +39,11 @@ def export(
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise CachectlError(f"{path} is not a file; name the bundle to write, as in -o kernel-cache.parquet")
+    if any(os.path.realpath(each) == target for each in {entry.path for entry in state.of_unknown_kinds()}):
+        raise NewerFormat(
+            f"writing over {path} would lose its {describe_unknown_kinds(state.of_unknown_kinds())}",
+            advice="write to another file, or upgrade cachectl",
+        )
     damaged: list[Entry] = []
     sizes: list[int] = []
     families: set[str] = set()

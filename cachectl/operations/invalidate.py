@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cachectl.entry import CURATED_KINDS, TUNING_KINDS, UNREADABLE, Entry
+from cachectl.entry import Entry
+from cachectl.formats import CURATED_KINDS, FORMATS, TUNING_KINDS
 from cachectl.select import Selector
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
@@ -41,8 +42,8 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
     # What matched goes last, so that after a kill the same selector still finds the rest.
     layers = related(matched, live.entries()) + matched
     layers = [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
-    own = [entry for entry in layers if live.cache_of(entry).writable]
-    plan.remove = [entry for entry in own if not (entry.unknown or "").startswith(UNREADABLE)]
+    own = [entry for entry in live.every_copy(layers) if live.cache_of(entry).writable]
+    plan.remove = [entry for entry in own if not entry.is_unreadable]
     if unreadable := len(own) - len(plan.remove):
         plan.notes.append(
             f"left {count(unreadable, 'unreadable entry')}, of which no copy can be kept; "
@@ -69,7 +70,9 @@ def covers_several_kernels(plan: Plan, selector: Selector) -> bool:
     for name in selector.names:
         named = [e for e in plan.remove if name == e.name or name in e.kernel.plain_names()]
         identities = {e.kernel.identity for e in named if e.qualname}
-        symbols = [e for e in named if e.name == name and e.function != name and e.family == "tilelang"]
+        symbols = [
+            e for e in named if e.name == name and e.function != name and FORMATS[e.family].generic_name
+        ]
         if len(identities) > 1 or len({entry.function or entry.signature for entry in symbols} - {None}) > 1:
             return True
     return False

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from cachectl.entry import EVIDENCE_KINDS, Entry, Files
+from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError, UsageError
-from cachectl.formats import FORMATS
-from cachectl.formats.common.base import UNSAFE
+from cachectl.formats import FORMATS, TIMING_KINDS
 from cachectl.grouping import grouped
 from cachectl.operations.diff import differences
 from cachectl.state import State, preference
@@ -87,7 +86,7 @@ def plan_merge(
 
 
 def _unusable(entry: Entry, live: Live) -> str | None:
-    if (entry.problem or "").startswith(UNSAFE):
+    if entry.is_unsafe:
         raise refusal(entry, entry.problem or "")
     return DAMAGED if entry.state != "ok" else live.locations.cache(entry.family).unreachable
 
@@ -135,24 +134,22 @@ class _Merger:
 
     def run(self, offers: dict[str, list[_Offer]]) -> None:
         for id in sorted(
-            offers, key=lambda id: any(offer.entry.kind in EVIDENCE_KINDS for offer in offers[id])
+            offers, key=lambda id: any(offer.entry.kind in TIMING_KINDS for offer in offers[id])
         ):
             if offers[id]:
                 self._settle(id, offers[id])
-        beaten = {
-            old.links[0] for old, _ in self._plan.replace if old.links and old.kind not in EVIDENCE_KINDS
-        }
+        beaten = {old.links[0] for old, _ in self._plan.replace if old.links and old.kind not in TIMING_KINDS}
         self._plan.remove += [
             entry
             for entry in (self._live.own_entries() if beaten else ())
-            if entry.kind in EVIDENCE_KINDS and entry.links and entry.links[0] in beaten
+            if entry.kind in TIMING_KINDS and entry.links and entry.links[0] in beaten
             if entry.id not in self._chosen.offers
         ]
 
     def _settle(self, id: str, rivals: list[_Offer]) -> None:
         plan, mine = self._plan, self._present.get(id)
         first = self._chosen.placed(rivals[0].entry)
-        is_evidence = first.kind in EVIDENCE_KINDS
+        is_evidence = first.kind in TIMING_KINDS
         side = self._sides.get(first.links[0]) if is_evidence and first.links else None
         if len(rivals) > 1:
             rivals.sort(key=lambda offer: (offer.state is not side, preference(offer.entry, self._gpu)))

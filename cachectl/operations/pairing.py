@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.entry import Entry
+from cachectl.formats import KINDS
 from cachectl.select import base_arch
 from cachectl.store.versions import last_seen, slot
 
@@ -50,7 +51,7 @@ def _succeeds(new: Entry, old: Entry) -> bool:
         return False
     # Kernels of one name and signature may differ in constants that their files do not show.
     is_same_call = old.arguments is not None and old.arguments == new.arguments
-    has_whole_key = old.kind in TUNING_KINDS and old.family != "tilelang"
+    has_whole_key = KINDS[old.kind].signature_is_key
     is_upgrade = bool(old.producer and new.producer and old.producer != new.producer)
     return is_same_call or has_whole_key or is_upgrade
 

@@ -7,11 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.errors import NoMatch
 from cachectl.filesystem import list_directory, usage
-from cachectl.installed import installed_versions, is_other_version
-from cachectl.locations import Cache
+from cachectl.formats import FORMATS
+from cachectl.formats.installed import installed_versions, is_other_version
 from cachectl.operations.history.expiry import temporary_files
 from cachectl.select import Selector
 from cachectl.store import staging
@@ -51,35 +52,40 @@ class _Inodes:
     """What a quota counts for some entries: their files, and the directories that hold them inside a cache."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
-        self._own = {e.path: e.files + os.path.isdir(e.path) for e in entries if e.files}
-        self._tenants = Counter(filter(None, map(_hash_directory, entries)))
+        self._own = {e.path: e.files + _own_directories(e) for e in entries if e.files}
+        self._sharers = Counter(filter(None, map(_shared_directory, entries)))
         databases = {entry.path for entry in entries if not entry.files}
         above = {directory for entry in entries for directory in _directories_above(entry)}
         # Such as tilelang's `.staging`, which comes with the directories above its entries.
-        beside = {child.path for path in above - self._tenants.keys() for child in list_directory(path)}
+        beside = {child.path for path in above - self._sharers.keys() for child in list_directory(path)}
         empty = sum(map(_empty_directories, beside - above - self._own.keys()))
         self.total = sum(self._own.values()) + len(databases) + len(above) + empty
 
     def remove(self, entry: Entry) -> None:
         self.total -= self._own.get(entry.path, 0)
-        if directory := _hash_directory(entry):
-            self._tenants[directory] -= 1
-            self.total -= self._tenants[directory] == 0
+        if directory := _shared_directory(entry):
+            self._sharers[directory] -= 1
+            self.total -= self._sharers[directory] == 0
+
+
+def _own_directories(entry: Entry) -> int:
+    if FORMATS[entry.family].has_subdirectories:
+        return sum(1 for _ in os.walk(entry.path))
+    return os.path.isdir(entry.path)
+
+
+def _shared_directory(entry: Entry) -> str | None:
+    return FORMATS[entry.family].shared_directory(entry)
 
 
 def _directories_above(entry: Entry) -> Iterator[str]:
     path = entry.path
-    for _ in range(entry.key.count("/") if entry.files else entry.family == "flaggems"):
+    for _ in range(entry.key.count("/") if entry.files else bool(FORMATS[entry.family].subdirectory)):
         yield (path := os.path.dirname(path))
 
 
 def _empty_directories(path: str) -> int:
     return 0 if usage(path).files else sum(1 for _ in os.walk(path))
-
-
-def _hash_directory(entry: Entry) -> str | None:
-    """It goes with the last of the modules in it. Other directories above an entry stay."""
-    return os.path.dirname(entry.path) if entry.kind == "triton-module" else None
 
 
 def age_notes(entries: Sequence[Entry], selector: Selector, has_budget: bool) -> list[str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cachectl.entry import EVIDENCE_KINDS, Entry
+from cachectl.entry import Entry
 from cachectl.errors import CachectlError, UsageError
+from cachectl.formats import TIMING_KINDS
 from cachectl.operations.diff import differences
 from cachectl.operations.merge import ALREADY_THERE, POLICIES
 from cachectl.remote.remote import Remote, Slot, side, slot
@@ -25,15 +26,15 @@ def plan_push(state: State, entries: Sequence[Entry], remote: Remote, on_conflic
     there = {slot(entry): entry for entry in remote.entries()}
     sent: dict[Slot | None, bool] = {}  # for a contested FlagGems winner: whether its timings go too
     copies = {(entry.id, entry.digest) for entry in there.values()}
-    for mine in sorted(_compared(state, entries, there), key=lambda entry: entry.kind in EVIDENCE_KINDS):
+    for mine in sorted(_compared(state, entries, there), key=lambda entry: entry.kind in TIMING_KINDS):
         theirs = there.get(slot(mine))
-        if mine.kind in EVIDENCE_KINDS and mine.state == "ok" and side(mine) in sent:
+        if mine.kind in TIMING_KINDS and mine.state == "ok" and side(mine) in sent:
             reason = None if sent[side(mine)] else KEPT
         elif mine.gpu is None and (mine.id, mine.digest) in copies and theirs is None:
             reason = ALREADY_THERE
         else:
             reason = _reason_to_skip(mine, theirs, on_conflict)
-        if side(mine) and mine.kind not in EVIDENCE_KINDS and reason in (None, KEPT):
+        if side(mine) and mine.kind not in TIMING_KINDS and reason in (None, KEPT):
             sent[side(mine)] = reason is None
         if theirs and mine.state == "ok" and differences(theirs, mine):
             plan.conflicts.append((theirs, mine))

@@ -12,12 +12,12 @@ from typing import Any
 
 from cachectl import addresses
 from cachectl.addresses import ArtifactQuery
-from cachectl.entry import TUNING_KINDS, Entry
-from cachectl.errors import UsageError
-from cachectl.operations.compatibility import Judge, Target, mount_warnings
+from cachectl.entry import Entry
+from cachectl.errors import NotFound, Unavailable, UsageError
+from cachectl.formats import TUNING_KINDS
+from cachectl.operations.compatibility import CompatibilityCheck, Target, mount_warnings
 from cachectl.operations.merge import plan_merge
 from cachectl.remote.remote import Remote
-from cachectl.sources.http import NotFound, Unavailable
 from cachectl.sources.local import Unrecognised
 from cachectl.sources.resolve import Found, open_source
 from cachectl.state import State
@@ -100,7 +100,7 @@ def plan_seed(
         return plan_merge(live, inputs, plan, on_conflict)
     target = target.or_this_machine()
     if not take_all:
-        inputs = _fitting(inputs, Judge(target, offered + live.entries()), plan)
+        inputs = _fitting(inputs, CompatibilityCheck(target, offered + live.entries()), plan)
     plan.notes += mount_warnings(live.locations)
     models = sorted({e.gpu for _, entries in inputs for e in entries if e.gpu and e.kind in TUNING_KINDS})
     if len(models) > 1 and not target.gpus:
@@ -110,16 +110,16 @@ def plan_seed(
     return plan_merge(live, inputs, plan, on_conflict, gpu=target.own_model(offered))
 
 
-def _fitting(inputs: Inputs, judge: Judge, plan: SeedPlan) -> Inputs:
+def _fitting(inputs: Inputs, check: CompatibilityCheck, plan: SeedPlan) -> Inputs:
     kept: Inputs = []
     for state, entries in inputs:
-        objections = judge.objections(state, entries)
+        objections = check.objections(state, entries)
         unfit = {(entry.id, entry.gpu) for entry, _ in objections}
         kept.append((state, [entry for entry in entries if (entry.id, entry.gpu) not in unfit]))
         plan.skipped += objections
         plan.incompatible += len(objections)
     if plan.incompatible:
-        models = sorted(judge.other_models)
+        models = sorted(check.other_models)
         other = f", and --accept-gpu {shlex.quote(models[0])} that model's tunings" if models else ""
         plan.notes.append(f"--all also takes what does not fit here{other}")
     return kept

@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from cachectl.entry import KINDS, Entry
+from cachectl.cache import Cache
+from cachectl.entry import Entry
 from cachectl.filesystem import usage
+from cachectl.formats import KINDS
+from cachectl.formats.common.kinds import Role
+from cachectl.formats.installed import installed_versions, is_other_version
 from cachectl.grouping import grouped
-from cachectl.installed import installed_versions, is_other_version
-from cachectl.locations import Cache, Locations
+from cachectl.locations import Locations
 from cachectl.operations import prune
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
@@ -47,11 +50,11 @@ def _summary(live: Live, cache: Cache) -> dict[str, Any]:
     groups = grouped(scan.entries, attrgetter("kind", "producer"))
     kinds = [
         {"kind": kind, "producer": producer} | totals_of(groups[kind, producer])
-        for kind, producer in sorted(groups, key=lambda pair: (KINDS.index(pair[0]), pair[1] or ""))
+        for kind, producer in sorted(groups, key=lambda pair: (list(KINDS).index(pair[0]), pair[1] or ""))
     ]
     path = os.path.join(cache.path, cache.file) if cache.file else cache.path
     return {
-        "name": cache.family,
+        "name": cache.name,
         "path": path,
         "source": cache.source,
         "exists": os.path.exists(path),
@@ -77,7 +80,7 @@ def _duplicates(live: Live) -> dict[str, Any]:
     """Kernels whose code another key holds too. Frameworks ask by key, so each of them is needed."""
     seen: Counter[tuple[str, str | None]] = Counter()
     repeated = []
-    for entry in live.with_code([entry for entry in live.entries() if entry.kind.endswith("-kernel")]):
+    for entry in live.with_code([entry for entry in live.entries() if KINDS[entry.kind].role is Role.KERNEL]):
         seen[entry.kind, entry.code] += 1
         repeated += [entry] if seen[entry.kind, entry.code] > 1 else []
     return totals_of(repeated)

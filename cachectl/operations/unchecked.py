@@ -7,10 +7,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cachectl.entry import Entry
-from cachectl.formats import FORMATS
-from cachectl.formats.common.findings import Findings
-from cachectl.formats.common.shared_files import SharedFileFormat
-from cachectl.locations import Cache
 from cachectl.store.live import Live
 
 
@@ -25,48 +21,26 @@ def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whol
     """`read` holds the ids of those `asked` for that reading gave. `whole` adds the paths that are no entries."""
     found = []
     for entry in asked:
-        if entry.id in read:
+        if entry.copy_id in read:
             found += [Unchecked(entry, entry.path, entry.unknown, False)] if entry.unknown else []
         elif not _is_gone(live, entry):
             found.append(Unchecked(entry, entry.path, entry.unknown or "cannot be read", True))
     named = {each.path for each in found}
     for cache in live.locations.caches if whole else ():
         scan = live.scan(cache)
-        if isinstance(scan, Findings):
-            found += [Unchecked(None, path, reason, False) for path, reason in scan.unlisted.items()]
-            found += [
-                Unchecked(None, path, f"cannot be read: {cause}", True)
-                for path, cause in scan.unreadable.items()
-                if path not in named
-            ]
-        else:  # a database or a file of records
-            found += [
-                Unchecked(None, path, "is a symbolic link, which is not followed", False)
-                for path in _linked_files(live, cache)
-            ]
-            failures = (
-                note.removeprefix("cannot read ") for note in scan.notes if note.startswith("cannot read ")
-            )
-            found += [
-                Unchecked(None, cache.path, f"cannot be read in full: {each}", True) for each in failures
-            ]
+        found += [Unchecked(None, path, reason, False) for path, reason in scan.unlisted.items()]
+        found += [
+            Unchecked(None, path, f"cannot be read: {cause}", True)
+            for path, cause in scan.unreadable.items()
+            if path not in named
+        ]
     return found
-
-
-def _linked_files(live: Live, cache: Cache) -> list[str]:
-    """Databases and files of records that a job would load through a link, and a scan passes over."""
-    adapter = FORMATS[cache.family]
-    if not isinstance(adapter, SharedFileFormat):
-        return []
-    return [
-        path for path in live.scan(cache).unknown if path.endswith(adapter.suffix) and os.path.islink(path)
-    ]
 
 
 def _is_gone(live: Live, entry: Entry) -> bool:
     if entry.files:
         return not os.path.lexists(entry.path)
     try:
-        return live.find(entry.family, entry.key) is None
+        return live.find(entry.cache_name, entry.key) is None
     except OSError:
         return False

@@ -13,6 +13,7 @@ from cachectl.state import Progress, State
 from cachectl.store import facts
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
+from cachectl.unknown_kinds import UNKNOWN_KIND
 
 
 class Problem(NamedTuple):
@@ -59,6 +60,10 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
     """`whole` adds the checks that belong to no one entry, such as SQLite's own."""
     result = Verification()
     live = state if isinstance(state, Live) else None
+    if live:
+        entries = live.every_copy(entries)
+    if whole:
+        result.unknown += [Problem(each, each.path, UNKNOWN_KIND) for each in state.of_unknown_kinds()]
     if live and whole:
         found = [
             e
@@ -87,7 +92,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         for entry, (problem, structure_only) in progress(
             state.each(inspect, entries), "Verifying", len(entries)
         ):
-            read[entry.id] = entry.unknown
+            read[entry.copy_id] = entry.unknown
             if problem:
                 result.problems.append(Problem(entry, entry.path, problem))
             if problem or not entry.unknown:
@@ -95,7 +100,10 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
                 result.structure_only += structure_only
     except BadInput as error:
         result.problems.append(Problem(None, state.name, str(error)))
-    asked = [e._replace(unknown=read[e.id]) if read.get(e.id, e.unknown) != e.unknown else e for e in entries]
+    asked = [
+        e._replace(unknown=read[e.copy_id]) if read.get(e.copy_id, e.unknown) != e.unknown else e
+        for e in entries
+    ]
     for each in unchecked(live, asked, read, whole=whole) if live else ():
         if each.is_unreadable:
             result.problems.append(Problem(None, each.path, each.reason))

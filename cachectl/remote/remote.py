@@ -18,16 +18,15 @@ from cachectl.addresses import REMOTE_MARKER, remote_versions
 from cachectl.bundle import arrow
 from cachectl.bundle.reader import Bundle, by_digest
 from cachectl.bundle.writer import listing, pack, packing_order, write_packed
-from cachectl.entry import EVIDENCE_KINDS, TUNING_KINDS, Entry, Files
-from cachectl.errors import BadInput, UsageError
+from cachectl.entry import Entry, Files
+from cachectl.errors import BadInput, NewerFormat, NotFound, UsageError
 from cachectl.filesystem import unique_name, write_file
-from cachectl.formats import FORMATS
+from cachectl.formats import FORMATS, TIMING_KINDS, TUNING_KINDS
 from cachectl.grouping import grouped
 from cachectl.machine.elf import Needs, needs_from_json, needs_of
 from cachectl.remote.storage import Storage
 from cachectl.scratch import scratch_directory
-from cachectl.sources.http import NotFound, Say
-from cachectl.state import Batch, Progress, State, by_entry, code_digest, preference
+from cachectl.state import Batch, Notify, Progress, State, by_entry, code_digest, preference
 
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
@@ -59,9 +58,10 @@ class _Version(NamedTuple):
 
 
 class Remote(State):
-    def __init__(self, storage: Storage, say: Say, *, may_be_new: bool = False) -> None:
-        self.name, self._storage, self._say = storage.name, storage, say
+    def __init__(self, storage: Storage, notify: Notify, *, may_be_new: bool = False) -> None:
+        self.name, self._storage, self._notify = storage.name, storage, notify
         self.unreadable: list[tuple[str, str]] = []
+        self._unknown: list[Entry] = []
         self._unlisted: list[str] = []  # packs without a manifest, and files that are neither
         names = storage.sizes().keys()
         versions = remote_versions(names)
@@ -78,20 +78,20 @@ class Remote(State):
             raise UsageError(f"{self.name} holds other files and is no remote; push to a new directory in it")
 
     @classmethod
-    def at(cls, url: str | os.PathLike[str], say: Say, *, may_be_new: bool = False) -> Remote:
+    def at(cls, url: str | os.PathLike[str], notify: Notify, *, may_be_new: bool = False) -> Remote:
         storage = Storage(os.fspath(url))
         if storage.is_single_file():
             raise UsageError(
                 f"{storage.name} is a file, and a remote is a directory; see `export` and `seed`"
             )
-        remote = cls(storage, say, may_be_new=may_be_new)
+        remote = cls(storage, notify, may_be_new=may_be_new)
         if not may_be_new:
             remote.require_readable()
         return remote
 
     def require_readable(self) -> None:
         """A push that cannot be read is left out. A remote that has no other must not pass for an empty one."""
-        if not self._current and (self.unreadable or self._unlisted):
+        if not (self._current or self._unknown) and (self.unreadable or self._unlisted):
             cause = (
                 min(self.unreadable)[1]
                 if self.unreadable
@@ -101,6 +101,10 @@ class Remote(State):
 
     def entries(self) -> list[Entry]:
         return [version.entry for version in self._current.values()]
+
+    def of_unknown_kinds(self) -> list[Entry]:
+        self.entries()
+        return list({(entry.id, entry.gpu): entry for entry in self._unknown}.values())
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         for pack_name, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
@@ -127,7 +131,7 @@ class Remote(State):
             listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
             versions = [version for manifest in listed for version in manifest]
         for _, problem in sorted(self.unreadable):
-            self._say(f"left out: {problem}")
+            self._notify(f"left out: {problem}")
         return _settle(versions)
 
     def _listed_in(self, name: str, has_pack: bool) -> list[_Version]:
@@ -138,7 +142,9 @@ class Remote(State):
         if has_pack or (self._storage.is_local and self._storage.is_file(f"{_PACKS}/{name}")):
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
-                entries = Bundle(path, opener=partial(arrow.load().BufferReader, data)).entries()
+                manifest = Bundle(path, opener=partial(arrow.load().BufferReader, data))
+                entries = manifest.entries()
+                self._unknown.extend(manifest.of_unknown_kinds())
                 pack_path = f"{self.name}/{_PACKS}/{name}"
                 return [_version(entry._replace(path=pack_path), name) for entry in entries]
             except BadInput as error:
@@ -193,8 +199,7 @@ def _pack_sound(batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]
 
 def _with_advice(error: BadInput) -> str:
     """A newer release's file is not damaged, and nobody should be told to delete it."""
-    cause, _, advice = str(error).rpartition("; ")
-    return str(error) if advice.startswith("upgrade") else f"{cause}; {_MEND}"
+    return str(error) if isinstance(error, NewerFormat) else f"{error.cause}; {_MEND}"
 
 
 def _is_ours(name: str) -> bool:
@@ -220,7 +225,7 @@ def _settle(versions: list[_Version]) -> dict[Slot, _Version]:
     current: dict[Slot, _Version] = {}
     winners: dict[Slot | None, _Version] = {}
     beaten = set()
-    for version in (v for v in ranked if v.entry.kind not in EVIDENCE_KINDS):
+    for version in (v for v in ranked if v.entry.kind not in TIMING_KINDS):
         winner = current.setdefault(slot(version.entry), version)
         if side(version.entry):
             winners[side(version.entry)] = winner
@@ -231,7 +236,7 @@ def _settle(versions: list[_Version]) -> dict[Slot, _Version]:
         winner = winners.get(side(timings.entry))
         return winner is not None and winner.pack != timings.pack
 
-    for version in sorted((v for v in ranked if v.entry.kind in EVIDENCE_KINDS), key=came_apart):
+    for version in sorted((v for v in ranked if v.entry.kind in TIMING_KINDS), key=came_apart):
         if (side(version.entry), version.pack) not in beaten:
             current.setdefault(slot(version.entry), version)
     return current

@@ -12,10 +12,10 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from cachectl.addresses import is_ci, is_url, is_web, local_path, shown
 from cachectl.bundle import arrow
-from cachectl.errors import UsageError
+from cachectl.cache import absolute
+from cachectl.errors import Unavailable, UsageError
 from cachectl.filesystem import describe_error, make_directories, replacing
-from cachectl.locations import absolute
-from cachectl.sources.http import Unavailable, retries
+from cachectl.http_settings import retries
 
 _S3_OPTIONS = ("endpoint_override", "region", "scheme")
 _CHUNK = 8 << 20

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from cachectl.entry import KINDS, Entry
+from cachectl.entry import Entry
+from cachectl.formats import KINDS
 from cachectl.reports import terminal
 from cachectl.reports.entries import by_name, print_entries, total
 from cachectl.store.plan import Plan

@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from cachectl.entry import TUNING_KINDS, iso_time
+from cachectl.entry import iso_time
 from cachectl.errors import BadInput, NoMatch
 from cachectl.filesystem import list_directory, retrying
+from cachectl.formats import TUNING_KINDS
 from cachectl.json_text import lines_of
 from cachectl.locations import Locations
 from cachectl.names import KernelName

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
-import re
 from collections.abc import Callable, Iterator
 
+from cachectl.cache import Cache
 from cachectl.filesystem import list_directory
 from cachectl.formats import FORMATS
-from cachectl.formats.common.base import Scan
 from cachectl.formats.common.directories import DirectoryFormat
-from cachectl.locations import Cache, Locations
+from cachectl.formats.common.scan import Scan
+from cachectl.locations import as_inputs
 from cachectl.store.live import Live
 
 _MAX_KEY_PARTS = 4  # VERSION/OS-MACHINE/kernels/HASH
@@ -21,7 +21,7 @@ class CachePart(Live):
     """One cache, limited to what lies at or below `path`."""
 
     def __init__(self, cache: Cache, path: str, notify: Callable[[str], None]) -> None:
-        super().__init__(Locations((cache,), ""), name=cache.source, notify=notify)
+        super().__init__(as_inputs([cache]), name=cache.source, notify=notify)
         self._prefix = f"{path}/"
 
     def scan(self, cache: Cache) -> Scan:
@@ -42,8 +42,9 @@ def part_of_a_cache(path: str, name: str, notify: Callable[[str], None]) -> Live
 
 
 def _caches_above(path: str, name: str) -> Iterator[Cache]:
-    if os.path.basename(path) == "config_cache":
-        yield Cache("flaggems", os.path.dirname(path), name)
+    for family, each in FORMATS.items():
+        if each.subdirectory and each.subdirectory == os.path.basename(path):
+            yield Cache(family, os.path.dirname(path), name)
     for adapter, entry in _sample_entries(path, _MAX_KEY_PARTS - 1):
         if len(top := _top_of_cache(adapter, entry)) < len(path):
             yield Cache(adapter.family, top, name)
@@ -73,9 +74,3 @@ def _top_of_cache(adapter: DirectoryFormat, entry: str) -> str:
     parts = entry.split("/")
     lengths = (n for n in range(_MAX_KEY_PARTS, 1, -1) if adapter.kinds_at("/".join(parts[-n:])))
     return "/".join(parts[: -next(lengths, 1)]) or "/"
-
-
-def lacks_its_version(path: str) -> bool:
-    """Whether what looks like tilelang's oldest layout was copied out of a later one's version directory."""
-    is_inner = re.search(r"/((cuda|ascend|pto)-binaries|linux-\w+/(kernels|autotuner))$", path) is not None
-    return is_inner or FORMATS["tilelang"].recognises(os.path.join(path, "kernels"))

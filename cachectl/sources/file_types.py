@@ -7,13 +7,14 @@ import re
 
 from cachectl.bundle import arrow, layout
 from cachectl.bundle.parquet_parts import MAGIC
+from cachectl.cache import SHARED_DIR
 from cachectl.errors import BadInput
 from cachectl.filesystem import TEMPORARY_PREFIX
-from cachectl.locations import SHARED_DIR
+from cachectl.formats import FORMATS
 from cachectl.sources import archives
 
-# These hold no entries, and an empty root may have them. `code_cache` is FlagGems' generated Python.
-_IGNORED = (SHARED_DIR, "code_cache", "lost+found", ".git", ".gitignore", ".gitkeep", ".keep")
+# These hold no entries, and an empty root may have them.
+_IGNORED = (SHARED_DIR, "lost+found", ".git", ".gitignore", ".gitkeep", ".keep")
 _ZIPS_OF_OTHER_THINGS = (".whl", ".egg", ".jar", ".pt", ".pt2", ".pth", ".ckpt", ".npz", ".docx", ".xlsx")
 _ARCHIVE_NAME = re.compile(
     r"\.(zip|7z|rar|t(ar|gz|xz|bz2?|zst)|(tar|parquet|db)\.(gz|xz|bz2|zstd?|lz\w*|Z))$"
@@ -22,6 +23,8 @@ _COMPRESSED_JSON = re.compile(r"\.jsonl?\.\w+$")
 
 
 def is_ignored(name: str) -> bool:
+    if any(name in adapter.ignored_names for adapter in FORMATS.values()):
+        return True
     return name in _IGNORED or name.startswith((TEMPORARY_PREFIX, ".nfs")) or archives.is_from_macos(name)
 
 

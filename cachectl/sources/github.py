@@ -12,8 +12,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from cachectl.addresses import ArtifactQuery
-from cachectl.errors import BadInput, UsageError
-from cachectl.sources.http import Client, NotFound, Say, token_from
+from cachectl.errors import BadInput, NotFound, UsageError
+from cachectl.sources.http import Client, token_from
+from cachectl.state import Notify
 
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 # The listing's order is not promised, but reading all of a busy repository's would use up the hourly limit.
@@ -24,7 +25,7 @@ _OWN_CODE_EVENTS = ("push", "schedule", "workflow_dispatch")
 _STARTED_BY = "started by "
 
 
-def fetch(repository: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
+def fetch(repository: str, wanted: ArtifactQuery, path: str, notify: Notify) -> str:
     """Download it to `path`, and say which run and commit it is of."""
     repository = repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not re.fullmatch(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", repository, re.ASCII):
@@ -36,7 +37,7 @@ def fetch(repository: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
     actions = f"{api}/repos/{repository}/actions"
     passed_over: Counter[str] = Counter()
 
-    with closing(Client(api, say, headers=_HEADERS, secret=secret, access_hint=hint)) as client:
+    with closing(Client(api, notify, headers=_HEADERS, secret=secret, access_hint=hint)) as client:
         for artifact in _newest_first(client, actions, wanted):
             run = artifact.get("workflow_run") or {}
             reason = _objection(artifact, run, wanted) or _run_objection(client, actions, run, wanted)

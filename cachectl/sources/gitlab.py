@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from cachectl.addresses import ArtifactQuery
-from cachectl.errors import UsageError
-from cachectl.sources.http import Client, NotFound, Refused, Say, token_from
+from cachectl.errors import NotFound, UsageError
+from cachectl.sources.http import Client, Refused, token_from
+from cachectl.state import Notify
 
 _MAX_PIPELINES = 200  # each costs a request
 _TOKEN_HINT = "check the name, and set GITLAB_TOKEN to a token with the read_api scope"
@@ -20,7 +21,7 @@ _TOKEN_HINT = "check the name, and set GITLAB_TOKEN to a token with the read_api
 _JOB_TOKEN_HINT = f"{_TOKEN_HINT}, since CI_JOB_TOKEN may download artifacts only on Premium and Ultimate"
 
 
-def fetch(project: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
+def fetch(project: str, wanted: ArtifactQuery, path: str, notify: Notify) -> str:
     """Download it to `path`, and say which run and commit it is of."""
     project = project or os.environ.get("CI_PROJECT_PATH") or os.environ.get("CI_PROJECT_ID", "")
     if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
@@ -29,7 +30,7 @@ def fetch(project: str, wanted: ArtifactQuery, path: str, say: Say) -> str:
     secret = _secret()
     is_job_token = "JOB-TOKEN" in secret
     hint = _JOB_TOKEN_HINT if is_job_token else _TOKEN_HINT
-    with closing(Client(api, say, secret=secret, access_hint=hint)) as client:
+    with closing(Client(api, notify, secret=secret, access_hint=hint)) as client:
         search = _Search(client, f"{api}/projects/{quote(project, safe='')}", project, wanted, path)
         origin = search.in_pipeline(wanted.run) if wanted.run else search.newest()
     if origin is None:

@@ -14,26 +14,20 @@ from urllib.parse import urljoin, urlsplit
 
 from cachectl import __version__
 from cachectl.addresses import shown, wrong_digest
-from cachectl.errors import BadInput, CachectlError, UsageError
+from cachectl.errors import BadInput, CachectlError, NotFound, Unavailable, UsageError
+from cachectl.http_settings import max_wait_seconds, retries
+from cachectl.state import Notify
 
 if TYPE_CHECKING:
     from requests import PreparedRequest, Response
 
 T = TypeVar("T")
-Say = Callable[[str], None]  # tells the user what is going on, a line at a time
 
 MAX_REDIRECTS = 8
 MAX_PAGES = 100
 TIMEOUT = (10, 60)  # seconds to connect, and between two reads
 SECONDARY_LIMIT_PAUSE = 60  # GitHub asks for at least a minute when it names no time
-
-
-class Unavailable(CachectlError):
-    """A source that cannot be had just now."""
-
-
-class NotFound(Unavailable):
-    pass
+_LATER = "try again later"
 
 
 class Refused(Unavailable):
@@ -60,7 +54,7 @@ class Client:
     def __init__(
         self,
         home: str,
-        say: Say,
+        notify: Notify,
         *,
         headers: Mapping[str, str] | None = None,
         secret: Mapping[str, str] | None = None,
@@ -69,12 +63,12 @@ class Client:
         import requests
 
         self._home = _origin(home)
-        self._say = say
+        self._notify = notify
         self._headers = dict(headers or {})
         self._secret = dict(secret or {})
         self._access_hint = access_hint
         self._retries = retries()
-        self._patience: float = _setting("CACHECTL_HTTP_MAX_WAIT", 120)
+        self._patience: float = max_wait_seconds()
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"cachectl/{__version__}"
 
@@ -123,7 +117,7 @@ class Client:
                 failures += 1
                 if failures > self._retries or pause > self._patience:
                     raise failure.error from None
-                self._say(f"{str(failure.error).rpartition(';')[0]}; trying again in {pause:g} s")
+                self._notify(f"{failure.error.cause}; trying again in {pause:g} s")
                 self._patience -= pause
                 sleep(pause)
 
@@ -155,8 +149,8 @@ class Client:
                 raise _cut_short(url) from None
             except (requests.ConnectionError, requests.Timeout) as error:
                 proxy = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
-                message = f"cannot reach {_host(url)}{proxy} ({_cause(error)}); try again later"
-                raise _TryAgain(ServerDown(message)) from None
+                message = f"cannot reach {_host(url)}{proxy} ({_cause(error)})"
+                raise _TryAgain(ServerDown(message, advice=_LATER)) from None
             except ValueError:
                 raise BadInput(f"cannot request {shown(url)}; check the address and the proxy") from None
         raise Refused(f"{_host(url)} redirected more than {MAX_REDIRECTS} times; check the address")
@@ -172,23 +166,24 @@ class Client:
             return
         pause = _rate_limit_pause(response)
         if pause is not None:
-            message = f"{_host(url)} has hit its rate limit, for {pause:g} s; try again then"
-            raise _TryAgain(RateLimited(message + ("" if self._secret else ", or use a token")), pause)
+            message = f"{_host(url)} has hit its rate limit, for {pause:g} s"
+            advice = "try again then" + ("" if self._secret else ", or use a token")
+            raise _TryAgain(RateLimited(message, advice=advice), pause)
         if status >= 500 or status == 408:
             raise _TryAgain(
-                ServerDown(f"{_host(url)} is failing (HTTP {status}); try again later"), _asked(response)
+                ServerDown(f"{_host(url)} is failing (HTTP {status})", advice=_LATER), _asked(response)
             )
         if status in (404, 410):
             raise NotFound(f"{shown(url)} was not found (HTTP {status}); {self._access_hint}")
         if signed:
-            raise _TryAgain(Refused(f"{_host(url)} refused the download (HTTP {status}); try again later"))
+            raise _TryAgain(Refused(f"{_host(url)} refused the download (HTTP {status})", advice=_LATER))
         raise Refused(f"{shown(url)} was refused (HTTP {status}); {self._access_hint}")
 
 
-def fetch_url(url: str, path: str, sha256: str | None, say: Say) -> None:
-    client = Client(url, say)
+def fetch_url(url: str, path: str, sha256: str | None, notify: Notify) -> None:
+    client = Client(url, notify)
     if urlsplit(url).scheme == "http" and not sha256:
-        say(f"{shown(url)} is not encrypted, and caches hold code: use https or --sha256")
+        notify(f"{shown(url)} is not encrypted, and caches hold code: use https or --sha256")
     try:
         client.download(url, path, sha256)
     finally:
@@ -263,7 +258,7 @@ def _seconds_until(moment: float) -> int:
 
 
 def _cut_short(url: str) -> _TryAgain:
-    return _TryAgain(ServerDown(f"the download from {_host(url)} was cut short; try again later"))
+    return _TryAgain(ServerDown(f"the download from {_host(url)} was cut short", advice=_LATER))
 
 
 def _cause(error: BaseException) -> str:
@@ -277,14 +272,3 @@ def _cause(error: BaseException) -> str:
             reason = getattr(inner, "verify_message", None) or inner.strerror
         inner = inner.__cause__ or inner.__context__
     return reason
-
-
-def retries() -> int:
-    return _setting("CACHECTL_HTTP_RETRIES", 3)
-
-
-def _setting(variable: str, default: int) -> int:
-    text = os.environ.get(variable) or str(default)
-    if not text.isdecimal():
-        raise UsageError(f"{variable} is {text!r}; set it to a whole number, such as {default}")
-    return int(text)

@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from cachectl.addresses import is_remote
 from cachectl.bundle.reader import Bundle
+from cachectl.cache import Cache
 from cachectl.errors import BadInput
 from cachectl.filesystem import list_directory
-from cachectl.formats import FORMATS
+from cachectl.formats import FORMATS, frameworks
+from cachectl.formats.common.base import Format
+from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.formats.common.shared_files import SharedFileFormat
-from cachectl.locations import Cache, Locations
+from cachectl.locations import Locations, as_inputs
 from cachectl.scratch import scratch_directory
 from cachectl.sources import archives, cache_parts, file_types
 from cachectl.state import State
@@ -22,7 +25,6 @@ from cachectl.store.live import Live
 MAX_DEPTH = 100  # of directories, through all archives
 MAX_NESTING = 8  # of archives inside archives
 
-_COMPILED = ("tilelang", "triton", "flaggems")  # a framework fills these, so nothing is looked for in them
 _WHAT_IS_READ = "a bundle, a root, a cache directory or an archive of those"
 
 
@@ -97,8 +99,7 @@ class _Finder:
         self.passed_over.setdefault(why, []).append(place.name)
 
     def _live(self, caches: Iterable[Cache], place: _Place) -> Live:
-        locations = Locations(tuple(caches), "")
-        return Live(locations, name=place.name, use_index=not place.nesting, notify=self._notify)
+        return Live(as_inputs(caches), name=place.name, use_index=not place.nesting, notify=self._notify)
 
     def _single_file(self, place: _Place) -> State:
         path, name = place.path, place.name
@@ -109,7 +110,7 @@ class _Finder:
         ]:
             cache = Cache(adapter.family, os.path.dirname(path), name, file=os.path.basename(path))
             state = self._live([cache], place)
-            scan = state.scan(cache)
+            scan = state.scan(state.locations.caches[0])
             if broken := next((entry for entry in scan.entries if entry.key == cache.file), None):
                 raise BadInput(f"{name}{(broken.problem or '').removeprefix(broken.key)}")
             if scan.entries or not scan.unknown:
@@ -119,7 +120,7 @@ class _Finder:
         )
 
     def _in_file(self, place: _Place) -> list[State]:
-        if place.path.endswith(".db") and FORMATS["flaggems"].recognises(place.path):
+        if any(_is_database_of(FORMATS[family], place.path) for family in frameworks()):
             return [self._single_file(place)]
         start = file_types.start_of(place.path)
         if file_types.is_worth_unpacking(place.path, start):
@@ -155,7 +156,7 @@ class _Finder:
 
     def _report_lost_links(self, top: _Place, links: list[str], states: list[State]) -> None:
         caches = [c for state in states if isinstance(state, Live) for c in state.locations.caches]
-        inside = tuple(f"{cache.path}/" for cache in caches if cache.family in _COMPILED)
+        inside = tuple(f"{cache.path}/" for cache in caches if cache.family in frameworks())
         for link in map(top.child, links):
             if f"{link.path}/".startswith(inside):
                 raise BadInput(
@@ -172,15 +173,13 @@ class _Finder:
 
             return [Remote(Storage(place.path, place.name), self._notify)]
         root = Locations.of_root(place.path, place.name).caches
-        if any(_holds(cache) for cache in root if cache.family in _COMPILED):
+        if any(_holds(cache) for cache in root if cache.family in frameworks()):
             return self._in_root(place, root)
         bare = list(filter(_holds, (Cache(family, place.path, place.name) for family in FORMATS)))
-        if any(cache.family == "tilelang" for cache in bare) and cache_parts.lacks_its_version(place.path):
-            raise Unrecognised(
-                f"{place.name} is part of a tilelang cache, without the directory that names its version; "
-                "copy or pack the cache from above that directory"
-            )
-        if any(cache.family in _COMPILED for cache in bare):
+        for cache in bare:
+            if why := FORMATS[cache.family].why_incomplete(place.path):
+                raise Unrecognised(f"{place.name} {why}")
+        if any(cache.family in frameworks() for cache in bare):
             return [self._naming_strangers(self._live(bare, place), place)]
         if (unmarked := self._unmarked_cache(place)) is not None:
             return unmarked
@@ -234,7 +233,7 @@ class _Finder:
             for stranger in (
                 place.child(os.path.relpath(path, place.path)) for path in _strangers(live, cache)
             ):
-                if cache.family in _COMPILED:
+                if cache.family in frameworks():
                     self._pass_over(stranger, f"not in a layout of {cache.family} that cachectl knows")
                 else:
                     self.other_files.append(stranger.name)
@@ -243,12 +242,14 @@ class _Finder:
     def _unmarked_cache(self, place: _Place) -> list[State] | None:
         """A cache with no sound entry to know it by, such as an emptied one. None if it holds anything foreign."""
         named = Locations.of_root(os.path.dirname(place.path), place.name).caches
-        families = [
-            cache.family for cache in named if cache.path == place.path and cache.family != "flaggems"
+        # A scan of a cache with a subdirectory sees nothing else, so it cannot show that nothing is foreign.
+        families = [c.family for c in named if c.path == place.path and not FORMATS[c.family].subdirectory]
+        of_directories = [
+            family for family, adapter in FORMATS.items() if isinstance(adapter, DirectoryFormat)
         ]
-        for family in families or (() if place.depth else ("tilelang", "triton")):
-            live = self._live([cache := Cache(family, place.path, place.name)], place)
-            if not _strangers(live, cache):
+        for family in families or (() if place.depth else of_directories):
+            live = self._live([Cache(family, place.path, place.name)], place)
+            if not _strangers(live, live.locations.caches[0]):
                 return [live] if live.entries() else []
         return None
 
@@ -260,6 +261,12 @@ def _strangers(live: Live, cache: Cache) -> list[str]:
 def _inode(place: _Place) -> tuple[int, int]:
     status = os.stat(place.path)
     return status.st_dev, status.st_ino
+
+
+def _is_database_of(adapter: Format, path: str) -> bool:
+    return (
+        isinstance(adapter, SharedFileFormat) and path.endswith(adapter.suffix) and adapter.recognises(path)
+    )
 
 
 def _holds(cache: Cache) -> bool:

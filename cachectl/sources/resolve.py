@@ -27,7 +27,9 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
     text, history = os.fspath(spec), History(live.locations)
     if isinstance(spec, str) and "/" not in text:
         try:
-            return history.state(snapshots.find_copies(history, text))
+            saved = history.state(snapshots.find_copies(history, text))
+            # Several caches may each have held a copy of one entry.
+            return Combined([saved], saved.name) if any(entry.cache for entry in saved.entries()) else saved
         except NoMatch as error:
             if not os.path.exists(text):
                 raise NoMatch(f"{text} does not exist as a file, and {error}") from None
@@ -35,14 +37,14 @@ def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> St
     return states[0] if len(states) == 1 else Combined(states, origin)
 
 
-def open_source(source: str, wanted: ArtifactQuery, stack: ExitStack, say: Callable[[str], None]) -> Found:
+def open_source(source: str, wanted: ArtifactQuery, stack: ExitStack, notify: Callable[[str], None]) -> Found:
     """The states in a path, URL, CI artifact or remote. Downloads last as long as `stack`."""
     from cachectl.sources.local import find_states
 
     path, origin = addresses.local_path(source), addresses.shown(source)
     if path is not None and not addresses.is_remote(path):
         _check_digest(path, origin, wanted.sha256)
-        return Found(find_states(path, stack, say), origin)
+        return Found(find_states(path, stack, notify), origin)
 
     from cachectl.remote.remote import Remote
     from cachectl.remote.storage import Storage
@@ -56,16 +58,16 @@ def open_source(source: str, wanted: ArtifactQuery, stack: ExitStack, say: Calla
             raise UsageError(f"{source} is a CI service; use `cachectl seed {source} --artifact NAME`")
         service, _, repository = source.partition(":")
         fetch = github.fetch if service == "github" else gitlab.fetch
-        name, origin = f"artifact {wanted.name}", fetch(repository, wanted, path, say)
+        name, origin = f"artifact {wanted.name}", fetch(repository, wanted, path, notify)
     elif addresses.is_web(source):
-        http.fetch_url(source, path, wanted.sha256, say)
+        http.fetch_url(source, path, wanted.sha256, notify)
     elif (storage := Storage(source)).is_single_file():
         storage.download(path)
         _check_digest(path, origin, wanted.sha256)
     else:
         _check_digest(None, origin, wanted.sha256)
-        return Found([Remote(storage, say)], origin)
-    return Found(find_states(path, stack, say, name), origin)
+        return Found([Remote(storage, notify)], origin)
+    return Found(find_states(path, stack, notify, name), origin)
 
 
 def _check_digest(path: str | None, name: str, sha256: str | None) -> None:

@@ -11,12 +11,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from cachectl.entry import FAMILIES, Entry, Files
+from cachectl.cache import Cache
+from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput, CachectlError, LockTimeout
-from cachectl.filesystem import delete, describe_error, is_plain_name, shared_access, usage
+from cachectl.filesystem import delete, describe_error, is_nested_name, is_plain_name, shared_access, usage
 from cachectl.formats import FORMATS
-from cachectl.formats.common.base import CHANGED, UNSAFE, Change, Workspace
-from cachectl.locations import Cache, Locations
+from cachectl.formats.common.changes import CHANGED, Change, Workspace
+from cachectl.locations import Locations
 from cachectl.state import Progress, no_progress
 from cachectl.store import facts, locks, staging, upkeep
 from cachectl.store.history import History, Record, operations
@@ -54,17 +55,17 @@ class Executor:
     def rehearse(self, plan: Plan) -> Plan:
         """Check the plan's new contents as `apply` would, and change nothing."""
         outcome = _blank(plan)
-        sound = {entry.id for entry, _ in self._checked_contents(plan, outcome)}
-        outcome.add = [entry for entry in plan.add if entry.id in sound]
-        outcome.replace = [pair for pair in plan.replace if pair[1].id in sound]
+        sound = {entry.copy_id for entry, _ in self._checked_contents(plan, outcome)}
+        outcome.add = [entry for entry in plan.add if entry.copy_id in sound]
+        outcome.replace = [pair for pair in plan.replace if pair[1].copy_id in sound]
         outcome.remove, outcome.leftovers, outcome.expired = plan.remove, plan.leftovers, plan.expired
         return outcome
 
     def apply(self, plan: Plan) -> Plan:
         """Returns what was done. Entries that could not be changed are in its `failed`."""
         outcome = _blank(plan)
-        families = {entry.family for entry in plan.incoming + plan.outgoing}
-        caches = sorted((self.locations.cache(family) for family in families), key=lambda cache: cache.path)
+        names = {entry.cache_name for entry in plan.incoming + plan.outgoing}
+        caches = sorted(map(self.locations.cache, names), key=lambda cache: cache.path)
         if caches and plan.keeps_copy:
             self.history.require_known_version()
         for cache in self.locations.caches:
@@ -101,25 +102,25 @@ class Executor:
             self._notify(f"{problem}; going on without, so run only one cachectl at a time")
 
     def _workspace(self, cache: Cache, plan: Plan, stack: ExitStack) -> Workspace:
-        if not any(entry.family == cache.family for entry in plan.incoming):
+        if not any(entry.cache_name == cache.name for entry in plan.incoming):
             return Workspace(None, 0, self._database_timeout)
         directory = stack.enter_context(staging.staging_directory(cache))
         return Workspace(directory, shared_access(cache.path), self._database_timeout)
 
     def _checked_contents(self, plan: Plan, outcome: Plan) -> Iterator[tuple[Entry, Files]]:
-        missing = {entry.id: entry for entry in plan.incoming}
+        missing = {entry.copy_id: entry for entry in plan.incoming}
         if not missing or plan.source is None:
             return
         for entry, files in self._progress(
             plan.source.read(list(missing.values())), "Unpacking", len(missing)
         ):
-            del missing[entry.id]
+            del missing[entry.copy_id]
             adapter = FORMATS[entry.family]
             problem = adapter.check_key(entry)
-            if not all(map(is_plain_name, files)):
+            if not all(map(is_nested_name if adapter.has_subdirectories else is_plain_name, files)):
                 problem = "holds a file name that leaves it"
             if not (problem or plan.from_history):
-                if entry.state != "ok" and not (entry.problem or "").startswith(UNSAFE):
+                if entry.state != "ok" and not entry.is_unsafe:
                     outcome.skipped.append((entry, DAMAGED))
                     continue
                 problem = entry.problem or adapter.check_untrusted(entry, files)
@@ -133,13 +134,13 @@ class Executor:
         self, plan: Plan, workspaces: dict[Cache, Workspace], outcome: Plan
     ) -> tuple[dict[str, Change], dict[str, facts.Checksums]]:
         staged, checksums = {}, {}
-        caches = {cache.family: cache for cache in workspaces}
+        caches = {cache.name: cache for cache in workspaces}
         for entry, files in self._checked_contents(plan, outcome):
-            cache = caches[entry.family]
+            cache = caches[entry.cache_name]
             where = FORMATS[entry.family].stage(cache, entry, files, workspaces[cache])
-            staged[entry.id] = Change(None, entry, where)
+            staged[entry.copy_id] = Change(None, entry, where)
             if sums := facts.checksums_of(entry, files, where):
-                checksums[entry.id] = sums
+                checksums[entry.copy_id] = sums
         return staged, checksums
 
     def _delete_leftovers(self, plan: Plan, outcome: Plan) -> None:
@@ -161,14 +162,14 @@ class Executor:
         checksums: dict[str, facts.Checksums],
         outcome: Plan,
     ) -> None:
-        outgoing = plan.remove + [old for old, new in plan.replace if new.id in staged]
+        outgoing = plan.remove + [old for old, new in plan.replace if new.copy_id in staged]
         if plan.keeps_copy:  # `prune` goes on past what it cannot change
             intended = [*(Change(old, None) for old in outgoing), *staged.values()]
             for cache, workspace in workspaces.items():
                 FORMATS[cache.family].prepare(cache, _within(cache, intended), workspace)
         present, manifest = self._recheck(plan, outgoing, staged, outcome)
-        planned = [Change(old, None) for old in present if old.id not in staged]
-        replaced = {old.id: old for old in present}
+        planned = [Change(old, None) for old in present if old.copy_id not in staged]
+        replaced = {old.copy_id: old for old in present}
         planned += [change._replace(old=replaced.get(id)) for id, change in staged.items()]
         if not (planned or plan.undoes):
             return
@@ -176,7 +177,7 @@ class Executor:
         done: list[Change] = []
         try:
             # Rows need free space even to go, so whole files go first.
-            for cache in sorted(workspaces, key=lambda cache: FAMILIES.index(cache.family)):
+            for cache in sorted(workspaces, key=lambda cache: list(FORMATS).index(cache.family)):
                 self._commit(cache, _within(cache, planned), workspaces[cache], checksums, done, outcome)
         except LockTimeout as error:
             if plan.keeps_copy:
@@ -191,25 +192,25 @@ class Executor:
         """The outgoing entries that are still as planned, and the manifest of their copies."""
         live = Live(self.locations, notify=self._notify)
         if not (plan.keeps_copy and outgoing):
-            touched = {entry.id: entry for entry in live.touched_since(outgoing, plan.made_ns)}
+            touched = {entry.copy_id: entry for entry in live.touched_since(outgoing, plan.made_ns)}
             outcome.skipped += [(entry, CHANGED) for entry in touched.values()]
-            return [entry for entry in outgoing if entry.id not in touched], None
-        expected = {entry.id: entry for entry in outgoing}
+            return [entry for entry in outgoing if entry.copy_id not in touched], None
+        expected = {entry.copy_id: entry for entry in outgoing}
         present = []
         # A group has many small operations. Each would read all the earlier ones' packs.
         for entry in self.history.packs.save(
             live, outgoing, self._progress, "Keeping a copy", reuse=not plan.group
         ):
-            if expected.pop(entry.id).digest in (None, entry.digest):
+            if expected.pop(entry.copy_id).digest in (None, entry.digest):
                 present.append(entry)
             else:
-                staged.pop(entry.id, None)
+                staged.pop(entry.copy_id, None)
                 outcome.skipped.append((entry, CHANGED))
         for entry in expected.values():
-            if (now := live.find(entry.family, entry.key)) and not list(live.read([now])):
-                staged.pop(entry.id, None)
+            if (now := live.find(entry.cache_name, entry.key)) and not list(live.read([now])):
+                staged.pop(entry.copy_id, None)
                 outcome.failed.append((entry.path, "it cannot be read, so no copy could be kept"))
-            elif entry.id not in staged:
+            elif entry.copy_id not in staged:
                 outcome.skipped.append((entry, CHANGED))
         return present, self.history.write_manifest(present) if present else None
 
@@ -225,7 +226,9 @@ class Executor:
         # Facts come first: they are tied to the contents, so they are idle until those are there.
         arriving = [change.new for change in changes if change.new]
         facts.adopt(cache, arriving)
-        facts.record_checksums(cache, (checksums[entry.id] for entry in arriving if entry.id in checksums))
+        facts.record_checksums(
+            cache, (checksums[entry.copy_id] for entry in arriving if entry.copy_id in checksums)
+        )
         results = FORMATS[cache.family].commit(cache, changes, workspace)
         stale, removed = [], []
         for change, skipped, error in self._progress(results, f"Writing {cache.family}", len(changes)):
@@ -266,7 +269,7 @@ class Executor:
 
 def refusal(entry: Entry, problem: str) -> BadInput:
     what = f"{entry.kind} {entry.key[:100]!r} in {os.path.basename(entry.path)}"
-    return BadInput(f"refusing {what}: {problem.removeprefix(UNSAFE)}; nothing was changed")
+    return BadInput(f"refusing {what}: {problem}; nothing was changed")
 
 
 def _blank(plan: Plan) -> Plan:
@@ -276,8 +279,8 @@ def _blank(plan: Plan) -> Plan:
 
 
 def _digests(changes: list[Change]) -> dict[str, str | None]:
-    return {change.entry.id: change.new and change.new.digest for change in changes}
+    return {change.entry.copy_id: change.new and change.new.digest for change in changes}
 
 
 def _within(cache: Cache, changes: list[Change]) -> list[Change]:
-    return [change for change in changes if change.entry.family == cache.family]
+    return [change for change in changes if change.entry.cache_name == cache.name]

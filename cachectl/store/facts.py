@@ -6,17 +6,19 @@ A fact is tied to an entry's id and `mark`, so it does not pass to other content
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.entry import LATEST_TIME, Entry, Files, measured
 from cachectl.errors import CachectlError
 from cachectl.filesystem import exists
-from cachectl.formats import FORMATS
-from cachectl.formats.common.base import as_text
-from cachectl.locations import Cache
+from cachectl.formats import FORMATS, KINDS
+from cachectl.formats.common.values import as_text
+from cachectl.json_text import lines_of
 from cachectl.store import journal
 from cachectl.store.journal_lookup import Lookup
 
@@ -25,6 +27,7 @@ CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
 _TEXTS = ("function", "arguments", "gpu")
 _TIMES = ("created", "last_used")
 _CHECKSUM_DIGITS = 16
+_SLASH_IN_NAME = "\t"  # a slash separates the checksums, and no file name holds a tab
 _PLACE = "entry"  # its kind and key, by which an entry is found from its facts. They never travel
 
 Facts = dict[str, dict[str, Any]]
@@ -145,8 +148,8 @@ def with_facts(entry: Entry, facts: Facts) -> Entry:
     # Once a kernel has been edited, FlagGems' tables do not say which timings are a winner's.
     if entry.latency_ms is None and "latency_ms" in known:
         row[_LATENCY] = measured(known["latency_ms"])
-    # A Triton tuning names no compiler. A module's key does not depend on one, so it belongs to none.
-    if entry.producer is None and "producer" in known and entry.kind != "triton-module":
+    # Some entries, such as Triton's tunings, do not name their compiler in their files.
+    if entry.producer is None and "producer" in known and KINDS[entry.kind].has_producer:
         row[_PRODUCER] = as_text(known["producer"])
     return tuple.__new__(Entry, row)  # `_replace` is several times slower, and this runs for every entry
 
@@ -171,7 +174,9 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
     mark = adapter.commit_mark(files)  # only a list of the others, which may be shortened
     # One string, because a dictionary for each of 100,000 entries would take a hundred megabytes.
     sums = "/".join(
-        f"{file.sha256[:_CHECKSUM_DIGITS]} {name}" for name, file in files.items() if name != mark
+        f"{file.sha256[:_CHECKSUM_DIGITS]} {name.replace('/', _SLASH_IN_NAME)}"
+        for name, file in files.items()
+        if name != mark
     )
     return None if publication is None else (f"{_subject(entry)}/{publication}", sums)
 
@@ -182,7 +187,8 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
         return {}
     publication = FORMATS[entry.family].publication(entry.path, files)
     sums = as_text(recorded.get(f"{_subject(entry)}/{publication}", {}).get("sha256")) or ""
-    return {name: digits for digits, _, name in (part.partition(" ") for part in sums.split("/")) if name}
+    parts = (part.partition(" ") for part in sums.split("/"))
+    return {name.replace(_SLASH_IN_NAME, "/"): digits for digits, _, name in parts if name}
 
 
 def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
@@ -191,3 +197,12 @@ def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
 
 def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:
     journal.append(cache.shared(CHECKSUMS), ((tie, None) for tie in Reader().checksums(cache, entries)))
+
+
+def subjects_of_unknown_kinds(cache: Cache) -> set[bytes]:
+    """The entries that a later release has recorded facts about, and that no scan of this release finds."""
+    known = "|".join(map(re.escape, KINDS))
+    unknown_place = re.compile(rf'"{_PLACE}":\["(?!(?:{known})")'.encode())
+    with suppress(FileNotFoundError), open(cache.shared(FACTS), "rb") as file:
+        return {line[journal.SUBJECT] for line in lines_of(file) if unknown_place.search(line)}
+    return set()

@@ -8,13 +8,14 @@ import sys
 import zlib
 from contextlib import suppress
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 from cachectl import __version__
+from cachectl.cache import Cache, index_directory
 from cachectl.entry import Entry, text_digest
 from cachectl.filesystem import TEMPORARY_PREFIX, unique_name, write_file
-from cachectl.formats.common.base import Known, Memo
-from cachectl.locations import Cache, index_directory
+from cachectl.formats.common.memo import Known, Memo
 
 # Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
 MINIMUM_ENTRIES = 200
@@ -66,14 +67,18 @@ def _count(known: Known) -> int:
     return sum(len(entries) for _, entries in known.values())
 
 
-def _columns(entries: list[Entry]) -> list[list[Any]]:
-    """Equal values become one object, which `marshal` then stores and loads once."""
-    shared: dict[Any, Any] = {}
-    return [
-        list(map(shared.setdefault, column, column) if field in _REPEATED else column)
-        for field, column in zip(Entry._fields, zip(*entries, strict=True), strict=False)
-    ]
+def _columns(entries: list[Entry]) -> list[Any]:
+    """A list of values for each field, or a tuple of the one value that all entries have."""
+    shared: dict[Any, Any] = {}  # equal values become one object, which `marshal` then stores and loads once
+    columns: list[Any] = []
+    for field, column in zip(Entry._fields, zip(*entries, strict=True), strict=False):
+        if columns and all(map(is_, column, repeat(column[0]))):
+            columns.append(column[:1])
+        else:
+            columns.append(list(map(shared.setdefault, column, column) if field in _REPEATED else column))
+    return columns
 
 
-def _entries(columns: list[list[Any]]) -> list[Entry]:
-    return list(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True)))
+def _entries(columns: list[Any]) -> list[Entry]:
+    values = (column if isinstance(column, list) else repeat(column[0]) for column in columns)
+    return list(map(tuple.__new__, repeat(Entry), zip(*values, strict=False)))

@@ -8,11 +8,13 @@ from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 from cachectl import parallel, state
+from cachectl.cache import Cache
 from cachectl.entry import Entry, Files, exact_digest
 from cachectl.formats import FORMATS
-from cachectl.formats.common.base import Memo, Scan
 from cachectl.formats.common.directories import DirectoryFormat
-from cachectl.locations import Cache, Locations
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.locations import Locations
 from cachectl.state import Batch, Done, State, split, work_through
 from cachectl.store import facts, index
 
@@ -58,47 +60,56 @@ class Live(State):
             index.save(cache, memo, len(scan.entries))
         if scan.entries and (known := self._facts(cache)):
             scan.entries = [facts.with_facts(entry, known) for entry in scan.entries]
+        if cache.label:
+            scan.entries = [entry._replace(cache=cache.label) for entry in scan.entries]
         return scan
 
     def _facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> facts.Facts:
         return self._observed.facts(cache, entries) if self._use_facts else {}
 
     def entries(self) -> list[Entry]:
-        """Of an entry that several roots hold, the copy that the framework would use."""
+        """Of an entry that several caches hold, only the first copy is listed."""
         entries: list[Entry] = []
         for cache in self.locations.caches:
             found = self.scan(cache).entries
-            if not cache.writable:
+            if cache.label or not cache.writable:
                 seen = {entry.id for entry in entries}
                 found = [entry for entry in found if entry.id not in seen]
             entries += found
         return entries
 
     def own_entries(self) -> list[Entry]:
-        """Those that can be changed."""
+        """The entries that can be changed, with every copy."""
         return [
             entry for cache in self.locations.caches if cache.writable for entry in self.scan(cache).entries
         ]
 
+    def every_copy(self, entries: Sequence[Entry]) -> list[Entry]:
+        """These entries, and before them their copies in the further writable caches."""
+        ids, given = {entry.id for entry in entries}, {(entry.id, entry.cache) for entry in entries}
+        further = (entry for c in self.locations.caches if c.label for entry in self.scan(c).entries)
+        return [e for e in further if e.id in ids and (e.id, e.cache) not in given] + list(entries)
+
     def trash(self) -> list[str]:
         return [path for cache in self.locations.caches if cache.writable for path in self.scan(cache).trash]
 
-    def find(self, family: str, key: str) -> Entry | None:
+    def find(self, cache_name: str, key: str) -> Entry | None:
         for cache in self.locations.caches:
-            if cache.family == family and (entry := FORMATS[family].find(cache, key)):
+            if cache.name == cache_name and (entry := FORMATS[cache.family].find(cache, key)):
                 return self.with_facts(cache, entry)
         return None
 
     def with_facts(self, cache: Cache, entry: Entry) -> Entry:
-        return facts.with_facts(entry, self._facts(cache, [entry]))
+        return facts.with_facts(entry._replace(cache=cache.label), self._facts(cache, [entry]))
 
     def find_by_fact(self, cache: Cache, name: str, value: str) -> Iterator[Entry]:
         """Some of the entries with this fact, one of `journal.INDEXED`, without listing the cache."""
-        entries = (self.find(cache.family, key) for key in self._observed.keys_with(cache, value))
+        entries = (self.find(cache.name, key) for key in self._observed.keys_with(cache, value))
         return (entry for entry in entries if entry and entry.fact(name) == value)
 
     def cache_of(self, entry: Entry) -> Cache:
-        caches = [cache for cache in self.locations.caches if cache.family == entry.family]
+        name = entry.cache_name
+        caches = [cache for cache in self.locations.caches if cache.name == name]
         if len(caches) == 1:
             return caches[0]
         return next((c for c in caches if entry.path == os.path.join(c.path, entry.key)), caches[0])
@@ -155,6 +166,8 @@ class _Run(NamedTuple):
         notes: list[str] = []
         for entry, files in adapter.read(self.cache, list(listed.values()), notes):
             entry, before = facts.with_facts(entry, self.known), listed[entry.id]
+            if self.cache.label:
+                entry = entry._replace(cache=self.cache.label)
             if entry.signature is None and entry.mark == before.mark:  # learnt from related entries
                 entry = entry._replace(signature=before.signature)
             if entry.state == "ok" and (

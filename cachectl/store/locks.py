@@ -20,11 +20,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.entry import iso_time
 from cachectl.errors import CachectlError, LockTimeout, UsageError
 from cachectl.filesystem import describe_error, is_at, make_directories, open_or_create, unique_name
 from cachectl.json_text import parse_json
-from cachectl.locations import Cache
 from cachectl.machine.mounts import mount_of
 
 FILE_NAME = "locks"

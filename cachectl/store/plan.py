@@ -9,6 +9,7 @@ from typing import Any
 
 from cachectl.entry import Entry
 from cachectl.state import State
+from cachectl.unknown_kinds import UNKNOWN_KIND, unknown_kinds_note
 
 
 @dataclass
@@ -68,3 +69,9 @@ class Plan:
             "notes": self.notes,
             "dry_run": not self.applied,
         }
+
+
+def skip_unknown_kinds(source: State, plan: Plan) -> None:
+    if unknown := source.of_unknown_kinds():
+        plan.skipped += [(entry, UNKNOWN_KIND) for entry in unknown]
+        plan.notes.append(unknown_kinds_note(unknown, source.name))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.filesystem import delete, list_directory, make_directories, shared_access, unique_name
-from cachectl.locations import Cache
 
 _LOCK = ".lock"
 

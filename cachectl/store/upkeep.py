@@ -5,18 +5,16 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from cachectl.entry import CURATED_KINDS, FAMILY_OF
+from cachectl.cache import Cache
 from cachectl.errors import LockTimeout
 from cachectl.filesystem import list_directory
-from cachectl.formats import FORMATS
-from cachectl.formats.common.shared_files import Unreadable
-from cachectl.locations import Cache
+from cachectl.formats import FORMATS, KINDS, frameworks
+from cachectl.formats.common.file_errors import Unreadable
 from cachectl.store import facts, journal, locks
 from cachectl.store.journal_lookup import Lookup
 
 WRITE_LOCK = "write"  # held by whoever adds or removes entries
 _SAMPLE_SIZE = 6
-_FRAMEWORKS = {family for kind, family in FAMILY_OF.items() if kind not in CURATED_KINDS}
 
 
 def tidy(cache: Cache, force: bool = False) -> None:
@@ -38,18 +36,18 @@ def tidy(cache: Cache, force: bool = False) -> None:
 
 def _seems_emptied(cache: Cache) -> bool:
     places = list(filter(None, map(facts.place_in, Lookup(cache.shared(facts.FACTS)).sample(_SAMPLE_SIZE))))
-    keys = [key for kind, key in places if FAMILY_OF.get(kind) == cache.family]
+    keys = [key for kind, key in places if kind in KINDS and kind.partition("-")[0] == cache.family]
     return 2 * sum(FORMATS[cache.family].find(cache, key) is None for key in keys) > len(keys)
 
 
 def _subjects(cache: Cache) -> set[bytes]:
     """Frameworks that were given the same directory share its journals, and so do databases side by side."""
-    sharers = [cache, *(cache._replace(family=family, file=None) for family in _FRAMEWORKS)]
+    sharers = [cache, *(cache._replace(family=family, file=None) for family in frameworks())]
     if cache.file:
         siblings = (child for child in list_directory(cache.path) if child.is_file())
         suffix = os.path.splitext(cache.file)[1]
         sharers += [cache._replace(file=child.name) for child in siblings if child.name.endswith(suffix)]
-    return {
+    return facts.subjects_of_unknown_kinds(cache) | {
         id[: journal.SUBJECT_LENGTH].encode()
         for each in set(sharers)
         for id in FORMATS[each.family].ids(each)

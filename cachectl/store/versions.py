@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from cachectl.entry import TUNING_KINDS, Entry
+from cachectl.entry import Entry
+from cachectl.formats import TUNING_KINDS
 from cachectl.grouping import grouped
 from cachectl.select import base_arch
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachectl import Store
-from cachectl.entry import KINDS
+from cachectl.formats import KINDS
 from cachectl.store import facts
 from tests.core.test_formats import COUNTS
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree

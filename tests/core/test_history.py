@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store
-from cachectl.entry import KINDS
+from cachectl.formats import KINDS
 from cachectl.formats.common.folder import Folder
 from tests.docs import pages
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree

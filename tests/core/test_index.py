@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store, parallel, state
-from cachectl.formats.common import base, directories
+from cachectl.formats.common import directories, memo
 from cachectl.formats.common.folder import Folder
 from cachectl.store import facts, index, journal, live
 from cachectl.store.live import Live
@@ -21,7 +21,7 @@ def indexed(root, monkeypatch, private_home):
     """`root` with an index that trusts every entry, and the index's files."""
     monkeypatch.setattr(index, "MINIMUM_ENTRIES", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(base, "SETTLE_NS", 0)
+        patch.setattr(memo, "SETTLE_NS", 0)
         Store(root).ls()
     files = list(private_home.glob(".cache/cachectl/*.index"))
     assert len(files) == 3
@@ -73,7 +73,7 @@ def test_an_emptied_cache_loses_its_index(root, indexed):
 def test_a_change_within_one_timestamp_tick(root, monkeypatch):
     """Rewriting a file in place leaves its directory's times as they are, just as a change in the same tick would."""
     monkeypatch.setattr(index, "MINIMUM_ENTRIES", 1)
-    monkeypatch.setattr(base, "SETTLE_NS", 10**12)  # however slowly this test runs, its entries are new
+    monkeypatch.setattr(memo, "SETTLE_NS", 10**12)  # however slowly this test runs, its entries are new
     Path(one(root, "tilelang-autotune").path, "best_config.json").write_text('{"bm": 7}')
     assert one(root, "tilelang-autotune").config == {"bm": 7}
 

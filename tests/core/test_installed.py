@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cachectl import Store
-from cachectl.installed import installed_versions
+from cachectl.formats.installed import installed_versions
 
 
 @pytest.fixture

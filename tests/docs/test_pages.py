@@ -13,7 +13,7 @@ import pytest
 import cachectl as package
 from cachectl import Store
 from cachectl.cli.app import build
-from cachectl.entry import KINDS
+from cachectl.formats import KINDS
 from cachectl.operations.merge import POLICIES
 from tests.docs import pages
 from tests.support import REPOSITORY, cachectl

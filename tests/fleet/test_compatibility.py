@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from cachectl import Selector, Store
-from cachectl.builds import installed_build
 from cachectl.entry import File
+from cachectl.formats.installed import installed_build
 from cachectl.machine import elf, gpus, mounts
 from cachectl.store import facts
 from tests.fleet.roots import H100, H200, observe, tuned, winner

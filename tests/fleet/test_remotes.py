@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from cachectl import Selector, Store
+from cachectl.errors import Unavailable
 from cachectl.remote.storage import Storage
-from cachectl.sources.http import Unavailable
 from tests.fleet import seaweed
 from tests.fleet.roots import tuned
 from tests.fleet.servers import Reply

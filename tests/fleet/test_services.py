@@ -3,10 +3,10 @@
 import pytest
 
 from cachectl.addresses import ArtifactQuery
-from cachectl.errors import BadInput, UsageError
+from cachectl.errors import BadInput, NotFound, UsageError
 from cachectl.sources import github as github_source
 from cachectl.sources import gitlab as gitlab_source
-from cachectl.sources.http import NotFound, Refused
+from cachectl.sources.http import Refused
 from tests.fleet.servers import TOKEN, Reply
 
 

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from cachectl import Selector, Store, builds
+from cachectl import Selector, Store
+from cachectl.formats import installed
 from cachectl.store import journal
 from tests import workloads
 from tests.hooks.support import (
@@ -109,8 +110,8 @@ def test_c1_a_build_is_known_by_its_content(tmp_path, monkeypatch):
         library.write_bytes(content)
         (library.parent / "__init__.py").write_text("raise ImportError('must not be imported')")
         monkeypatch.syspath_prepend(tmp_path / str(number))
-        monkeypatch.setitem(builds._LIBRARIES, "compiler_", ("lib*.so",))
-        found.append(builds.installed_build("compiler_"))
+        monkeypatch.setitem(installed._LIBRARIES, "compiler_", ("lib*.so",))
+        found.append(installed.installed_build("compiler_"))
     assert None is not found[0] == found[1] != found[2]
 
 

@@ -8,6 +8,7 @@ import typer
 from cachectl.api import Store
 from cachectl.cli.options import InState, Json, Names
 from cachectl.errors import UsageError
+from cachectl.formats import frameworks
 from cachectl.reports import terminal
 from cachectl.select import Selector
 from cachectl.units import count, format_size
@@ -47,8 +48,6 @@ def export(
         terminal.note(f"left out {count(len(done.damaged), 'damaged entry')}; `cachectl verify` names them")
     if state == "live" and done.entries and not selector:
         # A job that pointed one framework elsewhere would otherwise ship half a cache unnoticed.
-        lacking = [
-            store.locations.cache(f) for f in ("tilelang", "triton", "flaggems") if f not in done.families
-        ]
+        lacking = [store.locations.cache(f) for f in frameworks() if f not in done.families]
         if places := [f"{cache.family} ({terminal.short_path(cache.path)})" for cache in lacking]:
             terminal.note(f"the bundle holds nothing of {' or '.join(places)}")

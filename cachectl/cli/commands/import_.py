@@ -7,7 +7,6 @@ import typer
 from cachectl.api import Store
 from cachectl.cli.options import DryRun, Json, NameOption, OnConflict, Yes, waits_for_locks
 from cachectl.cli.plans import finish
-from cachectl.operations.advice import advise_on_import
 from cachectl.select import Selector
 
 
@@ -31,5 +30,4 @@ def import_(
       cachectl import shard-*.parquet --on-conflict faster
     """
     plan = store.import_(files, selector, on_conflict=on_conflict, dry_run=dry_run)
-    advise_on_import(store, plan)
     finish(plan, as_json)

@@ -3,7 +3,6 @@
 from cachectl.api import Store
 from cachectl.cli.options import DryRun, Json, Names, OnConflict, Url, Yes, waits_for_locks
 from cachectl.cli.plans import finish
-from cachectl.operations.advice import advise_on_import
 from cachectl.select import Selector
 
 
@@ -27,5 +26,4 @@ def pull(
       cachectl pull s3://bucket/kernels --kind triton
     """
     plan = store.pull(url, selector, on_conflict=on_conflict, dry_run=dry_run)
-    advise_on_import(store, plan)
     finish(plan, as_json)

@@ -7,7 +7,6 @@ import typer
 from cachectl.api import Store
 from cachectl.cli.options import DryRun, Json, NameOption, OnConflict, Yes, waits_for_locks
 from cachectl.cli.plans import finish
-from cachectl.operations.advice import advise_on_import
 from cachectl.reports import terminal
 from cachectl.select import Selector
 
@@ -84,5 +83,4 @@ def seed(
     for origin in () if as_json else plan.sources:
         if origin not in sources:
             terminal.say(f"From {origin}")
-    advise_on_import(store, plan)
     finish(plan, as_json)

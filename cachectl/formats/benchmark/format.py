@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from cachectl.entry import measured, text_digest
-from cachectl.formats.common.base import as_text
+from cachectl.formats.common.file_errors import Foreign
+from cachectl.formats.common.kinds import Kind, Role
 from cachectl.formats.common.records import RecordFormat
-from cachectl.formats.common.shared_files import Foreign
+from cachectl.formats.common.values import as_text
 from cachectl.json_text import OverLimit, parse_json
 
 
@@ -47,6 +48,8 @@ class Benchmarks(RecordFormat):
     family = "benchmark"
     suffix = ".jsonl"
     file_kind = "benchmark"
+    kinds = (Kind(file_kind, Role.BENCHMARK),)
+    directory_in_root = "benchmarks"
 
     def parse(self, text: str) -> list[Any]:
         if text.strip("\0 \n") and '"kernel"' not in text:

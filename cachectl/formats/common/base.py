@@ -1,109 +1,26 @@
-"""What every format adapter provides."""
+"""The interface that every format implements."""
 
 from __future__ import annotations
 
-import sys
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import compress, islice
-from operator import attrgetter, eq
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.entry import Candidate, Entry, Files
-from cachectl.json_text import parse_json
-from cachectl.locations import Cache
+from cachectl.formats.common.changes import Change, ChangeResult, Workspace
+from cachectl.formats.common.framework import Framework
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
 
-# Starts the `problem` of an entry that looks crafted. A source that holds one is refused whole.
-UNSAFE = "unsafe: "
-CHANGED = "changed meanwhile"
-# A removed entry is first renamed to this beside itself, which needs no free space.
-TRASH_PREFIX = ".cachectl-trash-"
-# Something changed this recently could change again without its timestamp moving.
-SETTLE_NS = 2_000_000_000
 _QUICK_SCAN_IDS = 1000
 
 
-class Scan:
-    """What one cache holds. All but `entries` and `notes` are paths."""
+class Format(Framework, ABC):
+    """How one family's entries are listed, read, checked and written."""
 
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.leftovers: list[str] = []  # unfinished writes and empty key directories
-        self.trash: list[str] = []  # removed by cachectl, which was stopped before deleting them
-        self.unknown: list[str] = []
-        self.notes: list[str] = []
-
-
-# Under a file's path, one signature for all its entries. Under a directory's, one for each.
-Known = dict[str, tuple[Any, list[Entry]]]
-
-
-class Memo:
-    """Entries from the previous scan, valid while their directory or file looks the same."""
-
-    def __init__(self, load: Callable[[], Known] = dict) -> None:
-        self.previous = lru_cache(load)  # put off, so that workers can begin to look at the files
-        self.current: Known = {}
-        self.learned = 0
-        self._settled_before = time.time_ns() - SETTLE_NS
-
-    def recall(self, path: str, signature: tuple[int, ...]) -> list[Entry] | None:
-        known = self.previous().get(path)
-        if known is None or known[0] != signature:
-            return None
-        self.current[path] = known
-        return known[1]
-
-    def keep(self, path: str, signature: tuple[int, ...], entries: list[Entry]) -> None:
-        """`signature` starts with the change time in nanoseconds."""
-        if signature[0] < self._settled_before:
-            self.current[path] = (signature, entries)
-            self.learned += len(entries)
-
-    def recall_children(self, directory: str, signatures: Mapping[str, int]) -> list[Entry]:
-        """The entries whose signatures, by key, are as before. No Python runs per entry: this is `status`."""
-        before, entries = self.previous().get(directory, ([], []))
-        same = list(map(eq, before, map(signatures.get, map(attrgetter("key"), entries))))
-        self.current[directory] = (list(compress(before, same)), list(compress(entries, same)))
-        return self.current[directory][1].copy()
-
-    def keep_child(self, directory: str, signature: int, entry: Entry) -> None:
-        """The low 64 bits of `signature` are the change time in nanoseconds."""
-        if signature % 2**64 < self._settled_before:
-            signatures, entries = self.current[directory]
-            signatures.append(signature)
-            entries.append(entry)
-            self.learned += 1
-
-
-class Change(NamedTuple):
-    old: Entry | None  # as it was read for its copy; None if nothing is there
-    new: Entry | None  # None for a removal
-    staged: Any = None  # what `Format.stage` returned for `new`
-
-    @property
-    def entry(self) -> Entry:
-        entry = self.new or self.old
-        assert entry is not None
-        return entry
-
-
-class Result(NamedTuple):
-    change: Change
-    skipped: str | None = None
-    error: OSError | None = None
-
-
-class Workspace(NamedTuple):
-    staging: str | None  # a private directory on the cache's filesystem; None if nothing is added
-    access: int  # see `filesystem.shared_access`
-    timeout: float
-
-
-class Format(ABC):
-    family: str
+    has_subdirectories = False  # whether an entry's files may have names such as `sub/kernel.so`
 
     @abstractmethod
     def scan(self, cache: Cache, memo: Memo) -> Scan:
@@ -142,7 +59,7 @@ class Format(ABC):
         """Prepare an entry so that `commit` is quick. Nothing may become visible."""
 
     @abstractmethod
-    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
         """Apply changes in order, each whole or not at all, skipping those whose `old` no longer holds."""
 
     def prepare(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> None:
@@ -188,31 +105,22 @@ class Format(ABC):
         """The entry as it will be known once written to this cache."""
         return entry
 
+    def packing_group(self, entry: Entry) -> int:
+        """Entries with the same number are packed side by side, where they compress better together."""
+        return 0
 
-@lru_cache(maxsize=16)
-def parse_json_once(data: bytes) -> Any:
-    """For an entry's small files, which describing and checking both read. Do not change the result."""
-    return parse_json(data.decode())
-
-
-def as_text(value: object) -> str | None:
-    """A string from a file, fit for every encoder; None for anything else."""
-    if not isinstance(value, str):
+    def shared_directory(self, entry: Entry) -> str | None:
+        """The directory that is deleted with the last entry in it, if this entry lies in one."""
         return None
-    return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
 
+    def why_incomplete(self, path: str) -> str | None:
+        """Why a directory that `recognises` accepts is only a part of a cache, which cannot be imported."""
+        return None
 
-def join_values(values: Iterable[object]) -> str:
-    """A tuning key as short text: `512, 512, 3 x float16`."""
-    words = [value.removeprefix("torch.") if isinstance(value, str) else repr(value) for value in values]
-    runs: list[tuple[str, int]] = []
-    for word in words:
-        repeats = runs and runs[-1][0] == word and (word[:1].isalpha() or word[:1] == "*")
-        runs.append((word, runs.pop()[1] + 1 if repeats else 1))
-    return as_text(", ".join(word if n == 1 else f"{n} x {word}" for word, n in runs)) or ""
+    def blocking_directory(self, cache: Cache, key: str) -> str | None:
+        """An empty directory at this key that would make the framework fail."""
+        return None
 
-
-def flat_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A Triton config as one object: its kwargs, then the launch options that are set."""
-    options = {name: value for name, value in config.items() if name != "kwargs" and value is not None}
-    return {sys.intern(name): value for name, value in (config.get("kwargs", {}) | options).items()}
+    def damaged_container(self, cache: Cache, key: str) -> Entry | None:
+        """The entry that stands for the unreadable file which this key would lie in."""
+        return None

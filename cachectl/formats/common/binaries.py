@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cachectl.entry import Files
-from cachectl.formats.common.base import parse_json_once
+from cachectl.formats.common.values import parse_json_once
 from cachectl.json_text import OverLimit
 
 _ELF = b"\x7fELF"

@@ -13,15 +13,16 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from enum import Enum
 from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
 from cachectl.errors import LockTimeout
 from cachectl.filesystem import exists, read_file, unique_name
-from cachectl.formats.common.base import Workspace
+from cachectl.formats.common.changes import Workspace
 from cachectl.formats.common.database_links import stop_sharing
-from cachectl.formats.common.shared_files import Unreadable
+from cachectl.formats.common.file_errors import Unreadable
 
 T = TypeVar("T")
 
@@ -31,6 +32,21 @@ _ATTEMPT_SECONDS = 0.5
 _COPY_ATTEMPTS = 5
 _TIMESTAMP_TICK_NS = 20_000_000
 _TEXT = partial(str, encoding="utf-8", errors="surrogateescape")
+
+
+class Failure(Enum):
+    BUSY = "locked"
+    FULL = "is full"
+    READ_ONLY = "readonly"
+    CANNOT_OPEN = "unable to open"
+    DISK_ERROR = "disk I/O"
+    NOT_A_DATABASE = "not a database"
+    CORRUPT = "malformed"
+
+
+def failure_of(error: Exception) -> Failure | None:
+    """Goes by SQLite's fixed messages, because Python 3.10 does not pass its result codes on."""
+    return next((failure for failure in Failure if failure.value in str(error)), None)
 
 
 def quoted(name: str) -> str:
@@ -57,7 +73,7 @@ def may_be_one(path: str) -> bool:
     except sqlite3.OperationalError:  # busy, or in WAL mode
         return True
     except (sqlite3.DatabaseError, UnicodeError) as error:
-        return "not a database" not in str(error)
+        return failure_of(error) is not Failure.NOT_A_DATABASE
 
 
 def read_bytes(path: str) -> bytes:
@@ -167,7 +183,7 @@ def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T])
             except sqlite3.OperationalError as error:
                 # A commit that waits keeps new readers out, so it gives way and starts again.
                 database.rollback()
-                if "locked" not in str(error):
+                if failure_of(error) is not Failure.BUSY:
                     raise
                 if time.monotonic() >= deadline:
                     raise _busy(path) from None
@@ -213,11 +229,15 @@ def _plain_errors(path: str) -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        if "locked" in str(error):
+        failure = failure_of(error)
+        if failure is Failure.BUSY:
             raise _busy(path) from None
-        known = {"full": errno.ENOSPC, "readonly": errno.EACCES, "unable to open": errno.EACCES}
-        number = next((number for word, number in known.items() if word in str(error)), errno.EIO)
-        raise OSError(number, str(error), path) from None
+        numbers = {
+            Failure.FULL: errno.ENOSPC,
+            Failure.READ_ONLY: errno.EACCES,
+            Failure.CANNOT_OPEN: errno.EACCES,
+        }
+        raise OSError(numbers.get(failure, errno.EIO) if failure else errno.EIO, str(error), path) from None
     except UnicodeError:
         raise Unreadable("is not a sound SQLite database (a name or key in it is not UTF-8)") from None
     except sqlite3.DatabaseError as error:

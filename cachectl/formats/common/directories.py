@@ -14,31 +14,23 @@ from operator import attrgetter
 from typing import Any
 
 from cachectl import parallel
-from cachectl.entry import UNREADABLE, Entry, File, Files, entry_id
-from cachectl.filesystem import retrying
+from cachectl.cache import SHARED_DIR, Cache
+from cachectl.entry import Entry, File, Files, entry_id
+from cachectl.filesystem import list_directory, parents_of, retrying
 from cachectl.formats.common import publishing
-from cachectl.formats.common.base import (
-    TRASH_PREFIX,
-    UNSAFE,
-    Change,
-    Format,
-    Memo,
-    Result,
-    Scan,
-    Workspace,
-    as_text,
-    parse_json_once,
-)
+from cachectl.formats.common.base import Format
 from cachectl.formats.common.binaries import may_be_whole_json
-from cachectl.formats.common.findings import Findings
+from cachectl.formats.common.changes import TRASH_PREFIX, Change, ChangeResult, Workspace
 from cachectl.formats.common.folder import UNFINISHED, Folder, Unknown
-from cachectl.formats.common.links import LinkRules, is_own
-from cachectl.locations import Cache
+from cachectl.formats.common.links import LinkRules
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.values import as_text, parse_json_once
 from cachectl.units import format_size
 
 _SCANNERS_PER_CORE = 4  # on a cold disk or a network they mostly wait
 _STATS_AT_ONCE = 5000  # fewer are not worth a worker
-_MAX_ENTRY_BYTES = 2**31  # no bundle can hold a larger one, so it is never read into memory
+_MAX_ENTRY_BYTES = 2**31  # no bundle can hold a larger entry, so it is never read into memory
 
 
 class Flaw(Exception):
@@ -66,26 +58,30 @@ class DirectoryFormat(Format):
         """The kinds of entry that may lie at this relative path."""
 
     @abstractmethod
-    def classify(self, key: str, folder: Folder) -> str | None:
-        """The kind of entry that these files make up, if any."""
-
-    @abstractmethod
     def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
         """Fill in `Entry` fields, then raise `Flaw` if something is wrong, or `Unknown`."""
 
-    @abstractmethod
+    def is_container(self, path: str) -> bool:
+        """Whether entries may lie below this relative path, which ends in a slash."""
+        return False
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        """The kind of entry that these files make up, if any."""
+        return next(iter(self.kinds_at(key))) if folder.stats else None
+
     def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
         """Whether we know these files and the release that wrote them, so that `Unexpected` means damage."""
+        return True
 
-    @abstractmethod
     def loose_files(self, key: str) -> list[str] | None:
         """For an entry that is not a directory: its file, then any companions."""
+        return None
 
-    @abstractmethod
     def is_filled_in_place(self, entry: Entry) -> bool:
         """Whether the framework writes such an entry file by file, rather than renaming it into place."""
+        return False
 
-    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Findings) -> None:
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
         """Sort a hash-named directory that is no entry."""
         if folder.stats or folder.strays:
             raise Unknown("holds files that cachectl does not know")
@@ -102,9 +98,9 @@ class DirectoryFormat(Format):
         """The reverse of `portable`, for an entry that will lie at `path`."""
         return files
 
-    @abstractmethod
     def anchor(self, names: Collection[str]) -> str | None:
         """The metadata file, which is written anew whenever the framework rebuilds the entry."""
+        return None
 
     def publication(self, path: Any, files: Files) -> str | None:
         name = self.anchor(files) or min(files, default="")
@@ -112,12 +108,41 @@ class DirectoryFormat(Format):
             return str(os.stat(path if path.endswith(f"/{name}") else f"{path}/{name}").st_mtime_ns)
         return None
 
-    def finish_scan(self, cache: Cache, scan: Findings) -> Scan:
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = Scan()
+        self._walk(cache, "", memo, scan)
         scan.add_notes(cache)
         self._links[cache.path] = scan.links
         return scan
 
-    def scan_keys(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> list[str]:
+    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> None:
+        for name in self._scan_keys(cache, prefix, memo, scan):
+            path = os.path.join(cache.path, prefix, name)
+            if self.is_container(f"{prefix}{name}/") and os.path.isdir(path) and not os.path.islink(path):
+                self._walk(cache, f"{prefix}{name}/", memo, scan)
+            elif name not in (SHARED_DIR, *self.ignored_names):
+                self.examine_non_key(cache, prefix + name, scan)
+
+    def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
+        """Add a path to `scan` that is neither a key nor a container."""
+        scan.add_other(os.path.join(cache.path, relative))
+
+    def keys(self, cache: Cache, prefix: str = "") -> Iterator[str]:
+        """The relative paths at which an entry may lie."""
+        for child in list_directory(os.path.join(cache.path, prefix)):
+            if self.kinds_at(key := prefix + child.name):
+                yield key
+            elif self.is_container(f"{key}/"):
+                yield from self.keys(cache, f"{key}/")
+
+    def ids(self, cache: Cache) -> Iterator[str]:
+        return (entry_id(kind, key) for key in self.keys(cache) for kind in self.kinds_at(key))
+
+    def recognises(self, path: str) -> bool:
+        cache = Cache(self.family, path, path, is_input=True)
+        return any(self.find(cache, key) for key in self.keys(cache))
+
+    def _scan_keys(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> list[str]:
         """Scan the hash-named children of one directory. Returns the names of the others."""
         directory, others = os.path.join(cache.path, prefix), []
         try:
@@ -140,11 +165,12 @@ class DirectoryFormat(Format):
         keys.sort(key=signatures.__getitem__)  # by inode, which spares a disk much seeking
         for entry in self._examine_all(cache, keys, scan):
             # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
-            if entry.state == "ok" and not self.loose_files(entry.key):
+            # Nor does a change inside a subdirectory.
+            if entry.state == "ok" and not (self.has_subdirectories or self.loose_files(entry.key)):
                 memo.keep_child(directory, signatures[entry.key], entry)
         return others
 
-    def _examine_all(self, cache: Cache, keys: list[str], scan: Findings) -> Iterator[Entry]:
+    def _examine_all(self, cache: Cache, keys: list[str], scan: Scan) -> Iterator[Entry]:
         """Adds to `scan`, and yields the entries beside which nothing else was found."""
         for rows, *rest in parallel.spread(partial(self._findings, cache), keys, per_core=_SCANNERS_PER_CORE):
             found = list(map(Entry._make, rows))
@@ -159,12 +185,12 @@ class DirectoryFormat(Format):
         rows, others = list(map(tuple, scan.entries)), scan.others()
         return (rows, *others) if any(others) else (rows,)
 
-    def look_at(self, cache: Cache, key: str) -> Findings:
-        scan = Findings()
+    def look_at(self, cache: Cache, key: str) -> Scan:
+        scan = Scan()
         self.examine(cache, key, scan)
         return scan
 
-    def examine(self, cache: Cache, key: str, scan: Findings) -> None:
+    def examine(self, cache: Cache, key: str, scan: Scan) -> None:
         path = f"{cache.path}/{key}"
         fields: dict[str, Any] = {}
 
@@ -192,12 +218,12 @@ class DirectoryFormat(Format):
             scan.unknown.append(path)
         except OSError as error:
             scan.unreadable[path] = error.strerror or str(error)
-            fields["unknown"] = f"{UNREADABLE}: {scan.unreadable[path]}"
+            fields.update(unknown=f"cannot be read: {scan.unreadable[path]}", is_unreadable=True)
             with suppress(OSError, Unknown), self._open(cache, key) as folder:  # its files' names may tell
                 if kind := self.classify(key, folder):
                     scan.entries.append(_entry(kind, key, path, folder, fields))
 
-    def note_extras(self, folder: Folder, scan: Findings) -> None:
+    def note_extras(self, folder: Folder, scan: Scan) -> None:
         if folder.is_link:  # what lies behind a link is never changed
             scan.links.append(folder.path)
         elif folder.scratch or folder.strays or folder.targets:
@@ -208,9 +234,9 @@ class DirectoryFormat(Format):
     def _open(self, cache: Cache, key: str) -> Folder:
         """Raises `Unknown` unless the folder's files are all that the framework could load from it."""
         path, loose, rules = f"{cache.path}/{key}", self.loose_files(key), LinkRules(cache, self.kinds_at)
-        folder = Folder(os.path.dirname(path), loose, rules) if loose else Folder(path, None, rules)
+        folder = Folder(os.path.dirname(path) if loose else path, loose, rules, self.has_subdirectories)
         # In a directory that is only read, such a link makes its entry unsafe, and nothing can remove it.
-        if folder.refused_links and is_own(cache):
+        if folder.refused_links and not cache.is_input:
             folder.unknown = f"holds {folder.refused_links[0]}, a symbolic link that is not followed"
         if folder.unknown:
             with folder:
@@ -230,8 +256,8 @@ class DirectoryFormat(Format):
             else:
                 fields.update(state=flaw.state, problem=as_text(flaw.problem))
         if folder.refused_links:
-            problem = f"{UNSAFE}{folder.refused_links[0]!r} is a symbolic link that leads out of the cache"
-            fields.update(state="damaged", problem=problem, unknown=None)
+            problem = f"unsafe: {folder.refused_links[0]!r} is a symbolic link that leads out of the cache"
+            fields.update(state="damaged", problem=problem, unknown=None, is_unsafe=True)
         elif folder.is_link and fields.keys() & {"unknown", "problem"}:  # it could be any private directory
             raise Unknown("is a symbolic link to something that is no whole entry")
         elif "unknown" in fields:
@@ -291,6 +317,8 @@ class DirectoryFormat(Format):
         loose = self.loose_files(entry.key)
         if not files or (loose and not (loose[0] in files and set(files) <= set(loose))):
             return "does not hold the files that its key names"
+        if not files.keys().isdisjoint(parent for name in files for parent in parents_of(name)):
+            return "holds a file and a directory under one name"
         return None
 
     def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
@@ -300,7 +328,7 @@ class DirectoryFormat(Format):
             os.utime(staged, (entry.created or 0, entry.created or 0))
         return staged
 
-    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
         return publishing.Publisher(self, cache, self._links.get(cache.path, [])).commit(changes)
 
 

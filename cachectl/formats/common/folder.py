@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 
 from cachectl.entry import File
+from cachectl.filesystem import is_nested_name
 from cachectl.formats.common.links import LinkRules
 from cachectl.units import format_size
 
@@ -19,6 +21,7 @@ UNFINISHED = "tmp.pid_"
 # Python's byte code of a generated launcher, and files that NFS keeps while they are open.
 _SCRATCH = (UNFINISHED, "__pycache__", ".nfs")
 _SCRATCH_INFIX = f".{UNFINISHED}"
+_DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Unknown(Exception):
@@ -27,9 +30,17 @@ class Unknown(Exception):
 
 class Folder:
     def __init__(
-        self, path: str, only: Collection[str] | None = None, rules: LinkRules | None = None
+        self,
+        path: str,
+        only: Collection[str] | None = None,
+        rules: LinkRules | None = None,
+        nested: bool = False,
     ) -> None:
-        """Open a directory, or with `only`, just those files in it. Links are followed only by `rules`."""
+        """Open a directory, or with `only`, just those files in it.
+
+        Links are followed only by `rules`. With `nested`, the files of subdirectories belong to it too.
+        """
+        self._nested = nested
         self.path = self._real_path = path
         self.stats: dict[str, os.stat_result] = {}
         self.scratch: list[str] = []
@@ -82,10 +93,37 @@ class Folder:
                 self.strays.append(name)
             elif stat.S_ISLNK(status.st_mode):
                 self._follow(name, rules)
+            elif stat.S_ISDIR(status.st_mode) and self._nested:
+                self._add_subdirectory(name)
             elif stat.S_ISDIR(status.st_mode):  # another release may need what is in it
                 self.unknown = f"holds the directory {name}"
             else:
                 self.strays.append(name)
+
+    def _add_subdirectory(self, directory: str) -> None:
+        with self._subdirectory(directory) as descriptor:
+            for child in os.listdir(descriptor):
+                name = f"{directory}/{child}"
+                if child.startswith(_SCRATCH):
+                    self.scratch.append(name)
+                    continue
+                status = os.lstat(child, dir_fd=descriptor)
+                if is_nested_name(name) and stat.S_ISREG(status.st_mode):
+                    self.stats[name] = status
+                elif is_nested_name(name) and stat.S_ISDIR(status.st_mode):
+                    self._add_subdirectory(name)
+                else:  # a copy could not hold it, so the entry must not be removed
+                    self.unknown = f"holds {name!r}, which is a link, a special file or nested too deeply"
+
+    @contextmanager
+    def _subdirectory(self, name: str) -> Iterator[int]:
+        """Opened a level at a time, so that no level can be a link."""
+        with ExitStack() as stack:
+            descriptor = self._descriptor
+            for part in name.split("/"):
+                descriptor = os.open(part, _DIRECTORY_FLAGS, dir_fd=descriptor)
+                stack.callback(os.close, descriptor)
+            yield descriptor
 
     def _follow(self, name: str, rules: LinkRules | None) -> None:
         target = rules.file_target(f"{self.path}/{name}") if rules else None
@@ -99,6 +137,9 @@ class Folder:
 
     def _open_file(self, name: str) -> int:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        if "/" in name:
+            with self._subdirectory(os.path.dirname(name)) as descriptor:
+                return os.open(os.path.basename(name), flags, dir_fd=descriptor)
         if name not in self.targets:
             return os.open(name, flags, dir_fd=self._descriptor)
         # In two steps, so that neither the file nor its directory can have become a link since the check.
@@ -159,4 +200,4 @@ def is_same_writing(stamp: str, other: str | None) -> bool:
 
 
 def _open_directory(path: str) -> int:
-    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    return os.open(path, _DIRECTORY_FLAGS)

@@ -12,16 +12,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from cachectl.cache import Cache
 from cachectl.formats.common.binaries import BINARY_SUFFIXES
-from cachectl.locations import Cache, Locations
 
 # What only a compiler writes. Under any other suffix, such as `.json`, a file may hold somebody's secrets.
 _COMPILED_SUFFIXES = (*BINARY_SUFFIXES, ".ptx", ".ttir", ".ttgir", ".llir", ".amdgcn")
-
-
-def is_own(cache: Cache) -> bool:
-    """False for a directory that is only read, as by `import` and `--in`."""
-    return cache.source == "--root" or cache.path in (each.path for each in Locations.resolve().caches)
 
 
 class LinkRules(NamedTuple):
@@ -52,7 +47,7 @@ class LinkRules(NamedTuple):
 
     def _may_leave_cache(self, link: str, target: str) -> bool:
         """Only this user can have put the link there, and its target is no more private than its place."""
-        if not is_own(self.cache) or os.lstat(link).st_uid != os.geteuid():
+        if self.cache.is_input or os.lstat(link).st_uid != os.geteuid():
             return False
         directory = os.path.dirname(link)
         with suppress(FileNotFoundError):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from cachectl.cache import Cache
 from cachectl.entry import Entry, Files
 from cachectl.filesystem import (
     delete,
@@ -16,21 +17,29 @@ from cachectl.filesystem import (
     list_directory,
     make_directories,
     make_directory,
+    parents_of,
     retrying,
     unique_name,
     write_file,
 )
-from cachectl.formats.common.base import CHANGED, TRASH_PREFIX, Change, Result, Workspace
-from cachectl.formats.common.findings import STRAYS
+from cachectl.formats.common.changes import CHANGED, TRASH_PREFIX, Change, ChangeResult, Workspace
 from cachectl.formats.common.folder import UNFINISHED, Unknown, is_same_writing
+from cachectl.formats.common.scan import STRAYS, Scan
 from cachectl.grouping import grouped
-from cachectl.locations import Cache
-
-if TYPE_CHECKING:
-    from cachectl.formats.common.directories import DirectoryFormat
 
 QUIET_NS = 2_000_000_000
 _OCCUPIED = "something unknown lies in its place"
+
+
+class Directories(Protocol):
+    """The part of a `DirectoryFormat` that publishing uses."""
+
+    def loose_files(self, key: str) -> list[str] | None: ...
+    def is_filled_in_place(self, entry: Entry) -> bool: ...
+    def commit_mark(self, names: Collection[str]) -> str | None: ...
+    def stamp(self, entry: Entry) -> str | None: ...
+    def strays(self, cache: Cache, key: str) -> list[str]: ...
+    def look_at(self, cache: Cache, key: str) -> Scan: ...
 
 
 class _Skip(Exception):
@@ -40,13 +49,15 @@ class _Skip(Exception):
 def stage(files: Files, workspace: Workspace) -> str:
     directory = f"{workspace.staging}/{unique_name()}"
     make_directory(directory, workspace.access)
+    for parent in sorted({parent for name in files for parent in parents_of(name)}):
+        make_directory(f"{directory}/{parent}", workspace.access)
     for name, file in files.items():
         write_file(f"{directory}/{name}", file.data, file.mode, workspace.access)
     return directory
 
 
 class Publisher:
-    def __init__(self, adapter: DirectoryFormat, cache: Cache, links: Sequence[str]) -> None:
+    def __init__(self, adapter: Directories, cache: Cache, links: Sequence[str]) -> None:
         """`links` are the symbolic links among the files of the cache's entries."""
         self._adapter, self._cache = adapter, cache
         self._links_into = grouped(links, lambda link: os.path.dirname(os.path.realpath(link)))
@@ -54,7 +65,7 @@ class Publisher:
         self._safe_parents = {cache.path}
         self._last_written: dict[str, int | None] = {}
 
-    def commit(self, changes: Sequence[Change]) -> Iterator[Result]:
+    def commit(self, changes: Sequence[Change]) -> Iterator[ChangeResult]:
         self._let_writers_finish(
             [old for old, _, _ in changes if old and self._adapter.is_filled_in_place(old)]
         )
@@ -62,13 +73,13 @@ class Publisher:
             try:
                 self._apply(change)
             except _Skip as skip:
-                yield Result(change, skipped=str(skip))
+                yield ChangeResult(change, skipped=str(skip))
             except Unknown:
-                yield Result(change, skipped=CHANGED)
+                yield ChangeResult(change, skipped=CHANGED)
             except OSError as error:
-                yield Result(change, error=error)
+                yield ChangeResult(change, error=error)
             else:
-                yield Result(change)
+                yield ChangeResult(change)
 
     def _let_writers_finish(self, entries: list[Entry]) -> None:
         """A compiler may still be filling a directory that has just changed, even over a whole entry.
@@ -176,14 +187,19 @@ class Publisher:
 
     def _fill(self, staged: str, path: str) -> None:
         """Publish file by file into a directory that a compiler may be writing to, as Triton itself does."""
-        names = os.listdir(staged)
+        names = [
+            os.path.relpath(f"{below}/{name}", staged) for below, _, own in os.walk(staged) for name in own
+        ]
         last = self._adapter.commit_mark(names)
         # While this is there, a directory without its commit mark counts as unfinished, not as damaged.
         scratch = f"{path}/{UNFINISHED}{os.getpid()}_{unique_name()}"
         _rename(staged, scratch)
         for name in sorted(names, key=lambda name: name == last):
+            if "/" in name:
+                self._require_inside(os.path.dirname(f"{path}/{name}"))
+                make_directories(os.path.dirname(f"{path}/{name}"))
             _rename(f"{scratch}/{name}", f"{path}/{name}")
-        os.rmdir(scratch)
+        delete(scratch)
 
     def _replace_in_two_steps(self, staged: str, path: str) -> None:
         trash = _rename_to_trash(path)

@@ -13,8 +13,12 @@ from typing import Any
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest, fingerprint
 from cachectl.filesystem import delete, exists, list_directory, read_file, replace_file
 from cachectl.formats.common import database
-from cachectl.formats.common.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text
-from cachectl.formats.common.shared_files import Foreign, SharedFileFormat, Unreadable
+from cachectl.formats.common.changes import CHANGED, Change, ChangeResult, Workspace
+from cachectl.formats.common.file_errors import Foreign, Unreadable
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.shared_files import SharedFileFormat
+from cachectl.formats.common.values import as_text
 from cachectl.json_text import MAX_BYTES, parse_json
 from cachectl.units import format_size
 
@@ -129,7 +133,7 @@ class RecordFormat(SharedFileFormat):
     def require_editable(self, path: str, workspace: Workspace) -> None:
         self.parse(decode(read_records(path)))
 
-    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
         original = read_records(path) if exists(path) else None
         text = "" if original is None else decode(original)
         current = {} if original is None else self._load(path, text, (c.entry.key for c in changes))
@@ -139,11 +143,11 @@ class RecordFormat(SharedFileFormat):
             if bool(there) != bool(change.old) or (
                 there and change.old and change.old.digest not in (None, exact_digest(there[1]))
             ):
-                results.append(Result(change, skipped=CHANGED))
+                results.append(ChangeResult(change, skipped=CHANGED))
                 continue
             record = self.record_in(there[1] if there and change.new is None else change.staged)
             updates[self.key_of(record)] = record if change.new else None
-            results.append(Result(change))
+            results.append(ChangeResult(change))
         if updates and (text := self.rewrite(text, updates)):
             save(path, text, original)
         elif updates:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from cachectl.cache import SHARED_DIR, Cache
 from cachectl.entry import Entry, File, Files, entry_id, exact_digest
 from cachectl.errors import BadInput
 from cachectl.filesystem import (
@@ -25,23 +26,14 @@ from cachectl.filesystem import (
     read_file,
     replace_file,
 )
-from cachectl.formats.common.base import CHANGED, Change, Format, Memo, Result, Scan, Workspace
+from cachectl.formats.common.base import Format
+from cachectl.formats.common.changes import CHANGED, Change, ChangeResult, Workspace
+from cachectl.formats.common.file_errors import BeyondLimit, Foreign, Unreadable
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
 from cachectl.grouping import grouped
-from cachectl.locations import SHARED_DIR, Cache
 
 _QUICK_SCAN_BYTES = 500_000
-
-
-class Unreadable(Exception):
-    """A file of this format that is damaged as a whole."""
-
-
-class BeyondLimit(Unreadable):
-    """A file that may be sound, and so is never set aside."""
-
-
-class Foreign(Exception):
-    """A file with the right suffix that belongs to something else."""
 
 
 class SharedFileFormat(Format):
@@ -59,10 +51,12 @@ class SharedFileFormat(Format):
     def require_editable(self, path: str, workspace: Workspace) -> None: ...
 
     @abstractmethod
-    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]: ...
+    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]: ...
 
     def directory(self, cache: Cache) -> str:
-        return cache.path
+        return (
+            cache.path if cache.file or not self.subdirectory else os.path.join(cache.path, self.subdirectory)
+        )
 
     def paths(self, cache: Cache, scan: Scan) -> list[str]:
         """The cache's files. Whatever else lies beside them is noted in `scan`."""
@@ -78,6 +72,7 @@ class SharedFileFormat(Format):
             elif child.name != SHARED_DIR and not child.name.endswith(self.companions):
                 scan.unknown.append(child.path)
                 if self._is_own_name(child.name) and child.is_symlink():  # a job would load it
+                    scan.unlisted[child.path] = "is a symbolic link, which is not followed"
                     scan.notes.append(f"{child.path} is a symbolic link, so its entries are left out")
         return found
 
@@ -90,6 +85,7 @@ class SharedFileFormat(Format):
             try:
                 scan.entries += self.list_file(path, memo, scan)
             except BeyondLimit as error:
+                scan.unreadable[path] = f"it {error}"
                 scan.notes.append(f"cannot read {path}: it {error}")
             except Unreadable as error:
                 scan.entries.append(self.unreadable_entry(path, str(error)))
@@ -98,6 +94,7 @@ class SharedFileFormat(Format):
             except FileNotFoundError:
                 continue
             except OSError as error:
+                scan.unreadable[path] = describe_error(error)
                 scan.notes.append(f"cannot read {describe_error(error)}")
         return scan
 
@@ -113,6 +110,10 @@ class SharedFileFormat(Format):
         name, kind = os.path.basename(path), self.file_kind
         entry = Entry(entry_id(kind, name), kind, name, path, name, size=os.path.getsize(path), files=1)
         return entry._replace(state="damaged", problem=f"{name} {problem}")
+
+    def damaged_container(self, cache: Cache, key: str) -> Entry | None:
+        name = key.partition("/")[0]
+        return next((entry for entry in self.scan(cache, Memo()).entries if entry.key == name), None)
 
     def find(self, cache: Cache, key: str) -> Entry | None:
         if not is_plain_name(name := key.partition("/")[0]):
@@ -165,7 +166,7 @@ class SharedFileFormat(Format):
                 except Foreign:
                     raise BadInput(f"{path} is not a {self.family} file; move it away first") from None
 
-    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
         for path, group in self._by_file(cache, changes).items():
             pending = {change.entry.key: change for change in group}
             try:
@@ -177,21 +178,21 @@ class SharedFileFormat(Format):
                     del pending[result.change.entry.key]
                     yield result
             except (Unreadable, Foreign):
-                yield from (Result(change, skipped=CHANGED) for change in pending.values())
+                yield from (ChangeResult(change, skipped=CHANGED) for change in pending.values())
             except OSError as error:
-                yield from (Result(change, error=error) for change in pending.values())
+                yield from (ChangeResult(change, error=error) for change in pending.values())
 
-    def _commit_whole(self, path: str, change: Change) -> Result:
+    def _commit_whole(self, path: str, change: Change) -> ChangeResult:
         present = os.path.lexists(path)
         if present != bool(change.old):
-            return Result(change, skipped=CHANGED)
+            return ChangeResult(change, skipped=CHANGED)
         if change.old and change.old.digest not in (None, exact_digest(self._raw(path))):
-            return Result(change, skipped=CHANGED)
+            return ChangeResult(change, skipped=CHANGED)
         if change.new is None:
             self.discard(path)
         for name in sorted(change.staged or (), reverse=True):  # companions first
             replace_file(os.path.join(os.path.dirname(path), name), change.staged[name].data)
-        return Result(change)
+        return ChangeResult(change)
 
     def discard(self, path: str) -> None:
         for suffix in ("", *self.companions):

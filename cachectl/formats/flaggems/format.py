@@ -12,16 +12,19 @@ from functools import lru_cache, partial
 from itertools import groupby
 from urllib.parse import unquote
 
+from cachectl.cache import Cache
 from cachectl.entry import Candidate, Entry, Files, entry_id, exact_digest, fingerprint, measured
 from cachectl.filesystem import exists, is_plain_name, list_directory
 from cachectl.formats.common import database
-from cachectl.formats.common.base import CHANGED, Change, Memo, Result, Scan, Workspace, as_text, join_values
-from cachectl.formats.common.shared_files import Foreign, SharedFileFormat, Unreadable
+from cachectl.formats.common.changes import CHANGED, Change, ChangeResult, Workspace
+from cachectl.formats.common.file_errors import Foreign, Unreadable
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.shared_files import SharedFileFormat
+from cachectl.formats.common.values import as_text, join_values
+from cachectl.formats.flaggems.framework import CONFIG, TIMINGS, FlagGemsFramework
 from cachectl.formats.flaggems.tables import Row, Table, dump_values, is_damaged_text, load_values, unpack
-from cachectl.locations import Cache
 from cachectl.machine.mounts import mount_of
-
-CONFIG, TIMINGS = "flaggems-config", "flaggems-timings"
 
 _FILE_NAME = re.compile(r"TunedConfig(?:_(.+)_triton)?_(\d+)_(\d+)\.db")
 _CODE_LEFTOVER = re.compile(r"pid_\d+.*\.py$|\.tmp$")
@@ -30,14 +33,10 @@ _BYTES_PER_TRANSACTION = 1_000_000
 _KEYS_WITHOUT_A_COPY = 16
 
 
-class FlagGems(SharedFileFormat):
-    family = "flaggems"
+class FlagGems(FlagGemsFramework, SharedFileFormat):
     suffix = ".db"
     file_kind = CONFIG
     companions = database.COMPANIONS
-
-    def directory(self, cache: Cache) -> str:
-        return cache.path if cache.file else os.path.join(cache.path, "config_cache")
 
     def recognises(self, path: str) -> bool:
         if os.path.isdir(path):
@@ -185,7 +184,7 @@ class FlagGems(SharedFileFormat):
             path, workspace.timeout, lambda db: db.execute("SELECT 1 FROM sqlite_master").fetchall()
         )
 
-    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[Result]:
+    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
         if not exists(path):
             if workspace.staging is None:
                 raise Foreign
@@ -234,7 +233,7 @@ def _entry(path: str, table: Table, row: Row, row_count: int) -> Entry:
             raise ValueError(table.problem)
         values, config = table.decode(row)
     except ValueError as error:
-        return entry._replace(state="damaged", problem=str(error))
+        return entry._replace(state="damaged", problem=str(error), is_unsafe=True)
     links = [f"{file}/{table.kernel}/{values!a}"]
     if table.has_raw_keys or not table.is_timings:
         # Raw keys cannot be mapped to a winner's buckets, so all timings of the same dtypes belong to it.
@@ -303,7 +302,7 @@ def _batches(changes: Sequence[Change]) -> Iterator[list[Change]]:
         yield batch
 
 
-def _apply_all(changes: Sequence[Change], connection: sqlite3.Connection) -> list[Result]:
+def _apply_all(changes: Sequence[Change], connection: sqlite3.Connection) -> list[ChangeResult]:
     tables: dict[str, Table] = {}
     return [_apply(change, connection, tables) for change in changes]
 
@@ -313,19 +312,19 @@ def _has_damaged_key(entry: Entry) -> bool:
     return is_suspect and any(map(is_damaged_text, _split(entry.key)[1]))
 
 
-def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Table]) -> Result:
+def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Table]) -> ChangeResult:
     name, key = _split(change.entry.key)
     if name not in tables:
         tables[name] = Table.named(connection, name)
     table = tables[name]
     source, rows = unpack(change.staged) if change.new else (table, [])
     if table.columns and (sorted(table.names) != sorted(source.names) or len(table.key_at) != len(key)):
-        return Result(change, skipped="its table here has other columns")
+        return ChangeResult(change, skipped="its table here has other columns")
     present = table.rows(connection, key) if table.columns else []
     if bool(present) != bool(change.old):
-        return Result(change, skipped=CHANGED)
+        return ChangeResult(change, skipped=CHANGED)
     if change.old and change.old.digest not in (None, exact_digest(table.pack(present))):
-        return Result(change, skipped=CHANGED)
+        return ChangeResult(change, skipped=CHANGED)
     if not table.columns:
         source.create(connection)
         table = tables[name] = source
@@ -335,11 +334,11 @@ def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Tab
         source.insert(connection, rows)
     except sqlite3.IntegrityError:
         connection.execute("ROLLBACK TO entry")
-        return Result(change, skipped="its rows do not fit the table here")
+        return ChangeResult(change, skipped="its rows do not fit the table here")
     finally:
         if connection.in_transaction:
             connection.execute("RELEASE entry")
     if change.new and table.columns != source.columns:  # releases spell the same table differently
         stored = exact_digest(table.pack(table.rows(connection, key)))
         change = change._replace(new=change.new._replace(digest=stored))
-    return Result(change)
+    return ChangeResult(change)

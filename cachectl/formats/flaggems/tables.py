@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cachectl.entry import File, Files
-from cachectl.formats.common.base import UNSAFE, as_text
 from cachectl.formats.common.database import quoted
+from cachectl.formats.common.values import as_text
 from cachectl.json_text import parse_json
 
 Row = Sequence[Any]
@@ -72,12 +72,12 @@ class Table:
 
     def _check_names(self) -> str | None:
         if not re.fullmatch(r"\w[\w.-]*", self.name) or self.name.lower().startswith("sqlite_"):
-            return f"{UNSAFE}the table name {self.name!r} is not an identifier"
+            return f"unsafe: the table name {self.name!r} is not an identifier"
         for column in self.columns:
             if not column.name.isidentifier():
-                return f"{UNSAFE}the column name {column.name!r} is not an identifier"
+                return f"unsafe: the column name {column.name!r} is not an identifier"
             if not _PLAIN_TYPE.fullmatch(column.type):
-                return f"{UNSAFE}the column type {column.type!r} is not the name of a type"
+                return f"unsafe: the column type {column.type!r} is not the name of a type"
         return None
 
     def key_of(self, row: Row) -> list[Any]:
@@ -208,5 +208,5 @@ def _decode_text(key: Any, config: Any) -> tuple[list[Any], dict[str, Any]]:
         if not all(name.isidentifier() for name in settings):
             raise ValueError(config)
     except (ValueError, SyntaxError, TypeError, AttributeError, MemoryError, RecursionError):
-        raise ValueError(f"{UNSAFE}a row holds more than literals, and FlagGems would run it") from None
+        raise ValueError("unsafe: a row holds more than literals, and FlagGems would run it") from None
     return list(values), {name: value for name, value in settings.items() if value is not None}

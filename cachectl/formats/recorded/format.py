@@ -5,25 +5,40 @@ from __future__ import annotations
 import ast
 import json
 import os
+from collections.abc import Mapping
 from textwrap import indent
 from typing import Any
 
+from cachectl.cache import Cache, absolute
 from cachectl.entry import Entry, measured
 from cachectl.errors import BadInput
 from cachectl.filesystem import exists, make_directories
-from cachectl.formats.common.base import as_text, flat_config, join_values
+from cachectl.formats.common.file_errors import BeyondLimit, Foreign, Unreadable
+from cachectl.formats.common.kinds import Kind, Role
 from cachectl.formats.common.records import RecordFormat, decode, read_records, save
-from cachectl.formats.common.shared_files import BeyondLimit, Foreign, Unreadable
+from cachectl.formats.common.values import as_text, flat_config, join_values
 from cachectl.json_text import OverLimit, parse_json
 
 # What a record may hold beside its config: the times of the winner and of the tuner's reference program.
 LATENCY, REFERENCE = "latency_ms", "ref_latency_ms"
 
 
+_VARIABLES = (
+    "CACHECTL_DIR",
+    "FLAGGEMS_PERF_AUTOTUNE_RECORD_DIR",
+    "FLAGGEMS_PERF_AUTOTUNE_REPLAY_DIR",
+)
+
+
 class Recorded(RecordFormat):
     family = "recorded"
     suffix = ".json"
     file_kind = "recorded-config"
+    kinds = (Kind(file_kind, Role.RECORDED_CONFIG, signature_is_key=True),)
+
+    def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
+        named = [Cache(self.family, absolute(env[name]), name) for name in _VARIABLES if env.get(name)]
+        return named[:1] or super().locate(env, store)
 
     def parse(self, text: str) -> list[Any]:
         return [[kernel, *item] for kernel, configs in _document(text).items() for item in configs.items()]

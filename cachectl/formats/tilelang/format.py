@@ -12,21 +12,21 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
+from cachectl.cache import Cache
 from cachectl.entry import Candidate, Entry, Files, entry_id, fingerprint, measured
 from cachectl.filesystem import list_directory
 from cachectl.formats.common import binaries
-from cachectl.formats.common.base import Memo, Scan, parse_json_once
 from cachectl.formats.common.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
-from cachectl.formats.common.findings import Findings
 from cachectl.formats.common.folder import MAX_DESCRIBED_BYTES, Folder
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.values import parse_json_once
 from cachectl.formats.tilelang import params
-from cachectl.locations import SHARED_DIR, Cache
-
-KERNEL, TUNING, BINARY = "tilelang-kernel", "tilelang-autotune", "tilelang-binary"
+from cachectl.formats.tilelang.framework import BINARY, KERNEL, TUNING, TilelangFramework
 
 _VERSION = r"\d+\.\d+[\w.+]{0,80}"
 _NAMESPACE = rf"{_VERSION}(?:/[a-z0-9]{{1,20}})?-\w{{1,20}}/"
@@ -48,7 +48,8 @@ _CONTAINER = re.compile(
 )
 _STAGING = (".staging", "tmp")
 _SCRATCH_NAME = re.compile(rf"{_KEY}[_.].+|\d+_[0-9a-f-]{{32,36}}.*")
-_HARMLESS = (SHARED_DIR, "frontend", "py-cache", "sparse_compressor")
+_BELOW_A_VERSION = re.compile(r"/((cuda|ascend|pto)-binaries|linux-\w+/(kernels|autotuner))$")
+_HARMLESS = ("frontend", "py-cache", "sparse_compressor")
 
 _DEVICE_SOURCES = (
     "device_kernel.cu",
@@ -88,35 +89,43 @@ _SYMBOLS = (
 )
 
 
-class Tilelang(DirectoryFormat):
-    family = "tilelang"
-
+class Tilelang(TilelangFramework, DirectoryFormat):
     def scan(self, cache: Cache, memo: Memo) -> Scan:
-        scan = Findings()
-        self._walk(cache, "", memo, scan)
+        scan = super().scan(cache, memo)
         _describe_binaries(scan.entries)
-        return self.finish_scan(cache, scan)
+        return scan
 
-    def _walk(self, cache: Cache, prefix: str, memo: Memo, scan: Findings) -> None:
-        for name in self.scan_keys(cache, prefix, memo, scan):
-            path = os.path.join(cache.path, prefix, name)
-            is_directory = os.path.isdir(path) and not os.path.islink(path)
-            binary = prefix + name.removesuffix(".sha256")
-            if is_directory and _CONTAINER.fullmatch(f"{prefix}{name}/"):
-                self._walk(cache, f"{prefix}{name}/", memo, scan)
-            elif is_directory and name in _STAGING:
-                _scan_staging(path, scan, is_private=name == ".staging")
-            elif not is_directory and self.kinds_at(binary) and self.loose_files(binary):
-                scan.leftovers += [] if os.path.lexists(path.removesuffix(".sha256")) else [path]
-            elif name not in _HARMLESS:
-                scan.add_other(path)
+    def is_container(self, path: str) -> bool:
+        return bool(_CONTAINER.fullmatch(path))
 
-    def ids(self, cache: Cache, prefix: str = "") -> Iterator[str]:
-        for child in list_directory(os.path.join(cache.path, prefix)):
-            key = prefix + child.name
-            yield from (entry_id(kind, key) for kind in self.kinds_at(key))
-            if _CONTAINER.fullmatch(f"{key}/"):
-                yield from self.ids(cache, f"{key}/")
+    def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
+        path, name = os.path.join(cache.path, relative), os.path.basename(relative)
+        is_directory = os.path.isdir(path) and not os.path.islink(path)
+        binary = relative.removesuffix(".sha256")
+        if is_directory and name in _STAGING:
+            _scan_staging(path, scan, is_private=name == ".staging")
+        elif not is_directory and self.kinds_at(binary) and self.loose_files(binary):
+            scan.leftovers += [] if os.path.lexists(path.removesuffix(".sha256")) else [path]
+        elif name not in _HARMLESS:
+            scan.add_other(path)
+
+    def why_incomplete(self, path: str) -> str | None:
+        """What looks like the oldest layout may have been copied out of a later one's version directory."""
+        if _BELOW_A_VERSION.search(path) or self.recognises(os.path.join(path, "kernels")):
+            return (
+                "is part of a tilelang cache, without the directory that names its version; "
+                "copy or pack the cache from above that directory"
+            )
+        return None
+
+    def blocking_directory(self, cache: Cache, key: str) -> str | None:
+        """tilelang publishes by rename, and from 0.1.16 it fails for good on an empty directory."""
+        path = os.path.join(cache.path, key)
+        return path if os.path.isdir(path) and not list_directory(path) else None
+
+    def packing_group(self, entry: Entry) -> int:
+        """A library of the cython backend is mostly the CUDA runtime, and its size tells which runtime."""
+        return entry.size if entry.size > 900_000 else 0
 
     def recognises(self, path: str) -> bool:
         for child in list_directory(path):

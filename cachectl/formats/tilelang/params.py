@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from cachectl.formats.common.base import join_values
+from cachectl.formats.common.values import join_values
 from cachectl.json_text import parse_json
 
 _DTYPE = re.compile(r"(?:u?int|b?float|complex)\d\w*|bool|handle")

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import base64
-import json
-import math
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
-from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint, measured
+from cachectl.cache import Cache
+from cachectl.entry import Candidate, Entry, File, Files, entry_id, fingerprint
 from cachectl.filesystem import list_directory
-from cachectl.formats.common.base import Memo, Scan, as_text, flat_config, join_values, parse_json_once
 from cachectl.formats.common.binaries import check_structure
-from cachectl.formats.common.directories import DirectoryFormat, Flaw, Unexpected, load_json, missing
-from cachectl.formats.common.findings import Findings
+from cachectl.formats.common.directories import DirectoryFormat, Flaw, Unexpected, missing
 from cachectl.formats.common.folder import UNFINISHED, Folder, Unknown
-from cachectl.locations import SHARED_DIR, Cache
-
-KERNEL, TUNING, MODULE = "triton-kernel", "triton-autotune", "triton-module"
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.values import as_text, join_values, parse_json_once
+from cachectl.formats.triton.framework import KERNEL, MODULE, TUNING, TritonFramework
+from cachectl.formats.triton.group_files import (
+    GROUP_PREFIX,
+    groups_in,
+    is_group,
+    is_same_directory,
+    parse_group,
+    pointing_to,
+)
+from cachectl.formats.triton.tunings import load_document, parse_tuning
 
 # A SHA-256: in base32, in 3.2 in URL-safe base64, and before in hexadecimal, as other tools spell theirs too.
 _OWN_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")
@@ -34,10 +39,8 @@ _KEY = re.compile(
 _NEWEST_RELEASE = (3, 9)
 # One directory can hold a module for each Python ABI, so each module is an entry of its own.
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
-_BASE32_DIGITS = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghijklmnopqrstuv")
 _VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
 _ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
-_GROUP = "__grp__"
 _FILE_STEM_LENGTH = 150
 _TUNING_SUFFIX = ".autotune.json"
 _BINARY_SUFFIXES = (".cubin", ".hsaco", ".mcfatbin", ".npubin")
@@ -62,15 +65,9 @@ _LOCATION = re.compile(
 )
 
 
-class Triton(DirectoryFormat):
-    family = "triton"
-
-    def scan(self, cache: Cache, memo: Memo) -> Scan:
-        scan = Findings()
-        for name in self.scan_keys(cache, "", memo, scan):
-            if name != SHARED_DIR:
-                scan.add_other(os.path.join(cache.path, name))
-        return self.finish_scan(cache, scan)
+class Triton(TritonFramework, DirectoryFormat):
+    def shared_directory(self, entry: Entry) -> str | None:
+        return os.path.dirname(entry.path) if entry.kind == MODULE else None
 
     def ids(self, cache: Cache) -> Iterator[str]:
         for child in list_directory(cache.path):
@@ -83,8 +80,7 @@ class Triton(DirectoryFormat):
         return any(
             file.name.endswith((*_STAGE_SUFFIXES, ".so"))
             if _OWN_KEY.fullmatch(child.name)
-            else _is_group(file.name)
-            or (_MODULE_NAME.fullmatch(file.name) and file.name != "launcher_lib.so")
+            else is_group(file.name) or (_MODULE_NAME.fullmatch(file.name) and file.name != "launcher_lib.so")
             for child in list_directory(path)
             if _KEY.fullmatch(child.name)
             for file in list_directory(child.path)
@@ -112,7 +108,7 @@ class Triton(DirectoryFormat):
     def is_filled_in_place(self, entry: Entry) -> bool:
         return entry.kind == KERNEL
 
-    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Findings) -> None:
+    def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
         names = [name for name in folder.stats if not name.startswith(".")]
         modules = [name for name in names if _MODULE.fullmatch(f"{key}/{name}")]
         if modules and (modules == names or _OWN_KEY.fullmatch(key)):
@@ -138,11 +134,11 @@ class Triton(DirectoryFormat):
         return is_known and tuple(map(int, release)) <= _NEWEST_RELEASE
 
     def commit_mark(self, names: Collection[str]) -> str | None:
-        return next(filter(_is_group, names), None)
+        return next(filter(is_group, names), None)
 
     def anchor(self, names: Collection[str]) -> str | None:
         group = self.commit_mark(names)
-        return group and group.removeprefix(_GROUP)
+        return group and group.removeprefix(GROUP_PREFIX)
 
     def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
         if kind == KERNEL:
@@ -157,23 +153,23 @@ class Triton(DirectoryFormat):
                 raise Flaw(f"{name} is empty")
 
     def require_portable(self, folder: Folder) -> None:
-        for name in filter(_is_group, folder.stats):
+        for name in filter(is_group, folder.stats):
             with suppress(ValueError):
-                if all(child in folder.stats for child in _parse_group(folder.read(name))["child_paths"]):
+                if all(child in folder.stats for child in parse_group(folder.read(name))["child_paths"]):
                     continue
             raise Unknown(f"holds {name} in a form that cachectl does not know")
 
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
-        for name, group in _groups(files).items():
+        for name, group in groups_in(files).items():
             places = {str(path).rpartition("/")[0] for path in group["child_paths"].values()}
-            if elsewhere := sorted(place for place in places if not _is_same_directory(place, entry.path)):
+            if elsewhere := sorted(place for place in places if not is_same_directory(place, entry.path)):
                 entry = entry._replace(points_to=as_text(elsewhere[0]) or ".")
-            files[name] = _pointing_to(group, "")
+            files[name] = pointing_to(group, "")
         return entry
 
     def localised(self, entry: Entry, files: Files, path: str) -> Files:
-        groups = _groups(files).items()
-        return {**files, **{name: _pointing_to(group, entry.points_to or path) for name, group in groups}}
+        groups = groups_in(files).items()
+        return {**files, **{name: pointing_to(group, entry.points_to or path) for name, group in groups}}
 
     def check(self, entry: Entry, files: Files) -> str | None:
         group, name = self.commit_mark(files), self.anchor(files) or ""
@@ -183,9 +179,7 @@ class Triton(DirectoryFormat):
         if group:
             loaded = [group]
             with suppress(ValueError):
-                loaded += [
-                    child for child in _parse_group(files[group].data)["child_paths"] if child in files
-                ]
+                loaded += [child for child in parse_group(files[group].data)["child_paths"] if child in files]
         is_known_vendor = _backend(metadata) in (None, "cuda", "hip")
         if problem := check_structure(files, loaded, is_known_vendor=is_known_vendor):
             return problem
@@ -196,9 +190,9 @@ class Triton(DirectoryFormat):
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
         for name in files:
-            if _is_group(name):
+            if is_group(name):
                 try:
-                    children = _parse_group(files[name].data)["child_paths"]
+                    children = parse_group(files[name].data)["child_paths"]
                 except ValueError:
                     return f"{name!r} is not a group file"
                 paths = [*children, *children.values()] if isinstance(children, dict) else children
@@ -224,7 +218,7 @@ class Triton(DirectoryFormat):
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _ending(files, _TUNING_SUFFIX)
         with suppress(Flaw, Unknown):  # a bundle may call it sound when it is not
-            return _parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
+            return parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
         return []
 
 
@@ -240,10 +234,6 @@ def _ending(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
         if name.endswith(suffix) and not name.startswith("."):  # macOS puts a `._NAME` beside each file
             return name
     return None
-
-
-def _is_group(name: str) -> bool:
-    return name.startswith(_GROUP) and name.endswith(".json")
 
 
 def _metadata_of(binary: str) -> str:
@@ -267,13 +257,6 @@ def _object_in(data: bytes) -> dict[str, Any]:
     return {}
 
 
-def _load(name: str, data: bytes) -> Any:
-    document = load_json(name, data)
-    if not (document and isinstance(document, dict | list)):
-        raise Flaw(f"{name} holds no data")
-    return document
-
-
 def _backend(metadata: dict[str, Any]) -> str | None:
     target = metadata.get("target")
     return as_text(target.get("backend") if isinstance(target, dict) else None) or as_text(
@@ -283,21 +266,21 @@ def _backend(metadata: dict[str, Any]) -> str | None:
 
 def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) -> None:
     stats = folder.stats
-    name = group.removeprefix(_GROUP) if group else _metadata_of(_ending(stats, _BINARY_SUFFIXES) or "")
+    name = group.removeprefix(GROUP_PREFIX) if group else _metadata_of(_ending(stats, _BINARY_SUFFIXES) or "")
     fields["name"] = name.removesuffix(".json")
     if name not in stats:
         raise missing(name, Unexpected)
-    metadata = _load(name, folder.read(name))
+    metadata = load_document(name, folder.read(name))
     if not isinstance(metadata, dict):
         raise Unexpected(f"{name} is not a JSON object")
     _describe_build(metadata, folder, fields)
     fields["mark"] = fingerprint(folder.read(name))
     if group is None:
-        raise missing(_GROUP + name, Unexpected)
+        raise missing(GROUP_PREFIX + name, Unexpected)
     try:
-        children = _parse_group(folder.read(group))["child_paths"]
+        children = parse_group(folder.read(group))["child_paths"]
     except ValueError:
-        _load(group, folder.read(group))
+        load_document(group, folder.read(group))
         raise Unexpected(f"{group} is not a valid group file") from None
     for child in children:
         if child not in stats:
@@ -346,76 +329,18 @@ def _summarise_arguments(declaration: bytes) -> str:
 def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
     name = _ending(folder.stats, _TUNING_SUFFIX) or ""
     fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
-    key, candidates = _parse_tuning(name, folder.read(name), limit=1)
+    key, candidates = parse_tuning(name, folder.read(name), limit=1)
     fields["signature"] = join_values(key)
     # Triton stores no winner and takes the minimum. Where every candidate failed there is none to show.
     if candidates[0].latency_ms is not None:
         fields["config"], fields["latency_ms"] = candidates[0]
 
 
-def _parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[list[Any], list[Candidate]]:
-    """The key, and the fastest candidates, winner first."""
-    document = _load(name, data)
-    try:
-        timed = [(_quantiles(timing), config) for config, timing in document["configs_timings"]]
-        timed.sort(key=itemgetter(0))
-        if timed and all(times and isinstance(config["kwargs"], dict) for times, config in timed):
-            fastest = [Candidate(flat_config(config), measured(times[0])) for times, config in timed[:limit]]
-            return list(document["key"]), fastest
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass
-    raise Unexpected(f"{name} is not a valid tuning result")
-
-
-def _quantiles(timing: Any) -> list[float]:
-    """Triton compares the whole list. NaN would sort anywhere, so it counts as a failure."""
-    return [n if n < math.inf else math.inf for n in (timing if isinstance(timing, list) else [timing])]
-
-
-@lru_cache(maxsize=4)
-def _parse_group(data: bytes) -> dict[str, Any]:
-    """`child_paths` maps names to absolute paths, or in the newer form is a list of names."""
-    group = parse_json_once(data)
-    children = group.get("child_paths") if isinstance(group, dict) else None
-    if not isinstance(children, dict | list) or not all(
-        isinstance(child, str) and "/" not in child for child in children
-    ):
-        raise ValueError("no child_paths")
-    return dict(group)
-
-
-def _groups(files: Files) -> dict[str, dict[str, Any]]:
-    """The readable group files that hold paths."""
-    groups = {}
-    for name, file in files.items():
-        if _is_group(name):
-            try:
-                group = _parse_group(file.data)
-            except ValueError:
-                continue
-            if isinstance(group["child_paths"], dict):
-                groups[name] = group
-    return groups
-
-
-def _pointing_to(group: dict[str, Any], directory: str) -> File:
-    paths = {name: f"{directory}/{name}" if directory else name for name in group["child_paths"]}
-    return File.of(json.dumps({**group, "child_paths": paths}).encode())
-
-
-def _is_same_directory(stated: str, actual: str) -> bool:
-    with suppress(ValueError):  # no file can have that name
-        return stated == actual or (
-            os.path.isabs(stated) and os.path.realpath(stated) == os.path.realpath(actual)
-        )
-    return False
-
-
 def _hexadecimal(key: str) -> str:
     if not _OWN_KEY.fullmatch(key):
         return key
-    if len(key) == 52:  # `base64.b32decode` takes longer than all the other checks together
-        return f"{int(key.translate(_BASE32_DIGITS), 32) >> 4:064x}"
+    if len(key) == 52:
+        return base64.b32decode(key + "====").hex()
     return base64.urlsafe_b64decode(key + "=").hex()
 
 

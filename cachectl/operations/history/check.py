@@ -110,7 +110,7 @@ def _check_record(history: History, record: Record, entries: list[Entry] | None,
     except HistoryDamaged as error:
         found.bad_logs.append(error.file)
         return
-    listed = {(entry.id, entry.digest or "") for entry in entries or ()}
+    listed = {(entry.copy_id, entry.digest or "") for entry in entries or ()}
     needed = {(step.id, step.before) for step in steps if step.before} if steps else listed
     lacking = [digest for id, digest in needed if digest not in found.sound or (id, digest) not in listed]
     if lacking and entries is not None:

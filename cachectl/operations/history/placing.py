@@ -11,6 +11,7 @@ from cachectl.store.history.files import History
 from cachectl.store.plan import Plan
 
 NO_COPY = "history lacks its contents"
+NO_CACHE = "its cache is not in use here"
 
 
 class Placed(State):
@@ -18,14 +19,17 @@ class Placed(State):
         self.name, self._locations, self._saved = saved.name, history.locations, saved
 
     def place(self, entry: Entry) -> Entry:
-        if entry.files:  # only rows move from one file to another
+        if entry.files or entry.cache:  # only rows move from one file to another
             return entry
         return FORMATS[entry.family].place(self._locations.cache(entry.family), entry)
 
     def entries(self) -> list[Entry]:
         """Of two rows that get one key, that from the file itself comes last."""
-        pairs = ((self.place(entry), entry.id) for entry in self._saved.entries())
-        return [placed for placed, _ in sorted(pairs, key=lambda pair: pair[0].id == pair[1])]
+        pairs = ((self.place(entry), entry.copy_id) for entry in self._saved.entries())
+        return [placed for placed, _ in sorted(pairs, key=lambda pair: pair[0].copy_id == pair[1])]
+
+    def of_unknown_kinds(self) -> list[Entry]:
+        return self._saved.of_unknown_kinds()
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         return self._saved.read(entries)  # contents are found by digest, under any key
@@ -33,9 +37,10 @@ class Placed(State):
 
 def skip_what_cannot_return(history: History, plan: Plan, partial: bool) -> None:
     """Without `partial`, missing contents stay in the plan, and so stop it before it changes anything."""
-    reasons = {entry.id: history.locations.cache(entry.family).unreachable for entry in plan.incoming}
+    unreachable = {cache.name: cache.unreachable for cache in history.locations.caches}
+    reasons = {entry.copy_id: unreachable.get(entry.cache_name, NO_CACHE) for entry in plan.incoming}
     if partial:
-        reasons |= {entry.id: NO_COPY for entry in history.packs.lacking(plan.incoming)}
-    plan.skipped += [(entry, reason) for entry in plan.incoming if (reason := reasons[entry.id])]
-    plan.add = [entry for entry in plan.add if not reasons[entry.id]]
-    plan.replace = [(old, new) for old, new in plan.replace if not reasons[new.id]]
+        reasons |= {entry.copy_id: NO_COPY for entry in history.packs.lacking(plan.incoming)}
+    plan.skipped += [(entry, reason) for entry in plan.incoming if (reason := reasons[entry.copy_id])]
+    plan.add = [entry for entry in plan.add if not reasons[entry.copy_id]]
+    plan.replace = [(old, new) for old, new in plan.replace if not reasons[new.copy_id]]

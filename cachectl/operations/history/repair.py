@@ -89,7 +89,7 @@ class _Repairer:
                 self._note_listed(history.manifest(name))
 
     def _note_listed(self, entries: list[Entry]) -> None:
-        self._listed.update(((entry.id, entry.digest), entry) for entry in entries)
+        self._listed.update(((entry.copy_id, entry.digest), entry) for entry in entries)
 
     @cached_property
     def _present(self) -> list[Entry]:
@@ -132,7 +132,7 @@ class _Repairer:
         return self._present if listing_digest(self._present) == record.listing else None
 
     def _copies(self, record: Record) -> list[Entry]:
-        known = {(e.id, e.digest): e for e in self._salvage.entries() + self._present} | self._listed
+        known = {(e.copy_id, e.digest): e for e in self._salvage.entries() + self._present} | self._listed
         return [known[step[:2]] for step in self._history.steps(record) if step[:2] in known]
 
     def _relist(self, record: Record, entries: list[Entry]) -> None:
@@ -157,7 +157,7 @@ class _Repairer:
         if self._lost or self._found.bad_manifests:
             unlisted = self._found.sound - {digest for _, digest in self._listed}
             strays = {entry.digest: entry for entry in self._salvage.entries() if entry.digest in unlisted}
-            versions = grouped(strays.values(), lambda entry: entry.id).values()
+            versions = grouped(strays.values(), lambda entry: entry.copy_id).values()
             lists += [(None, list(filter(None, one_of_each))) for one_of_each in zip_longest(*versions)]
         taken = {record.name for record in self._found.records}
         for manifest, entries in lists:

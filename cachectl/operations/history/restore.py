@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
+from cachectl.formats import FIRST_RELEASE_KINDS
 from cachectl.operations.history.placing import Placed, skip_what_cannot_return
 from cachectl.store.history.files import History
 from cachectl.store.history.records import Record
 from cachectl.store.live import Live
-from cachectl.store.plan import Plan
+from cachectl.store.plan import Plan, skip_unknown_kinds
 from cachectl.units import count
 
 
@@ -25,25 +26,28 @@ def plan_restore(
 ) -> Plan:
     state = Placed(history, history.state(snapshot))
     saved, present = state.entries(), live.own_entries()
-    chosen = {entry.id for entry in choose(saved + present)}
-    wanted = {entry.id: entry for entry in saved if entry.id in chosen}
+    chosen = {entry.copy_id for entry in choose(saved + present)}
+    wanted = {entry.copy_id: entry for entry in saved if entry.copy_id in chosen}
+    # The snapshot lacks the kinds that its release did not know, so it says nothing about those entries.
+    covered = FIRST_RELEASE_KINDS if snapshot.kinds is None else snapshot.kinds
     plan = Plan("restore", snapshot.name or "", state, from_history=True)
-    for entry in live.with_digests([entry for entry in present if entry.id in chosen]):
-        target = wanted.pop(entry.id, None)
+    for entry in live.with_digests([entry for entry in present if entry.copy_id in chosen]):
+        target = wanted.pop(entry.copy_id, None)
         if target is None:
-            plan.remove += [entry] if entry.family in snapshot.caches else []
+            plan.remove += [entry] if entry.cache_name in snapshot.caches and entry.kind in covered else []
         elif target.digest != entry.digest:
             plan.replace.append((entry, target))
     plan.add = list(wanted.values())
+    skip_unknown_kinds(state, plan)
     skip_what_cannot_return(history, plan, partial)
 
     identity = history.identity()
-    foreign = [family for family in snapshot.caches if not identity.covers(snapshot, family)]
-    at_risk = [entry for entry in plan.outgoing if entry.family in foreign]
+    foreign = [name for name in snapshot.caches if not identity.covers(snapshot, name)]
+    at_risk = [entry for entry in plan.outgoing if entry.cache_name in foreign]
     if at_risk and not force:
-        family = at_risk[0].family
+        name = at_risk[0].cache_name
         raise CachectlError(
-            f"{snapshot.title} is of another cache ({snapshot.caches[family]} on {snapshot.host}), and would remove "
+            f"{snapshot.title} is of another cache ({snapshot.caches[name]} on {snapshot.host}), and would remove "
             f"or replace {count(len(at_risk), 'entry')} here; `cachectl import {snapshot.name}` only adds its "
             "entries, and --force restores it all the same"
         )

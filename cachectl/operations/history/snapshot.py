@@ -9,8 +9,8 @@ from contextlib import suppress
 from cachectl import parallel
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, CachectlError, UsageError
-from cachectl.formats import FORMATS
-from cachectl.formats.common.base import SETTLE_NS
+from cachectl.formats import FORMATS, KINDS
+from cachectl.formats.common.memo import SETTLE_NS
 from cachectl.state import Progress
 from cachectl.store.history.files import History
 from cachectl.store.history.records import SNAPSHOT, Record
@@ -27,11 +27,13 @@ def take_snapshot(
         check_name(history, name)
     history.require_known_version()
     with history.locked(timeout, live.notify, shared=True):
-        record = history.new_record(SNAPSHOT, history.places(), detail=message, named=name is not None)
+        record = history.new_record(
+            SNAPSHOT, history.places(), detail=message, named=name is not None, kinds=list(KINDS)
+        )
         unchanged, unread = _split_by_stamp(live.own_entries(), history)
-        lacking = {entry.id for entry in history.packs.lacking(unchanged)}
-        unread += [entry for entry in unchanged if entry.id in lacking]
-        entries = [entry for entry in unchanged if entry.id not in lacking]
+        lacking = {entry.copy_id for entry in history.packs.lacking(unchanged)}
+        unread += [entry for entry in unchanged if entry.copy_id in lacking]
+        entries = [entry for entry in unchanged if entry.copy_id not in lacking]
         record = history.with_manifest(record, entries + history.packs.save(live, unread, progress))
         with history.locked(timeout, live.notify, shared=False, name="snapshot names"):
             name = _dated_name(history) if name is None else name
@@ -74,11 +76,11 @@ def _split_by_stamp(entries: list[Entry], history: History) -> tuple[list[Entry]
     saved: dict[str, Entry] = {}
     if last:
         with suppress(BadInput):
-            saved = {entry.id: entry for entry in history.state(last).entries()}
+            saved = {entry.copy_id: entry for entry in history.state(last).entries()}
     unchanged, unread = [], []
     stamps = parallel.spread(lambda entry: FORMATS[entry.family].stamp(entry) if saved else None, entries)
     for entry, stamp in zip(entries, stamps, strict=True):
-        old = saved.get(entry.id)
+        old = saved.get(entry.copy_id)
         if (
             last
             and old

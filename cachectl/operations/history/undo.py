@@ -14,6 +14,7 @@ from cachectl.store.history.records import LOST, PRUNE, SNAPSHOT, UNDO, Record, 
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.units import count
+from cachectl.unknown_kinds import UNKNOWN_KIND, split_by_known_kind, unknown_kinds_note
 
 CHANGED_SINCE = "changed since"
 _SHORTEST_ID = 4
@@ -103,7 +104,9 @@ class _Chooser:
         owners = self._identity.owners(record)
         if owners != {Owner.US} or record.host == self._identity.host:
             return owners
-        is_certain = all(map(self._identity.moves_with_the_store, record.caches))
+        is_certain = all(
+            self._identity.moves_with_the_store(n) for n in record.caches if self._identity.knows(n)
+        )
         return owners if is_certain or record.id in {each.id for each in self._receipts} else {Owner.UNKNOWN}
 
     def _require_later_ones_logged(self, group: list[Record], instead: str) -> None:
@@ -171,14 +174,17 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     plan = Plan(UNDO, detail, state, from_history=True, undoes=[record.id for record in records])
     plan.notes += chooser.passed_over(records)
 
-    steps = _net_steps(history, records)
-    copies = {(entry.id, entry.digest): state.place(entry) for entry in _copies(history, records, partial)}
+    known, unknown = split_by_known_kind(_copies(history, records, partial))
+    _note_what_stays(history, records, unknown, plan)
+    unknown_ids = {entry.copy_id for entry in unknown}
+    steps = [step for step in _net_steps(history, records) if step.id not in unknown_ids]
+    copies = {(entry.copy_id, entry.digest): state.place(entry) for entry in known}
     targets = [(step, copies.get((step.id, step.before))) for step in steps]
-    ids = {old.id if old else step.id for step, old in targets}
-    present = {e.id: e for e in live.with_digests([e for e in live.own_entries() if e.id in ids])}
+    ids = {old.copy_id if old else step.id for step, old in targets}
+    present = {e.copy_id: e for e in live.with_digests([e for e in live.own_entries() if e.copy_id in ids])}
     without_copy = 0
     for step, old in targets:
-        now = present.get(old.id if old else step.id)
+        now = present.get(old.copy_id if old else step.id)
         if _is_as_before(now, step, old):
             continue
         if now and now.digest != step.after:
@@ -199,6 +205,15 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     return plan
 
 
+def _note_what_stays(history: History, records: list[Record], unknown: list[Entry], plan: Plan) -> None:
+    plan.skipped += [(entry, UNKNOWN_KIND) for entry in unknown]
+    identity = history.identity()
+    if names := sorted({name for record in records for name in record.caches if not identity.knows(name)}):
+        plan.notes.append(f"the changes to {', '.join(names)} stay, because no such cache is known here")
+    elif unknown:
+        plan.notes.append(unknown_kinds_note(unknown, records[0].title))
+
+
 def _is_as_before(now: Entry | None, step: Step, old: Entry | None) -> bool:
     if now is None:
         return step.before is None
@@ -211,7 +226,7 @@ def _net_steps(history: History, newest_first: list[Record]) -> list[Step]:
     for record in newest_first:
         own = history.steps(record)
         if not own and record.manifest:  # the first release logged no steps for an undo
-            own = [Step(entry.id, entry.digest, None) for entry in history.manifest(record.manifest)]
+            own = [Step(entry.copy_id, entry.digest, None) for entry in history.manifest(record.manifest)]
         for step in own:
             steps[step.id] = steps.get(step.id, step)._replace(before=step.before)
     return list(steps.values())
@@ -221,7 +236,7 @@ def _copies(history: History, records: list[Record], partial: bool) -> list[Entr
     copies: list[Entry] = []
     for record in records:
         try:
-            copies += history.state(record).entries()
+            copies += history.manifest(record.manifest) if record.manifest else []
         except HistoryDamaged:
             if not partial:
                 raise

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from cachectl.bundle.reader import Bundle, by_digest
@@ -24,6 +25,7 @@ from cachectl.store.history.packs import Packs, cause_of
 from cachectl.store.history.receipts import Receipt
 from cachectl.store.history.records import ID, SUFFIX, Record, Step
 from cachectl.units import count
+from cachectl.unknown_kinds import split_by_known_kind
 
 VERSION = 1
 SET_ASIDE = "damaged"  # the folder for files that a repair has replaced
@@ -162,11 +164,11 @@ class History:
         except (OSError, ValueError) as error:
             raise HistoryDamaged(BadFile.of(path, error)) from None
 
-    def new_record(self, operation: str, families: Iterable[str], **fields: Any) -> Record:
+    def new_record(self, operation: str, cache_names: Iterable[str], **fields: Any) -> Record:
         """Gives each of these caches an id, if it has none yet."""
         identity = self.identity()
-        cache_ids = {family: identity.ensure_id(family) for family in sorted(families)}
-        caches, now = {family: identity.places[family] for family in cache_ids}, time.time_ns()
+        cache_ids = {name: identity.ensure_id(name) for name in sorted(cache_names)}
+        caches, now = {name: identity.places[name] for name in cache_ids}, time.time_ns()
         # Another host's clock may be ahead of this one, and `undo` needs the true order.
         position = max([now, *(int(id.partition("-")[0]) + 1 for id in self._record_ids()[-1:])])
         id = f"{min(position, 10**20 - 1):020d}-{unique_name()}"
@@ -233,12 +235,18 @@ class Saved(State):
 
     def __init__(self, history: History, manifests: Sequence[str], name: str) -> None:
         self.name, self._history, self._manifests = name, history, manifests
-        self._entries: list[Entry] | None = None
+
+    @cached_property
+    def _known_and_unknown(self) -> tuple[list[Entry], list[Entry]]:
+        return split_by_known_kind(
+            [entry for name in self._manifests for entry in self._history.manifest(name)]
+        )
 
     def entries(self) -> list[Entry]:
-        if self._entries is None:
-            self._entries = [entry for name in self._manifests for entry in self._history.manifest(name)]
-        return self._entries
+        return self._known_and_unknown[0]
+
+    def of_unknown_kinds(self) -> list[Entry]:
+        return self._known_and_unknown[1]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         wanted, errors = by_digest(entries), list[Exception]()

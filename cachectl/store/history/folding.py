@@ -60,11 +60,13 @@ def _fold(history: History, records: list[Record]) -> None:
     for step in (step for record in records for step in history.steps(record)):
         steps[step.id] = steps.get(step.id, step)._replace(after=step.after)
     saved = history.state(*records)
-    entries = saved.entries()
+    entries = saved.entries() + saved.of_unknown_kinds()
     digests = {entry.digest for entry in entries}
     small_packs = [pack.path for pack in history.packs.all() if _holds_only(pack, digests)]
     history.packs.save(saved, entries, reuse=False)
-    oldest = {entry.id: entry for entry in reversed(entries) if entry.digest == steps[entry.id].before}
+    oldest = {
+        entry.copy_id: entry for entry in reversed(entries) if entry.digest == steps[entry.copy_id].before
+    }
     merged = records[-1]._replace(
         operation=", ".join(sorted({record.operation for record in records})),
         detail=f"{count(len(steps), 'entry')} in {records[-1].group}",

@@ -12,6 +12,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import cache
 
+from cachectl.cache import SHARED_DIR, Cache
 from cachectl.filesystem import (
     make_directories,
     read_file,
@@ -20,7 +21,8 @@ from cachectl.filesystem import (
     unique_name,
     write_file,
 )
-from cachectl.locations import SHARED_DIR, Cache, Locations
+from cachectl.formats import FORMATS
+from cachectl.locations import Locations
 from cachectl.store import locks
 from cachectl.store.history.records import ID, Record
 
@@ -39,9 +41,9 @@ class Identity:
     """Reads each id once, so make a new one to see later changes."""
 
     def __init__(self, locations: Locations) -> None:
-        self.caches = {c.family: c for c in locations.caches if c.writable and not c.unreachable}
+        self.caches = {c.name: c for c in locations.caches if c.writable and not c.unreachable}
         self.places = {
-            family: os.path.realpath(os.path.join(c.path, c.file or "")) for family, c in self.caches.items()
+            name: os.path.realpath(os.path.join(c.path, c.file or "")) for name, c in self.caches.items()
         }
         self.host: str = locks.whoami()["host"]
         store = os.path.realpath(locations.store)
@@ -49,55 +51,55 @@ class Identity:
         self.id_of = cache(self._id_of)
         self._owner = cache(self._find_owner)
 
-    def _id_of(self, family: str) -> str | None:
-        own = self.caches[family]
-        parent, name = os.path.split(os.path.realpath(own.path))
+    def _id_of(self, name: str) -> str | None:
+        own = self.caches[name]
+        parent, directory = os.path.split(os.path.realpath(own.path))
         if not os.path.isdir(own.path) and parent != self._beside_store:
             return _ABSENT
-        id = _WITH_THE_STORE + name if parent == self._beside_store else _read_id(own.path)
+        id = _WITH_THE_STORE + directory if parent == self._beside_store else _read_id(own.path)
         return id and "/".join(filter(None, [id, own.file]))
 
-    def ensure_id(self, family: str) -> str | None:
+    def ensure_id(self, name: str) -> str | None:
         """None where the cache cannot be written to."""
-        if self.id_of(family) is None:
+        if self.id_of(name) is None:
             with suppress(OSError):
-                _create_id(self.caches[family])
+                _create_id(self.caches[name])
             self.id_of.cache_clear()
-        return self.id_of(family)
+        return self.id_of(name)
 
-    def moves_with_the_store(self, family: str) -> bool:
-        return (self.id_of(family) or "").startswith(_WITH_THE_STORE)
+    def moves_with_the_store(self, name: str) -> bool:
+        return (self.id_of(name) or "").startswith(_WITH_THE_STORE)
 
-    def owner_of(self, record: Record, family: str) -> Owner:
+    def owner_of(self, record: Record, name: str) -> Owner:
         """Whose cache the record acted on in this family."""
-        if family not in self.caches or family not in record.caches:
+        if name not in self.caches or name not in record.caches:
             return Owner.OTHERS
-        theirs = record.cache_ids and record.cache_ids.get(family)
+        theirs = record.cache_ids and record.cache_ids.get(name)
         is_old = record.cache_ids is None
-        ours = self.id_of(family) or ""
+        ours = self.id_of(name) or ""
         # Two ids that existed at the same time are two caches. A later one may be the same cache, made anew.
         coexisted = ID.match(ours) is not None and ours < record.id
-        return self._owner(family, record.caches[family], theirs or None, record.host, is_old, coexisted)
+        return self._owner(name, record.caches[name], theirs or None, record.host, is_old, coexisted)
 
     def _find_owner(
-        self, family: str, path: str, theirs: str | None, host: str, is_old: bool, coexisted: bool
+        self, name: str, path: str, theirs: str | None, host: str, is_old: bool, coexisted: bool
     ) -> Owner:
-        place = self.places[family]
-        if theirs and theirs == self.id_of(family):
-            return Owner.OTHERS if path != place and self._has_twin_at(family, path) else Owner.US
+        place = self.places[name]
+        if theirs and theirs == self.id_of(name):
+            return Owner.OTHERS if path != place and self._has_twin_at(name, path) else Owner.US
         if theirs and coexisted:
             return Owner.OTHERS
-        if is_old and self.moves_with_the_store(family) and os.path.basename(path) == os.path.basename(place):
+        if is_old and self.moves_with_the_store(name) and os.path.basename(path) == os.path.basename(place):
             return Owner.US
         if path == place:
             return Owner.US if host == self.host else Owner.UNKNOWN
         return Owner.OTHERS if theirs or os.path.exists(path) else Owner.UNKNOWN
 
-    def _has_twin_at(self, family: str, path: str) -> bool:
+    def _has_twin_at(self, name: str, path: str) -> bool:
         """Whether this cache and the one at `path` have one id because one was copied from the other."""
-        own = self.caches[family]
+        own = self.caches[name]
         other = os.path.dirname(path) if own.file else path
-        if self.moves_with_the_store(family) or _read_id(other) != _read_id(own.path):
+        if self.moves_with_the_store(name) or _read_id(other) != _read_id(own.path):
             return False
         with suppress(OSError):  # device numbers differ between two mounts of one directory
             return os.stat(os.path.join(other, SHARED_DIR)).st_ino != os.stat(own.shared()).st_ino
@@ -105,17 +107,25 @@ class Identity:
 
     def owners(self, record: Record) -> set[Owner]:
         """Of all the caches that the record acted on. One that did not exist then says nothing."""
-        existed = (f for f in record.caches if (record.cache_ids or {}).get(f) != _ABSENT)
-        return {self.owner_of(record, family) for family in existed}
+        known = [name for name in record.caches if self.knows(name)]
+        if record.caches and not known:
+            return {Owner.OTHERS}
+        return {
+            self.owner_of(record, name) for name in known if (record.cache_ids or {}).get(name) != _ABSENT
+        }
+
+    def knows(self, name: str) -> bool:
+        """False for a later release's family, and for a further cache that is not in use here."""
+        return name in FORMATS or name in self.caches
 
     def is_ours(self, record: Record) -> bool:
         return self.owners(record) <= {Owner.US}
 
-    def covers(self, record: Record, family: str) -> bool:
+    def covers(self, record: Record, name: str) -> bool:
         """Whether a snapshot shows what this family's cache held, if only that it was not there yet."""
-        if (record.cache_ids or {}).get(family) == _ABSENT and self.is_ours(record):
-            return record.caches.get(family) == self.places.get(family)
-        return self.owner_of(record, family) is Owner.US
+        if (record.cache_ids or {}).get(name) == _ABSENT and self.is_ours(record):
+            return record.caches.get(name) == self.places.get(name)
+        return self.owner_of(record, name) is Owner.US
 
 
 def _read_id(directory: str) -> str | None:

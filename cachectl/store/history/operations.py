@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cachectl.formats.common.base import Change
+from cachectl.formats.common.changes import Change
 from cachectl.store.history import receipts
 from cachectl.store.history.files import History
 from cachectl.store.history.receipts import Receipt
@@ -17,7 +17,7 @@ from cachectl.store.plan import Plan
 def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str | None) -> Record:
     record = history.new_record(
         plan.operation,
-        {change.entry.family for change in changes},
+        {change.entry.cache_name for change in changes},
         detail=plan.detail,
         manifest=manifest,
         undoable=plan.keeps_copy and not plan.undoes,
@@ -25,9 +25,9 @@ def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str
     )
     record = _write(history, record, changes, with_steps=plan.keeps_copy)
     identity = history.identity()
-    for family in record.caches if record.undoable else ():
-        store = "" if identity.moves_with_the_store(family) else os.path.realpath(history.directory)
-        receipts.add(identity.caches[family].path, Receipt(record.id, record.host, store))
+    for name in record.caches if record.undoable else ():
+        store = "" if identity.moves_with_the_store(name) else os.path.realpath(history.directory)
+        receipts.add(identity.caches[name].path, Receipt(record.id, record.host, store))
     return record
 
 
@@ -45,5 +45,5 @@ def _write(history: History, record: Record, changes: Sequence[Change], with_ste
         replaced=sum(bool(old and new) for old, new, _ in changes),
         removed=sum(new is None for _, new, _ in changes),
     )
-    steps = (Step(c.entry.id, c.old and c.old.digest, c.new and c.new.digest) for c in changes)
+    steps = (Step(c.entry.copy_id, c.old and c.old.digest, c.new and c.new.digest) for c in changes)
     return history.write(record, steps if with_steps else ())

@@ -92,9 +92,11 @@ class Packs:
             return kept
         if not reuse:
             raise _not_read_back(self.directory, "it changed after it was written")
-        again = {entry.id for entry in lacking}
-        sound = [entry for entry in kept if entry.id not in again]
-        return sound + self.save(state, [e for e in entries if e.id in again], progress, label, reuse=False)
+        again = {entry.copy_id for entry in lacking}
+        sound = [entry for entry in kept if entry.copy_id not in again]
+        return sound + self.save(
+            state, [e for e in entries if e.copy_id in again], progress, label, reuse=False
+        )
 
     def _add(
         self, state: State, entries: Sequence[Entry], stored: set[str], progress: Progress, label: str
@@ -152,7 +154,7 @@ class Packs:
 
 def cause_of(error: Exception) -> str:
     """Without a bundle's advice to export it again, which does not fit history's files."""
-    return str(error).rpartition(";")[0] if isinstance(error, BadInput) else str(error)
+    return error.cause if isinstance(error, BadInput) else str(error)
 
 
 def _not_read_back(directory: str, cause: str) -> CachectlError:

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from cachectl.cache import SHARED_DIR
 from cachectl.filesystem import read_file, replace_file
 from cachectl.json_text import parse_json
-from cachectl.locations import SHARED_DIR
 from cachectl.store.history.records import ID
 
 _FILE_NAME = "operations.json"

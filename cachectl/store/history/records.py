@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cachectl.entry import FAMILIES, LATEST_TIME, Entry, fingerprint, iso_time
+from cachectl.entry import LATEST_TIME, Entry, fingerprint, iso_time
 from cachectl.json_text import parse_json
 
 SNAPSHOT, UNDO, PRUNE = "snapshot", "undo", "prune"
@@ -28,7 +28,7 @@ class Record(NamedTuple):
     time_ns: int
     user: str
     host: str
-    caches: dict[str, str]  # by family, where it acted
+    caches: dict[str, str]  # where it acted, by `Cache.name`
     detail: str = ""
     manifest: str | None = None  # a snapshot's entries, or those that an operation removed or replaced
     name: str | None = None
@@ -43,9 +43,10 @@ class Record(NamedTuple):
     group: str | None = None
 
     # Records of the first release lack the fields below.
-    cache_ids: Mapping[str, str | None] | None = None  # by family: see `identity.py`
+    cache_ids: Mapping[str, str | None] | None = None  # likewise: see `identity.py`
     listing: str | None = None  # a snapshot's `listing_digest`
     steps_checksum: str | None = None
+    kinds: Sequence[str] | None = None  # those that the release which took a snapshot could see
 
     @property
     def short_id(self) -> str:
@@ -59,7 +60,7 @@ class Record(NamedTuple):
         return f"{self.short_id} ({f'{self.operation} {self.detail[:60]}'.strip()})"
 
     def to_json(self) -> dict[str, Any]:
-        hidden = ("time_ns", "manifest", "cache_ids", "listing", "steps_checksum")
+        hidden = ("time_ns", "manifest", "cache_ids", "listing", "steps_checksum", "kinds")
         shown = {name: value for name, value in self._asdict().items() if name not in hidden}
         message = self.detail if self.operation == SNAPSHOT else None
         return shown | {
@@ -83,7 +84,7 @@ def short_id(id: str) -> str:
 
 def listing_digest(entries: Iterable[Entry]) -> str:
     """The same for equal entries, whatever was observed about them."""
-    return fingerprint("".join(sorted([f"{entry.id}{entry.digest}" for entry in entries])).encode())
+    return fingerprint("".join(sorted([f"{entry.copy_id}{entry.digest}" for entry in entries])).encode())
 
 
 def undone_ids(newest_first: Iterable[Record]) -> set[str]:
@@ -154,18 +155,18 @@ def _is_number(value: object) -> bool:
     return type(value) is int and 0 <= value < LATEST_TIME * 10**9
 
 
-def _is_by_family(value: object, types: Any) -> bool:
+def _is_by_cache(value: object, types: Any) -> bool:
     return isinstance(value, dict) and all(
-        family in FAMILIES and isinstance(each, types) and "\0" not in (each or "")
-        for family, each in value.items()
+        isinstance(each, types) and "\0" not in (each or "") for each in value.values()
     )
 
 
-_LATER_FIELDS = ("cache_ids", "listing", "steps_checksum")
+_LATER_FIELDS = ("cache_ids", "listing", "steps_checksum", "kinds")
 _FIELDS: dict[str, Callable[[Any], bool]] = {
     "id": lambda value: _matches(ID, value),
-    "caches": lambda value: _is_by_family(value, str),
-    "cache_ids": lambda value: value is None or _is_by_family(value, str | None),
+    "caches": lambda value: _is_by_cache(value, str),
+    "cache_ids": lambda value: value is None or _is_by_cache(value, str | None),
+    "kinds": lambda value: value is None or (isinstance(value, list) and all(map(_is_text, value))),
     "manifest": lambda value: value is None or _matches(_MANIFEST, value),
     "undoes": lambda value: isinstance(value, list) and all(_matches(ID, each) for each in value),
     **dict.fromkeys(("operation", "user", "host", "detail"), _is_text),

@@ -11,8 +11,10 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
+from cachectl.cache import Cache, absolute
 from cachectl.entry import Files
-from cachectl.formats.flaggems.format import CONFIG, TIMINGS
+from cachectl.formats.common.database import Failure, failure_of
+from cachectl.formats.flaggems.framework import CONFIG, TIMINGS
 from cachectl.formats.flaggems.tables import dump_values, unpack
 from cachectl.hooks import shelf, tracking, tuning
 from cachectl.hooks.adapters.flaggems import Settled, library
@@ -21,7 +23,7 @@ from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import session, summary
 from cachectl.hooks.tuner import Winner
 from cachectl.hooks.work import Place, context, within
-from cachectl.locations import Cache, Locations, absolute
+from cachectl.locations import Locations
 
 _COUNTERS = ("benchmark_success_count", "benchmark_cache_hit_count")
 
@@ -129,9 +131,10 @@ class _TableTuning(ConfigTuning):
         try:
             return query(*args)
         except SQLAlchemyError as error:
-            if any(words in str(error) for words in ("readonly", "unable to open", "is full", "disk I/O")):
+            failure = failure_of(error)
+            if failure in (Failure.READ_ONLY, Failure.CANNOT_OPEN, Failure.FULL, Failure.DISK_ERROR):
                 session.cannot_write(error)
-            elif "not a database" in str(error) or "malformed" in str(error):
+            elif failure in (Failure.NOT_A_DATABASE, Failure.CORRUPT):
                 self.work.damage = "FlagGems' database is damaged"
             else:
                 session.warn("database", f"FlagGems' database fails ({summary(error)}); the job goes on")

@@ -75,8 +75,8 @@ def unless_read_only(original: Hook, *args: Any, **kwargs: Any) -> None:
 
 
 def places(directory: str, key: str) -> list[Place]:
+    from cachectl.cache import Cache, absolute
     from cachectl.hooks.work import Place
-    from cachectl.locations import Cache, absolute
 
     env = module().env
     roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]

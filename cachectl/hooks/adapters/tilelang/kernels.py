@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from cachectl.builds import installed_build
-from cachectl.formats.tilelang.format import BINARY, KERNEL
+from cachectl.formats.installed import installed_build
+from cachectl.formats.tilelang.framework import BINARY, KERNEL
 from cachectl.hooks import compiling, gpu, shelf, tracking
 from cachectl.hooks.adapters.tilelang import is_stored, module, places, unless_read_only
 from cachectl.hooks.adapters.tilelang.programs import ATTRIBUTE, Program, Traced

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from cachectl.entry import Entry, File, Files, measured
 from cachectl.formats.recorded.format import LATENCY, REFERENCE
-from cachectl.formats.tilelang.format import TUNING
+from cachectl.formats.tilelang.framework import TUNING
 from cachectl.hooks import reasons, tracking, tuning
 from cachectl.hooks.adapters.tilelang import is_stored, module, places
 from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu, withhold_candidate

@@ -12,16 +12,16 @@ import triton
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import FileCacheManager
 
-from cachectl.builds import installed_build
+from cachectl.cache import Cache, absolute
 from cachectl.entry import Entry
-from cachectl.formats.common.base import join_values
+from cachectl.formats.common.values import join_values
+from cachectl.formats.installed import installed_build
 from cachectl.formats.triton.format import arch_name
 from cachectl.hooks import compiling, gpu, reasons, tracking
 from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import UNWRITABLE, session
 from cachectl.hooks.work import Cause, Gpu, Place, Work, call_text, context, short_hash, within
-from cachectl.locations import Cache, absolute
 from cachectl.names import KernelName
 
 _NAMED_OPTIONS = (

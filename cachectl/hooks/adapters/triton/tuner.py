@@ -16,7 +16,7 @@ from triton.runtime import JITFunction
 from triton.runtime.cache import FileCacheManager
 
 from cachectl.entry import File, Files, measured
-from cachectl.formats.common.base import flat_config, join_values
+from cachectl.formats.common.values import flat_config, join_values
 from cachectl.hooks import compiling, reasons, recording, tuning
 from cachectl.hooks.adapters.triton.kernels import (
     Located,

@@ -1,4 +1,4 @@
-"""What a scan of directories finds beside entries, and the notes that name it."""
+"""The result of listing one cache: its entries, and whatever else lies there."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from cachectl.formats.common.base import Scan
-from cachectl.formats.common.links import is_own
-from cachectl.locations import Cache
+from cachectl.cache import Cache
+from cachectl.entry import Entry
 from cachectl.units import count
 
 STRAYS = "strays"  # in the cache's shared directory: what removed entries held beside their own files
 
 
-class Findings(Scan):
+class Scan:
+    """All but `entries` and `notes` hold paths."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self.unlisted: dict[str, str] = {}  # of `unknown`, what a framework may load, with the reason
-        self.unreadable: dict[str, str] = {}  # entries and directories, with the cause
-        self.strays: list[str] = []
+        self.entries: list[Entry] = []
+        self.leftovers: list[str] = []  # unfinished writes and empty key directories
+        self.trash: list[str] = []  # removed by cachectl, which was stopped before deleting them
+        self.unknown: list[str] = []
+        self.notes: list[str] = []
+        self.unlisted: dict[str, str] = {}  # the unknown paths that a framework may load, with the reason
+        self.unreadable: dict[str, str] = {}  # with the cause
+        self.strays: list[str] = []  # inside an entry's directory, but no part of the entry
         self.links: list[str] = []  # entries, and files of entries, that are symbolic links
 
     def others(self) -> tuple[Any, ...]:
@@ -46,13 +51,13 @@ class Findings(Scan):
     def add_notes(self, cache: Cache) -> None:
         """Every command shows these, so that none seems complete when it is not."""
         self.notes += [f"cannot read {path}: {cause}" for path, cause in self.unreadable.items()]
-        if self.unlisted and is_own(cache):  # a source names what it passes over by itself
+        if self.unlisted and not cache.is_input:  # a source names what it passes over by itself
             path, reason = min(self.unlisted.items())
             self.notes.append(
                 f"{path} {reason}{_and_more(len(self.unlisted))}; {cache.family} may still load what is there, "
                 "but cachectl does not check, copy or remove it"
             )
-        if self.strays and is_own(cache):
+        if self.strays and not cache.is_input:
             self.notes.append(
                 f"{min(self.strays)} is no part of its entry{_and_more(len(self.strays))}; it is not copied, "
                 f"and waits in {cache.shared(STRAYS)} while the entry is removed"

@@ -1,31 +1,46 @@
-"""Telling two builds of a compiler apart when they have the same version string."""
+"""Which compilers are installed beside cachectl, found without importing them."""
 
 from __future__ import annotations
 
 import glob
 import hashlib
 import os
+import re
 from contextlib import suppress
 from importlib.util import find_spec
 
+from cachectl.cache import index_directory
 from cachectl.entry import text_digest
 from cachectl.filesystem import read_file, replace_file
-from cachectl.locations import index_directory
+from cachectl.formats import FORMATS
 
-# Relative to the package. A source checkout of tilelang keeps its library beside it.
-_LIBRARIES = {
-    "tilelang": ("lib/libtilelang.so", "../build/lib/libtilelang.so", "../build/libtilelang.so"),
-    "triton": ("_C/libtriton*.so",),
-}
 _DIGITS = 16
 
 
+def installed_versions() -> dict[str, str]:
+    """By family, the version that each installed compiler writes into its cache."""
+    versions = {family: adapter.installed_version() for family, adapter in FORMATS.items()}
+    return {family: version for family, version in versions.items() if version}
+
+
+def is_other_version(producer: str | None, installed: dict[str, str]) -> bool:
+    """True only where it is known: that compiler is installed, in a version that did not make the entry."""
+    compiler, _, version = (producer or "").partition(" ")
+    if compiler not in installed or not version:
+        return False
+    # FlagGems names only `3.6`, Triton leaves out its local part, and tilelang writes `+` and `.` in it as `_`.
+    made, have = (re.split(r"[.+_-]", text) for text in (version, installed[compiler]))
+    shared = min(len(made), len(have))
+    return made[:shared] != have[:shared]
+
+
 def installed_build(compiler: str) -> str | None:
-    """A hash of the compiler's native library, found without importing it. A reinstall keeps it."""
+    """A hash of the compiler's native library, which tells two builds with the same version apart."""
     try:
-        spec = find_spec(compiler)
+        patterns = FORMATS[compiler].native_libraries
+        spec = find_spec(compiler) if patterns else None
         for package in (spec and spec.submodule_search_locations) or ():
-            for pattern in _LIBRARIES[compiler]:
+            for pattern in patterns:
                 for path in sorted(glob.glob(os.path.join(glob.escape(package), pattern))):
                     return _remembered_hash(path)
     except (OSError, ImportError, ValueError):

@@ -1,0 +1,29 @@
+"""How a format describes its kinds of entry, so that no other code needs to know their names."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Role(Enum):
+    KERNEL = auto()  # the compiled code of one kernel
+    SHARED_CODE = auto()  # compiled code that several kernels may use, such as a launcher
+    TUNING = auto()  # the winning config that a tuner stored
+    TIMINGS = auto()  # the measurements behind a tuning, which share the tuning's first link
+    RECORDED_CONFIG = auto()  # a winning config that people keep, to replay it under any compiler
+    BENCHMARK = auto()  # a measurement that people keep, and that no framework loads
+
+
+class Kind(NamedTuple):
+    name: str  # the family's name, or that name with a hyphen and more
+    role: Role
+    holds_libraries: bool = False  # shared libraries, which must suit the CPU and the system
+    tied_to_build: bool = False  # only the build of the compiler that made it should use it
+    signature_is_key: bool = False  # a kernel has one such entry for each signature
+    has_producer: bool = True  # False if every compiler version shares the entry
+    named_by_replay: bool = False  # see `entry.KINDS_NAMED_BY_REPLAY`
+
+    @property
+    def is_curated(self) -> bool:
+        return self.role in (Role.RECORDED_CONFIG, Role.BENCHMARK)
