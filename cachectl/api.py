@@ -1,4 +1,4 @@
-"""`Store`: everything that the command line does, from Python."""
+"""`Store`: the Python API. Each command of the command line calls one of its methods."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from cachectl.addresses import ArtifactQuery, shown
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, NewerFormat, NoMatch, UsageError
-from cachectl.formats import CURATED_KINDS, FORMATS
-from cachectl.formats.common.changes import CHANGED
+from cachectl.formats import FORMATS
 from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
-from cachectl.operations import details, diff, invalidate, prune, status, verify
+from cachectl.operations import details, diff, invalidate, prune, verify
 from cachectl.operations.advice import add_import_notes
 from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.history.restore import plan_restore
 from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
 from cachectl.operations.history.undo import plan_undo
-from cachectl.operations.merge import plan_merge
+from cachectl.operations.merge import plan_import, plan_push
+from cachectl.operations.status import Status, status_of
 from cachectl.operations.verify import Verification
 from cachectl.select import Selector, is_id, no_match
 from cachectl.sources.resolve import open_state
@@ -34,12 +34,15 @@ from cachectl.store.executor import Executor
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.units import parse_size
 from cachectl.unknown_kinds import describe_unknown_kinds, unknown_kinds_note
 
 if TYPE_CHECKING:
     from cachectl.operations.export import Export
     from cachectl.operations.seed import SeedPlan
+    from cachectl.runs.launch import RunResult
+    from cachectl.runs.logs import LoggedRun
+    from cachectl.runs.report import RunReport
+    from cachectl.warmup.runner import Phase, WarmUpResult
 
 Path = str | os.PathLike[str]
 Selection = Selector | str | None  # a string is one name, glob or id prefix
@@ -96,14 +99,14 @@ class Store:
             raise no_match(_selector(select), everything)
         return entries
 
-    def status(self, *, duplicates: bool = False) -> dict[str, Any]:
+    def status(self, *, duplicates: bool = False) -> Status:
         """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
         from cachectl.operations.compatibility import mount_warnings
 
         for warning in mount_warnings(self.locations):
             self.notify(warning)
         self._warn_of_damaged_history()
-        return status.status(self.locations, duplicates, self.notify)
+        return status_of(self.locations, duplicates, self.notify)
 
     def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
         with self.open(state) as opened:
@@ -180,11 +183,14 @@ class Store:
                 raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
 
+    def _executor(self) -> Executor:
+        return Executor(self.locations, timeout=self.timeout, progress=self.progress, notify=self.notify)
+
     def change(
         self, make_plan: Callable[[Live, ExitStack], Plan], dry_run: bool, confirm: Confirm | None
     ) -> Plan:
         """Make a plan from the live caches and hand it to the executor."""
-        executor = Executor(self.locations, timeout=self.timeout, progress=self.progress, notify=self.notify)
+        executor = self._executor()
         if not dry_run:
             executor.wait_until_unlocked()
         with ExitStack() as stack:
@@ -211,7 +217,7 @@ class Store:
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states = [open_state(spec, live, stack) for spec in specs]
             inputs = [(state, self.chooser(select)(state.entries())) for state in states]
-            return plan_merge(
+            return plan_import(
                 live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
             )
 
@@ -236,8 +242,8 @@ class Store:
         dry_run: bool = False,
     ) -> SeedPlan:
         """Import what fits from paths, URLs, CI artifacts and remotes. `arch` and `gpu` describe the target."""
+        from cachectl.machine.target import Target
         from cachectl.operations import seed
-        from cachectl.operations.compatibility import Target
 
         specs, choose = [os.fspath(source) for source in _paths(sources)], self.chooser(select)
         wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
@@ -260,27 +266,25 @@ class Store:
         dry_run: bool = False,
     ) -> Plan:
         """Send a remote what it lacks. The plan's changes are the remote's."""
-        from cachectl.operations.push import plan_push, send
         from cachectl.remote.remote import Remote
 
         remote = Remote.at(url, self.notify, may_be_new=True)
-        with self.open(state) as opened:
+        with ExitStack() as stack:
+            opened = open_state(state, self.live(), stack)
             self._require_recognised(opened)
             plan = plan_push(opened, self._selected(opened, select), remote, on_conflict)
-            return plan if dry_run else send(plan, remote, self.progress)
+            return self._executor().send(plan, remote, dry_run)
 
     def pull(
         self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
     ) -> Plan:
         """Import from a remote. Of several GPU models' tunings, this machine's are preferred."""
-        from cachectl.operations.compatibility import Target
         from cachectl.remote.remote import Remote
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             remote = Remote.at(url, self.notify)
             entries = self._selected(remote, select)
-            gpu = Target().or_this_machine().own_model(entries)
-            return plan_merge(live, [(remote, entries)], Plan("pull", remote.name), on_conflict, gpu=gpu)
+            return plan_import(live, [(remote, entries)], Plan("pull", remote.name), on_conflict)
 
         return add_import_notes(self.locations, self.change(make_plan, dry_run, None))
 
@@ -427,9 +431,9 @@ class Store:
         confirm: Confirm | None = None,
     ) -> Plan:
         """Delete for good. The selector and `stale` say which entries may go, and a budget how many of them."""
-        selector, size = _selector(select), None if max_size is None else parse_size(max_size)
-        has_budget = size is not None or max_files is not None
-        if not (selector or stale or has_budget or leftovers or history is not None):
+        selector = _selector(select)
+        request = prune.PruneRequest(selector, max_size, max_files, stale, leftovers)
+        if not (request.is_about_entries or leftovers or history is not None):
             raise UsageError(
                 "say what to prune: a selector, --max-size, --max-files, --stale, --leftovers or --history"
             )
@@ -438,21 +442,9 @@ class Store:
         expiry = None if history is None else Expiry.of_older(self.history, history, whole_store)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            if selector or stale or has_budget or (expiry and not os.path.isdir(self.locations.store)):
+            if request.is_about_entries or (expiry and not os.path.isdir(self.locations.store)):
                 self._require_recognised(live)
-            limits = {"--max-size": max_size, "--max-files": max_files, "--stale": "" if stale else None}
-            words = [
-                str(selector),
-                *(f"{flag} {value}" for flag, value in limits.items() if value is not None),
-            ]
-            plan = Plan("prune", " ".join(words).strip(), keeps_copy=False)
-            if selector or stale or has_budget:
-                entries = self.chooser(selector)(live.own_entries())
-                entries = [entry for entry in entries if entry.kind not in CURATED_KINDS - selector.kinds]
-                entries = prune.stale(entries) if stale else entries
-                plan.remove = prune.over_budget(entries, size, max_files) if has_budget else entries
-                plan.notes += prune.age_notes(plan.remove, selector, has_budget)
-            plan.leftovers = prune.leftovers(live) if leftovers else {}
+            plan = prune.plan_prune(live, request, self.chooser(selector))
             if leftovers and not plan.leftovers:
                 self._explain_emptiness(live)
             if expiry:
@@ -478,7 +470,6 @@ class Store:
     ) -> Verification:
         """`history` reads the store's own files instead of a state's entries."""
         from cachectl.operations.compatibility import warnings_about
-        from cachectl.remote.remote import Remote
 
         if history:
             return self._verify_history(select, state, repair, dry_run)
@@ -492,26 +483,16 @@ class Store:
             self._require_matches(select, everything)
             entries = self.chooser(select)(everything)
             result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
-            if isinstance(opened, Remote):
-                result.problems += [verify.Problem(None, *unreadable) for unreadable in opened.unreadable]
-            elif isinstance(opened, Live):
-                damaged = {problem.entry.id for problem in result.problems if problem.entry}
-                for warning in warnings_about(
-                    opened, [entry for entry in entries if entry.id not in damaged]
-                ):
+            if isinstance(opened, Live):
+                for warning in warnings_about(opened, result.sound(entries)):
                     self.notify(warning)
         if state == "live":
             with suppress(BadInput):  # a newer store does not keep the caches from being checked
                 self._warn_of_damaged_history()
         if repair:
-            result.repair = self.change(
-                lambda live, _: verify.plan_repair(live, result.problems), dry_run, None
+            result.add_repair(
+                self.change(lambda live, _: verify.plan_repair(live, result.problems), dry_run, None)
             )
-            rebuilt = [entry for entry, reason in result.repair.skipped if reason == CHANGED]
-            mended = {entry.copy_id for entry in result.repair.outgoing + rebuilt}
-            result.remaining = [
-                each for each in result.problems if not (each.entry and each.entry.copy_id in mended)
-            ]
         return result
 
     def _verify_history(self, select: Selection, state: Path, repair: bool, dry_run: bool) -> Verification:
@@ -533,9 +514,60 @@ class Store:
         """Keep other processes' changing commands out. Yields the variables that let a child process in."""
         return locks.user_lock(self.locations.caches, shared=shared, timeout=self.timeout, notify=self.notify)
 
-    def lock_status(self) -> list[dict[str, Any]]:
+    def lock_status(self) -> list[locks.LockHolder]:
         """Who holds which lock now."""
         return locks.all_holders([*(cache.shared() for cache in self.locations.caches), self.locations.store])
+
+    def run(self, command: Sequence[str], *, mode: str | None = None, strict: bool = False) -> RunResult:
+        """Run a command with the hooks on. With `strict`, the result's `strict_failure` names any miss."""
+        from cachectl.runs.launch import run_hooked
+
+        return run_hooked(self.locations, command, mode, strict)
+
+    def runs(self) -> list[LoggedRun]:
+        """The hooked runs that the store has logs of, newest first."""
+        from cachectl.runs.logs import logged_runs
+
+        return logged_runs(self.locations.store)
+
+    def report(self, run: str = "last") -> RunReport:
+        """The report of a run, by its id or the start of its id."""
+        from cachectl.runs.report import report_of
+
+        return report_of(self.locations.store, run)
+
+    def warm_up(
+        self,
+        paths: Path | Sequence[Path] = (),
+        arguments: Sequence[str] = (),
+        *,
+        shard: int = 0,
+        total_shards: int = 1,
+        workers: int | None = None,
+        max_workers: int | None = None,
+        validate: bool = True,
+        revalidate: bool = False,
+        output: Path | None = None,
+        on_progress: Callable[[Phase], None] = lambda phase: None,
+        on_line: Callable[[str], None] | None = None,
+    ) -> WarmUpResult:
+        """Compile and tune a suite in parallel, then validate its winners. See `warmup.runner.warm_up`."""
+        from cachectl.warmup.runner import warm_up
+
+        return warm_up(
+            self,
+            _paths(paths),
+            arguments,
+            shard=shard,
+            total_shards=total_shards,
+            workers=workers,
+            max_workers=max_workers,
+            validate=validate,
+            revalidate=revalidate,
+            output=output,
+            on_progress=on_progress,
+            on_line=on_line,
+        )
 
 
 def _warn_the_caller(text: str) -> None:

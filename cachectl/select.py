@@ -14,6 +14,7 @@ from cachectl.entry import Entry
 from cachectl.errors import NoMatch, UsageError
 from cachectl.formats import KINDS
 from cachectl.grouping import grouped
+from cachectl.machine.arch import base_arch
 from cachectl.names import KernelName
 from cachectl.units import parse_age
 
@@ -106,19 +107,6 @@ class Selector:
 
 
 _EVERYTHING = Selector()
-
-
-def base_arch(arch: str | None) -> str | None:
-    """`sm_90` for `sm_90a`: releases differ in the suffix they build for on one GPU."""
-    return arch.rstrip("af") if arch and arch.startswith("sm_") else arch
-
-
-def plain_arch(arch: str) -> str:
-    """One spelling of an architecture: sm_90, sm90, 90, 9.0 and sm_90a all name the same GPUs."""
-    arch = arch.lower().partition(":")[0]
-    if numbered := re.fullmatch(r"(?:(sm|maca)[ _-]?)?(\d+)\.?(\d)[a-z]?", arch):
-        return f"{numbered[1] or 'sm'}_{numbered[2]}{numbered[3]}"
-    return f"Ascend{arch[6:].upper()}" if arch.startswith("ascend") else arch
 
 
 def is_id(text: str) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from cachectl.entry import Entry, Files, exact_digest, text_digest
 from cachectl.formats import FORMATS
-from cachectl.grouping import grouped
 
 T = TypeVar("T")
 
@@ -52,6 +50,10 @@ class State(ABC):
 
     def of_unknown_kinds(self) -> list[Entry]:
         """The entries of a later release's kinds. `entries` leaves them out, so no command touches them."""
+        return []
+
+    def unreadable_parts(self) -> list[tuple[str, str]]:
+        """The paths of its own files that had to be left out, each with the problem."""
         return []
 
     @property
@@ -116,41 +118,3 @@ class InMemory(State):
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
         return (self._contents[entry.copy_id] for entry in entries)
-
-
-def preference(entry: Entry, gpu: str | None = None) -> tuple[Any, ...]:
-    """Sorts versions of one entry, best first, whatever order they came in."""
-    return (
-        entry.state != "ok",
-        gpu is not None and entry.gpu != gpu,
-        (entry.gpu is None, entry.gpu or ""),  # before latency, which means nothing across GPU models
-        bool(entry.fact("contended")),
-        not entry.fact("validated"),
-        math.inf if entry.latency_ms is None else entry.latency_ms,
-        entry.function is None,
-        entry.digest or entry.mark,
-        entry.created or 0,
-    )
-
-
-class Combined(State):
-    """Several states as one, with the best version of each entry for each GPU model."""
-
-    def __init__(self, states: Sequence[State], name: str) -> None:
-        self.name, self._states = name, states
-        self._best: dict[tuple[str, str | None], tuple[Entry, State]] = {}
-        for state in states:
-            for entry in state.entries():
-                rival = self._best.get((entry.id, entry.gpu))
-                if rival is None or preference(entry) < preference(rival[0]):
-                    self._best[entry.id, entry.gpu] = (entry, state)
-
-    def entries(self) -> list[Entry]:
-        return [entry for entry, _ in self._best.values()]
-
-    def of_unknown_kinds(self) -> list[Entry]:
-        return [entry for state in self._states for entry in state.of_unknown_kinds()]
-
-    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        for state, own in grouped(entries, lambda entry: self._best[entry.id, entry.gpu][1]).items():
-            yield from state.read(own)

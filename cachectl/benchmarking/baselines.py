@@ -23,7 +23,7 @@ from cachectl.filesystem import (
 from cachectl.formats.benchmark.format import Benchmarks, parse_line, record_key
 from cachectl.formats.common.file_errors import Unreadable
 from cachectl.formats.common.records import decode, read_records, save
-from cachectl.operations.merge import plan_merge
+from cachectl.operations.merge import plan_import
 from cachectl.state import InMemory
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
@@ -140,7 +140,7 @@ def keep(store: Store, records: Sequence[BenchmarkResult]) -> None:
     results = InMemory(_FORMAT.make_entry(path, [record]) for record in records)
 
     def make_plan(live: Live, stack: ExitStack) -> Plan:
-        return plan_merge(live, [(results, results.entries())], Plan("benchmark", "pytest"), "replace")
+        return plan_import(live, [(results, results.entries())], Plan("benchmark", "pytest"), "replace")
 
     # The kernel caches may be large, and play no part.
     only_benchmarks = Store(store.locations._replace(caches=(store.locations.cache("benchmark"),)))

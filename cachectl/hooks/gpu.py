@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,10 +12,10 @@ from typing import Any
 
 from cachectl.hooks import shelf
 from cachectl.hooks.session import session
-from cachectl.hooks.work import Gpu
+from cachectl.machine import nvidia_smi
+from cachectl.machine.gpus import Gpu
 
 _SECONDS_PER_LOOK = 10  # nvidia-smi can take longer than a tuning
-_PROCESSES = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv,noheader"]
 
 
 def describe(interface: Any) -> Gpu | None:
@@ -53,8 +52,4 @@ def exclusive(gpu: Gpu | None) -> Iterator[bool]:
 @lru_cache(maxsize=1)
 def _other_processes(gpu: Gpu, period: int) -> int:
     """Counted, not compared by pid: in a container nvidia-smi shows the host's pids."""
-    try:
-        listing = subprocess.run(_PROCESSES, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    return max(0, sum(gpu.uuid in line for line in listing.splitlines()) - 1)
+    return max(0, nvidia_smi.process_count(gpu.uuid) - 1)

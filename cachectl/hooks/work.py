@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry, entry_id, fingerprint
+from cachectl.machine.gpus import Gpu
 from cachectl.names import KernelName
 
 _SHOWN_CHARACTERS = 300
@@ -21,17 +22,6 @@ _UNKNOWN = KernelName(None)
 class Place(NamedTuple):
     cache: Cache  # as the framework has it now, which may not be what the environment said at start
     key: str
-
-
-class Gpu(NamedTuple):
-    name: str
-    arch: str | None
-    sm_count: int | None
-    uuid: str
-
-    def is_called(self, name: str | None) -> bool:
-        """FlagGems' file names spell a space as an underscore."""
-        return name is not None and name.replace("_", " ") == self.name.replace("_", " ")
 
 
 class Cause(NamedTuple):

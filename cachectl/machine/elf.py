@@ -1,4 +1,4 @@
-"""What a shared library asks of the machine, read from its bytes: it is never loaded."""
+"""Reading ELF files without loading them: their sections, and what a shared library needs from the machine."""
 
 from __future__ import annotations
 
@@ -12,9 +12,51 @@ from cachectl.entry import Files
 CPUS = {3: "i686", 21: "ppc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64", 258: "loongarch64"}
 
 _LITTLE_ENDIAN_64 = b"\x7fELF\x02\x01"
-_DYNAMIC, _VERSIONS_NEEDED = 6, 0x6FFFFFFE
+_PROGRAM_BITS, _DYNAMIC, _VERSIONS_NEEDED = 1, 6, 0x6FFFFFFE
 _NEEDED, _RPATH, _RUNPATH = 1, 15, 29
 _LONGEST_LIST = 256  # the file is untrusted
+
+
+class Section(NamedTuple):
+    name: bytes
+    type: int
+    start: int
+    end: int
+    link: int
+    info: int
+
+
+def sections(binary: bytes, start: int = 0) -> list[Section]:
+    """Of the little-endian 64-bit image at `start`. The ValueError for a damaged one completes a sentence."""
+    if len(binary) < start + 64:
+        raise ValueError("is cut short")
+    programs, table, program_count, count, names_index = struct.unpack_from("<32xQQ8xH2xHH", binary, start)
+    table += start
+    if max(table + 64 * count, start + programs + 56 * program_count) > len(binary):
+        raise ValueError("is cut short")
+    if count == 0 or names_index == 0:  # both are optional
+        return []
+    headers = list(struct.iter_unpack("<II16xQQII16x", binary[table : table + 64 * count]))
+    _, _, names_offset, names_size, _, _ = headers[names_index] if names_index < count else (0,) * 6
+    names = binary[start + names_offset : start + names_offset + names_size]
+    if not names.strip(b"\0"):
+        raise ValueError("has no valid section table")
+    return [
+        Section(
+            names[name : names.find(b"\0", name)], type, start + offset, start + offset + size, link, info
+        )
+        for name, type, offset, size, link, info in headers
+    ]
+
+
+def program_sections(binary: bytes, start: int = 0) -> list[tuple[bytes, int, int]]:
+    """The name, start and end of each section of code or data."""
+    found = [
+        (each.name, each.start, each.end) for each in sections(binary, start) if each.type == _PROGRAM_BITS
+    ]
+    if any(end > len(binary) for _, _, end in found):
+        raise ValueError("is cut short")
+    return found
 
 
 class Needs(NamedTuple):
@@ -58,32 +100,31 @@ def _needs(name: str, data: bytes) -> Needs | None:
     found = Needs(cpu, {}, [], tag[1] if tag else None)
     if data.startswith(_LITTLE_ENDIAN_64):
         try:
-            _read_sections(data, found)
+            _read_dynamic_section(data, found)
         except (struct.error, ValueError, IndexError, OverflowError):
             return found._replace(libraries={})
     return found
 
 
-def _read_sections(data: bytes, found: Needs) -> None:
-    table, step, count = struct.unpack_from("<Q10xHH", data, 40)
-    sections = [struct.unpack_from("<4xI16xQQII", data, table + i * step) for i in range(count)]
-    by_type = {kind: rest for kind, *rest in sections}
+def _read_dynamic_section(data: bytes, found: Needs) -> None:
+    table = sections(data)
+    by_type = {section.type: section for section in table}
     if _DYNAMIC not in by_type:
         return
-    start, size, link, _ = by_type[_DYNAMIC]
-    strings = sections[link][1]
+    _, _, start, end, link, _ = by_type[_DYNAMIC]
+    strings = table[link].start
 
     def text(offset: int) -> str:
         begin = strings + offset
         return data[begin : data.index(b"\0", begin, begin + 4096)].decode()
 
-    for tag, value in struct.iter_unpack("<qQ", data[start : start + min(size, 16 * _LONGEST_LIST)]):
+    for tag, value in struct.iter_unpack("<qQ", data[start : min(end, start + 16 * _LONGEST_LIST)]):
         if tag == _NEEDED:
             found.libraries[text(value)] = []
         elif tag in (_RPATH, _RUNPATH):
             found.directories.extend(text(value).split(":"))
 
-    position, _, _, libraries = by_type.get(_VERSIONS_NEEDED, (0, 0, 0, 0))
+    _, _, position, _, _, libraries = by_type.get(_VERSIONS_NEEDED, Section(b"", 0, 0, 0, 0, 0))
     for _ in range(min(libraries, _LONGEST_LIST)):
         versions, library, first, to_next_library = struct.unpack_from("<2xHIII", data, position)
         at = position + first

@@ -1,4 +1,4 @@
-"""NVIDIA's cards and their MIG partitions, as `nvidia-smi -L` lists them."""
+"""What `nvidia-smi` says about the cards, their MIG partitions and their processes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 WHOLE_CARD_SLICES = 7  # the most that MIG divides a card into
 
-_CARD = re.compile(r"GPU (\d+): .*\(UUID: ([^)]+)\)")
+PROGRAM = "nvidia-smi"
+_QUERY = "--query-gpu=index,uuid,compute_cap,mig.mode.current,name"
+_CSV = "--format=csv,noheader"
+_CARD = re.compile(r"GPU (\d+): (.*?) *\(UUID: ([^)]+)\)")
 # A suffix such as `+me` changes only a partition's media engines.
 _PARTITION = re.compile(r"\s+MIG (\d+[cg]\.[\w.]+).*\(UUID: (MIG-[^)]+)\)")
 
@@ -25,19 +28,49 @@ class Partition(NamedTuple):
 class Card(NamedTuple):
     number: str
     uuid: str
-    partitions: list[Partition]
+    name: str
+    arch: str | None = None
+    has_mig: bool = False
+    partitions: tuple[Partition, ...] = ()
 
 
-def cards(program: str = "nvidia-smi") -> list[Card] | None:
-    """None if it cannot tell."""
-    try:
-        listing = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
+def cards() -> list[Card] | None:
+    """None if nvidia-smi cannot tell."""
+    queried = [_card(*row) for line in _lines(_QUERY, _CSV) or () if len(row := line.split(", ", 4)) == 5]
+    if queried and not any(card.has_mig for card in queried):
+        return queried
+    # Only `-L` shows partitions, and it also works with drivers that are too old for the query.
+    listed = _listed_cards()
+    partitions = {card.uuid: card.partitions for card in listed or ()}
+    return [card._replace(partitions=partitions.get(card.uuid, ())) for card in queried] or listed
+
+
+def process_count(uuid: str) -> int:
+    """How many processes compute on this GPU; 0 if nvidia-smi cannot tell."""
+    return sum(uuid in line for line in _lines("--query-compute-apps=gpu_uuid,pid", _CSV) or ())
+
+
+def _card(number: str, uuid: str, capability: str, mig: str, name: str) -> Card:
+    arch = f"sm_{capability.replace('.', '')}" if re.fullmatch(r"\d+\.\d", capability) else None
+    return Card(number, uuid, name.strip(), arch, mig == "Enabled")
+
+
+def _listed_cards() -> list[Card] | None:
+    if (lines := _lines("-L")) is None:
         return None
     found: list[Card] = []
-    for line in listing.stdout.splitlines():
+    for line in lines:
         if card := _CARD.match(line):
-            found.append(Card(card[1], card[2], []))
+            found.append(Card(card[1], card[3], card[2]))
         elif found and (partition := _PARTITION.match(line)):
-            found[-1].partitions.append(Partition(partition[1], partition[2]))
+            partitions = (*found[-1].partitions, Partition(partition[1], partition[2]))
+            found[-1] = found[-1]._replace(has_mig=True, partitions=partitions)
     return found
+
+
+def _lines(*arguments: str) -> list[str] | None:
+    try:
+        done = subprocess.run([PROGRAM, *arguments], capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.splitlines()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cachectl.formats import FORMATS
 from cachectl.grouping import grouped
 from cachectl.locations import Locations
-from cachectl.operations.merge import ALREADY_THERE
+from cachectl.operations.destinations import ALREADY_THERE
 from cachectl.store.plan import Plan
 
 

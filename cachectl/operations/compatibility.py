@@ -3,60 +3,26 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from cachectl.entry import Entry
-from cachectl.errors import UsageError
 from cachectl.formats import FORMATS, KINDS, TIMING_KINDS, TUNING_KINDS
 from cachectl.formats.common.kinds import Role
 from cachectl.formats.installed import installed_build, installed_versions, is_other_version
 from cachectl.locations import Locations
 from cachectl.machine import gpus
+from cachectl.machine.arch import plain_arch
 from cachectl.machine.elf import CPUS, Needs, needs_of
 from cachectl.machine.libraries import Libraries
 from cachectl.machine.mounts import mount_of
+from cachectl.machine.target import Target
 from cachectl.remote.remote import Remote
-from cachectl.select import plain_arch
 from cachectl.state import State
 from cachectl.store.live import Live
 from cachectl.units import count
-
-_Names = str | Sequence[str]
-
-
-@dataclass(frozen=True)
-class Target:
-    """The GPUs to seed for. With neither `archs` nor `gpus`, those of this machine."""
-
-    archs: Sequence[str] = ()
-    gpus: Sequence[str] = ()
-    sm_count: int | None = None
-    accepted_gpus: Sequence[str] = ()  # other models whose tunings will do
-
-    @classmethod
-    def described(cls, archs: _Names, models: _Names, sm_count: int | None, accepted: _Names) -> Target:
-        archs, models, accepted = (
-            [given] if isinstance(given, str) else given for given in (archs, models, accepted)
-        )
-        if not all(re.search(r"[A-Za-z0-9]", name) for name in (*models, *accepted)):
-            raise UsageError('the name of a GPU is empty; write it like "NVIDIA H200"')
-        return cls([gpus.parse_arch(arch) for arch in archs], models, sm_count, accepted)
-
-    def or_this_machine(self) -> Target:
-        found = [] if self.archs or self.gpus else gpus.detect()
-        if not found:
-            return self
-        archs = [gpu.arch for gpu in found if gpu.arch] if all(gpu.arch for gpu in found) else []
-        return Target(sorted(set(archs)), [gpu.name for gpu in found], self.sm_count, self.accepted_gpus)
-
-    def own_model(self, entries: Iterable[Entry]) -> str | None:
-        """The target's GPU as these entries spell it."""
-        names = sorted({entry.gpu for entry in entries if entry.gpu})
-        return next((name for gpu in self.gpus for name in names if gpus.is_model(name, gpu)), None)
 
 
 @dataclass

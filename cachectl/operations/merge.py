@@ -1,194 +1,227 @@
-"""Planning an import: which version of each entry the caches end up with, whatever the order of the inputs."""
+"""Planning a merge of some states into a destination, for `import`, `seed`, `pull` and `push`."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError, UsageError
-from cachectl.formats import FORMATS, TIMING_KINDS
+from cachectl.formats import TIMING_KINDS, TUNING_KINDS
 from cachectl.grouping import grouped
+from cachectl.machine.target import Target
+from cachectl.operations.destinations import ALREADY_THERE, Destination, IntoCaches, IntoRemote
 from cachectl.operations.diff import differences
-from cachectl.state import State, preference
-from cachectl.store.executor import DAMAGED, refusal
+from cachectl.state import State
+from cachectl.store.conflicts import GpuOrder, Slot, merit, rank, timings_link
+from cachectl.store.executor import DAMAGED
 from cachectl.store.live import Live
-from cachectl.store.plan import Plan
+from cachectl.store.plan import Plan, skip_unknown_kinds
 from cachectl.units import count
 
 POLICIES = ("keep", "replace", "faster", "fail")
-ALREADY_THERE = "already there"
-KEPT = "the one here was kept"
 OUTRANKED = "another input has it"
+
+Inputs = Sequence[tuple[State, Sequence[Entry]]]
 
 
 class _Offer(NamedTuple):
-    entry: Entry
+    entry: Entry  # under the key that it gets in the destination
+    original: Entry
     state: State
 
 
-class _Chosen(State):
-    """The versions that won, under the keys that they get here."""
-
-    name = "the inputs"
-
-    def __init__(self, live: Live) -> None:
-        self._live = live
-        self.offers: dict[str, _Offer] = {}
-
-    def placed(self, entry: Entry) -> Entry:
-        return FORMATS[entry.family].place(self._live.locations.cache(entry.family), entry)
-
-    def entries(self) -> list[Entry]:
-        return [self.placed(offer.entry) for offer in self.offers.values()]
-
-    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        for state, own in _by_state([self.offers[entry.id] for entry in entries]).items():
-            yield from ((self.placed(entry), files) for entry, files in state.read(own))
-
-
-def plan_merge(
-    live: Live,
-    inputs: Sequence[tuple[State, Sequence[Entry]]],
-    plan: Plan,
-    on_conflict: str = "keep",
-    *,
-    reject: Callable[[Entry], str | None] | None = None,
-    gpu: str | None = None,
+def plan_import(
+    live: Live, inputs: Inputs, plan: Plan, on_conflict: str, target: Target | None = None
 ) -> Plan:
-    """Fill `plan` from each state's given entries.
-
-    `reject` gives the reason to skip an entry. Of several GPU models' versions, that of `gpu` is preferred.
-    """
-    if on_conflict not in POLICIES:
-        raise UsageError(f"--on-conflict takes {', '.join(POLICIES)}, not {on_conflict!r}")
-    plan.source = chosen = _Chosen(live)
-    offers: dict[str, list[_Offer]] = {}
-    for state, entries in inputs:
-        for entry in entries:
-            if reason := _unusable(entry, live) or (reject and reject(entry)):
-                plan.skipped.append((entry, reason))
-            else:
-                offers.setdefault(chosen.placed(entry).id, []).append(_Offer(entry, state))
-    present = _look_closer(live, offers, chosen)
-    _Merger(live, plan, chosen, present, on_conflict, gpu).run(offers)
-    if plan.conflicts and on_conflict == "fail":
-        entry = plan.conflicts[0][1]
-        raise CachectlError(
-            f"{count(len(plan.conflicts), 'conflict')}, such as {entry.kind} {entry.label} ({entry.id[:8]}); "
-            "nothing was changed: `cachectl diff` shows them, and --on-conflict settles them"
+    """Merge into the live caches. Tunings of the `target`'s GPU are preferred, by default this machine's."""
+    destination = IntoCaches(live, target or Target(), (entry for _, entries in inputs for entry in entries))
+    merge = _Merge(destination, plan, on_conflict)
+    merge.run(inputs)
+    if merge.guessed_models:
+        plan.notes.append(
+            f"there are tunings of several GPU models, and those of {' and '.join(sorted(merge.guessed_models))} "
+            "were preferred; `cachectl seed` takes --gpu to say which model the cache is for"
         )
-    if moved := sum(entry.points_to is not None for entry in present.values()):
+    if moved := sum(entry.points_to is not None for entry in merge.held.values()):
         plan.notes.append(
             f"{count(moved, 'kernel')} here point to another directory: run `cachectl verify --repair`"
         )
     return plan
 
 
-def _unusable(entry: Entry, live: Live) -> str | None:
-    if entry.is_unsafe:
-        raise refusal(entry, entry.problem or "")
-    return DAMAGED if entry.state != "ok" else live.locations.cache(entry.family).unreachable
+def plan_push(state: State, entries: Sequence[Entry], remote: State, on_conflict: str) -> Plan:
+    plan = Plan("push", remote.name)
+    _Merge(IntoRemote(remote), plan, on_conflict).run([(state, entries)])
+    plan.source = state  # a remote changes no key, so the state's workers can read and pack the entries
+    return plan
 
 
-def _by_state(offers: Sequence[_Offer]) -> dict[State, list[Entry]]:
-    groups = grouped(offers, lambda offer: offer.state)
-    return {state: [offer.entry for offer in own] for state, own in groups.items()}
+class _Merge:
+    def __init__(self, destination: Destination, plan: Plan, policy: str) -> None:
+        if policy not in POLICIES:
+            raise UsageError(f"--on-conflict takes {', '.join(POLICIES)}, not {policy!r}")
+        self._destination, self._plan, self._policy = destination, plan, policy
+        self._taken: dict[Slot, _Offer] = {}
+        # For each winning config, the states that have it. Its timings must come from one of them.
+        self._winners_from: dict[tuple[str | None, str | None], set[State]] = {}
+        self.held: dict[Slot, Entry] = {}
+        self.guessed_models: set[str] = set()  # chosen among several, though they are not the target's
 
+    def run(self, inputs: Inputs) -> None:
+        offers = self._with_digests(self._offers(inputs))
+        by_slot = grouped(offers, lambda offer: self._destination.slot(offer.entry))
+        for slot, rivals in sorted(by_slot.items(), key=lambda item: item[1][0].entry.kind in TIMING_KINDS):
+            self._decide(slot, rivals)
+        self._remove_timings_of_replaced_configs()
+        self._plan.source = _Taken(self._destination, self._taken)
+        if self._plan.conflicts and self._policy == "fail":
+            entry = self._plan.conflicts[0][1]
+            raise CachectlError(
+                f"{count(len(self._plan.conflicts), 'conflict')}, such as {entry.kind} {entry.label} ({entry.id[:8]}); "
+                f"{self._destination.nothing_happened}: `cachectl diff` shows them, and --on-conflict settles them"
+            )
 
-def _look_closer(live: Live, offers: dict[str, list[_Offer]], chosen: _Chosen) -> dict[str, Entry]:
-    """Give rival versions their digests, and where those differ their code digests. Returns the live ones."""
+    def _offers(self, inputs: Inputs) -> list[_Offer]:
+        offers = []
+        for state, entries in inputs:
+            skip_unknown_kinds(state, self._plan)
+            for entry in entries:
+                if reason := self._destination.why_unwanted(entry):
+                    self._plan.skipped.append((entry, reason))
+                else:
+                    offers.append(_Offer(self._destination.place(entry), entry, state))
+        return offers
 
-    def refresh(ids: Sequence[str], look: Callable[[State, list[Entry]], list[Entry]]) -> None:
-        rivals = [offer for id in ids for offer in offers[id]]
-        offers.update((id, []) for id in ids)
-        for state, entries in _by_state(rivals).items():
-            for entry in look(state, entries):
-                offers[chosen.placed(entry).id].append(_Offer(entry, state))
+    def _with_digests(self, offers: list[_Offer]) -> list[_Offer]:
+        """Read only the entries that have several versions. Where their bytes differ, also hash their code."""
+        there, versions = self._destination.state, Counter(offer.entry.id for offer in offers)
+        held = there.with_digests([entry for entry in there.entries() if entry.id in versions])
+        contested = {entry.id for entry in held}.union(id for id, number in versions.items() if number > 1)
+        offers = self._read(offers, contested, State.with_digests)
 
-    present = {entry.id: entry for entry in live.with_digests([e for e in live.entries() if e.id in offers])}
-    contested = [id for id, rivals in offers.items() if len(rivals) > 1 or id in present]
-    refresh(contested, lambda state, entries: state.with_digests(entries))
-    differing = [
-        id
-        for id in contested
-        if any(offer.entry.files for offer in offers[id])
-        and len(
-            {offer.entry.digest for offer in offers[id]} | ({present[id].digest} if id in present else set())
+        compared = held + [offer.entry for offer in offers if offer.entry.id in contested]
+        digests = Counter(id for id, _ in {(entry.id, entry.digest) for entry in compared if entry.files})
+        differing = {id for id, number in digests.items() if number > 1}
+        held += there.with_code([entry for entry in held if entry.id in differing])
+        self.held = {self._destination.slot(entry): entry for entry in held}
+        return self._read(offers, differing, State.with_code)
+
+    def _read(
+        self, offers: list[_Offer], ids: set[str], read: Callable[[State, list[Entry]], list[Entry]]
+    ) -> list[_Offer]:
+        result = [offer for offer in offers if offer.entry.id not in ids]
+        for state, own in grouped((o for o in offers if o.entry.id in ids), lambda o: o.state).items():
+            entries = read(state, [offer.original for offer in own])
+            result += [_Offer(self._destination.place(entry), entry, state) for entry in entries]
+        return result
+
+    def _decide(self, slot: Slot, rivals: list[_Offer]) -> None:
+        plan, held, first = self._plan, self.held.get(slot), rivals[0].entry
+        versions = ([held] if held else []) + [offer.entry for offer in rivals]
+        has_several_models = first.kind in TUNING_KINDS and len({entry.gpu for entry in versions}) > 1
+        gpus = self._destination.gpu_order(held) if has_several_models else ()
+        tuning = (timings_link(first), slot[1])
+        sources = self._winners_from.get(tuning) if first.kind in TIMING_KINDS else None
+        if len(rivals) > 1:
+            rivals.sort(key=lambda offer: (offer.state not in (sources or ()), rank(offer.entry, gpus)))
+        best = rivals[0]
+
+        plan.skipped += [(offer.original, OUTRANKED) for offer in rivals[1:]]
+        others = (other for other in versions if other is not best.entry and other.state == "ok")
+        if rival := next((other for other in others if differences(other, best.entry)), None):
+            plan.conflicts.append((rival, best.entry))
+
+        if sources is None or {best.state, self._destination.state} <= sources:
+            reason = self._reason_to_skip(held, best.entry, gpus)
+        else:
+            reason = None if best.state in sources else self._destination.kept
+        if tuning[0] and first.kind not in TIMING_KINDS and reason != DAMAGED:
+            self._winners_from[tuning] = self._states_with_winner(rivals, reason, gpus)
+
+        if reason is None:
+            self._taken[slot] = best
+            self._note_guessed_model(rivals)
+        if reason or (held and first.kind in TIMING_KINDS and _is_same_version(held, best.entry)):
+            plan.skipped.append((best.entry, reason or ALREADY_THERE))
+        elif held and self._destination.can_replace(held):
+            plan.replace.append((held, best.entry._replace(cache=held.cache) if held.cache else best.entry))
+        else:
+            plan.add.append(best.entry)
+
+    def _reason_to_skip(self, held: Entry | None, offered: Entry, gpus: GpuOrder) -> str | None:
+        if offered.state != "ok":
+            return DAMAGED
+        if held is None:
+            return self._destination.why_redundant(offered)
+        if held.state != "ok":
+            return None
+        is_ranked = self._policy in ("faster", "replace") and (
+            offered.kind in TUNING_KINDS or offered.latency_ms
         )
-        > 1
-    ]
-    refresh(differing, lambda state, entries: state.with_code(entries))
-    return present | {
-        entry.id: entry for entry in live.with_code([present[id] for id in differing if id in present])
-    }
+        if not differences(held, offered, threshold=0) and (held.files or held.digest == offered.digest):
+            # The same tuning is still taken if more is known about it, as when it has been validated since.
+            return None if is_ranked and merit(offered, gpus) < merit(held, gpus) else ALREADY_THERE
+        wins = self._policy == "replace" or (is_ranked and rank(offered, gpus) < rank(held, gpus))
+        return None if wins else self._destination.kept
 
+    def _states_with_winner(self, rivals: list[_Offer], reason: str | None, gpus: GpuOrder) -> set[State]:
+        if reason == self._destination.kept:
+            return {self._destination.state}
+        best = rivals[0].entry
+        equal = {
+            offer.state
+            for offer in rivals
+            if offer.entry.config == best.config and merit(offer.entry, gpus) == merit(best, gpus)
+        }
+        return equal | {self._destination.state} if reason == ALREADY_THERE else equal
 
-class _Merger:
-    def __init__(
-        self, live: Live, plan: Plan, chosen: _Chosen, present: dict[str, Entry], policy: str, gpu: str | None
-    ) -> None:
-        self._live, self._plan, self._chosen, self._present = live, plan, chosen, present
-        self._policy, self._gpu = policy, gpu
-        self._sides: dict[str, State] = {}  # by link: where a winner, and so its timings, come from
-
-    def run(self, offers: dict[str, list[_Offer]]) -> None:
-        for id in sorted(
-            offers, key=lambda id: any(offer.entry.kind in TIMING_KINDS for offer in offers[id])
+    def _note_guessed_model(self, rivals: list[_Offer]) -> None:
+        best = rivals[0].entry
+        if (
+            best.kind in TUNING_KINDS
+            and best.gpu
+            and any(o.entry.gpu not in (None, best.gpu) for o in rivals)
         ):
-            if offers[id]:
-                self._settle(id, offers[id])
-        beaten = {old.links[0] for old, _ in self._plan.replace if old.links and old.kind not in TIMING_KINDS}
+            self.guessed_models |= set() if self._destination.is_for(best.gpu) else {best.gpu}
+
+    def _remove_timings_of_replaced_configs(self) -> None:
+        replaced = {timings_link(old) for old, _ in self._plan.replace if old.kind not in TIMING_KINDS} - {
+            None
+        }
         self._plan.remove += [
             entry
-            for entry in (self._live.own_entries() if beaten else ())
-            if entry.kind in TIMING_KINDS and entry.links and entry.links[0] in beaten
-            if entry.id not in self._chosen.offers
+            for entry in (self._destination.removable() if replaced else ())
+            if entry.kind in TIMING_KINDS and timings_link(entry) in replaced
+            if self._destination.slot(entry) not in self._taken
         ]
 
-    def _settle(self, id: str, rivals: list[_Offer]) -> None:
-        plan, mine = self._plan, self._present.get(id)
-        first = self._chosen.placed(rivals[0].entry)
-        is_evidence = first.kind in TIMING_KINDS
-        side = self._sides.get(first.links[0]) if is_evidence and first.links else None
-        if len(rivals) > 1:
-            rivals.sort(key=lambda offer: (offer.state is not side, preference(offer.entry, self._gpu)))
-        best, theirs = rivals[0], self._chosen.placed(rivals[0].entry)
-        plan.skipped += [(offer.entry, OUTRANKED) for offer in rivals[1:]]
-        versions = ([mine] if mine else []) + [offer.entry for offer in rivals[1:]]
-        if rival := next(
-            (other for other in versions if other.state == "ok" and differences(other, theirs)), None
-        ):
-            plan.conflicts.append((rival, theirs))
-        reason = self._reason_to_skip(mine, theirs) if side is None else None if best.state is side else KEPT
-        if not is_evidence and theirs.links and reason in (None, KEPT):
-            self._sides[theirs.links[0]] = self._live if reason else best.state
-        if reason is None:
-            self._chosen.offers[id] = best
-        if reason or (mine and is_evidence and mine.digest == theirs.digest):
-            plan.skipped.append((theirs, reason or ALREADY_THERE))
-        elif mine and self._live.cache_of(mine).writable:
-            plan.replace.append((mine, theirs))
-        else:
-            plan.add.append(theirs)
 
-    def _reason_to_skip(self, mine: Entry | None, theirs: Entry) -> str | None:
-        if theirs.state != "ok":
-            return DAMAGED
-        if mine is None or mine.state != "ok":
-            return None
-        if not differences(mine, theirs, threshold=0) and (mine.files or mine.digest == theirs.digest):
-            return ALREADY_THERE
-        wins = self._policy == "replace" or (self._policy == "faster" and _is_faster(theirs, mine))
-        return None if wins else KEPT
+def _is_same_version(held: Entry, offered: Entry) -> bool:
+    return held.digest == offered.digest and merit(held) == merit(offered)
 
 
-def _is_faster(theirs: Entry, mine: Entry) -> bool:
-    """Times from different GPU models or from a busy GPU are never compared. A quiet tuning beats a busy one."""
-    if theirs.gpu != mine.gpu or theirs.latency_ms is None or theirs.fact("contended"):
-        return False
-    if mine.fact("contended") or (
-        mine.latency_ms is None and mine.config is None
-    ):  # or all its candidates failed
-        return True
-    return mine.latency_ms is not None and theirs.latency_ms < mine.latency_ms
+class _Taken(State):
+    """The offers that a plan takes, under the keys that they get in the destination."""
+
+    name = "the inputs"
+
+    def __init__(self, destination: Destination, offers: dict[Slot, _Offer]) -> None:
+        self._destination, self._offers = destination, offers
+
+    def entries(self) -> list[Entry]:
+        return [offer.entry for offer in self._offers.values()]
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
+        labels = {entry.id: entry.cache for entry in entries if entry.cache}
+        for state, own in self._originals(entries).items():
+            for original, files in state.read(own):
+                entry = self._destination.place(original)
+                yield entry._replace(cache=labels[entry.id]) if entry.id in labels else entry, files
+
+    def _originals(self, entries: Sequence[Entry]) -> dict[State, list[Entry]]:
+        offers = grouped(
+            (self._offers[self._destination.slot(entry)] for entry in entries), lambda o: o.state
+        )
+        return {state: [offer.original for offer in own] for state, own in offers.items()}

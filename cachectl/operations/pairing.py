@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from cachectl.entry import Entry
 from cachectl.formats import KINDS
-from cachectl.select import base_arch
-from cachectl.store.versions import last_seen, slot
+from cachectl.machine.arch import base_arch
+from cachectl.store.versions import last_seen, version_slot
 
 Identity = Callable[[Entry], Hashable]
-Side = dict[int, Entry]  # by position
+Positions = dict[int, Entry]  # by position
 
 
 def pair(
@@ -22,7 +22,7 @@ def pair(
     added = {j: entry for j, entry in enumerate(b) if j not in taken}
     # Where a side has several current versions of one call, those that were used last stand for each other.
     unpaired = {i: entry for i, entry in enumerate(a) if i not in partners}
-    for i, j in _match(_latest_in_each_slot(unpaired), _latest_in_each_slot(added), [slot]).items():
+    for i, j in _match(_latest_in_each_slot(unpaired), _latest_in_each_slot(added), [version_slot]).items():
         partners[i] = j
         del added[j]
     # What no hooked run has made is never marked as superseded, so B may hold it beside its successor.
@@ -35,15 +35,16 @@ def pair(
     return [(a[i], b[j]) for i, j in partners.items()], removed, list(added.values())
 
 
-def _latest_in_each_slot(side: Side) -> Side:
+def _latest_in_each_slot(side: Positions) -> Positions:
     oldest_first = sorted(side, key=lambda position: last_seen(side[position]))
     return {
-        position: side[position] for position in {slot(side[each]): each for each in oldest_first}.values()
+        position: side[position]
+        for position in {version_slot(side[each]): each for each in oldest_first}.values()
     }
 
 
 def _has_versions(entry: Entry) -> bool:
-    return bool(slot(entry) and entry.fact("target"))  # only the run that made it notes the target
+    return bool(version_slot(entry) and entry.fact("target"))  # only the run that made it notes the target
 
 
 def _succeeds(new: Entry, old: Entry) -> bool:
@@ -75,16 +76,17 @@ _IDENTITIES: tuple[Identity, ...] = (
     lambda entry: entry.id,
     _by_place_in_file,
     lambda entry: (
-        slot(entry) and (slot(entry), entry.signature, entry.fact("alignment"), str(entry.fact("options")))
+        version_slot(entry)
+        and (version_slot(entry), entry.signature, entry.fact("alignment"), str(entry.fact("options")))
     ),
-    lambda entry: slot(entry) and (slot(entry), entry.signature, entry.fact("alignment")),
-    lambda entry: slot(entry) and (slot(entry), entry.signature),
+    lambda entry: version_slot(entry) and (version_slot(entry), entry.signature, entry.fact("alignment")),
+    lambda entry: version_slot(entry) and (version_slot(entry), entry.signature),
     _by_call,
     _by_kernel,
 )
 
 
-def _match(a: Side, b: Side, identities: Iterable[Identity]) -> dict[int, int]:
+def _match(a: Positions, b: Positions, identities: Iterable[Identity]) -> dict[int, int]:
     partners: dict[int, int] = {}
     for identity in identities:
         if len(partners) == min(len(a), len(b)):
@@ -97,7 +99,7 @@ def _match(a: Side, b: Side, identities: Iterable[Identity]) -> dict[int, int]:
     return partners
 
 
-def _unique(entries: Side, identity: Identity) -> dict[Hashable, int]:
+def _unique(entries: Positions, identity: Identity) -> dict[Hashable, int]:
     """Positions of the entries that nothing else on their side could be mistaken for."""
     positions: dict[Hashable, int] = {}
     for position, entry in entries.items():

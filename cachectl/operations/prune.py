@@ -5,22 +5,72 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.errors import NoMatch
 from cachectl.filesystem import list_directory, usage
-from cachectl.formats import FORMATS
+from cachectl.formats import CURATED_KINDS, FORMATS
 from cachectl.formats.installed import installed_versions, is_other_version
 from cachectl.operations.history.expiry import temporary_files
 from cachectl.select import Selector
 from cachectl.store import staging
 from cachectl.store.live import Live
-from cachectl.units import count
+from cachectl.store.plan import Plan
+from cachectl.units import count, parse_size
 
 # Anything younger may belong to a compile that is still running.
 LEFTOVER_AGE = 3600
+
+
+@dataclass(frozen=True)
+class PruneRequest:
+    selector: Selector
+    max_size: int | str | None
+    max_files: int | None
+    stale: bool
+    leftovers: bool
+
+    @property
+    def max_bytes(self) -> int | None:
+        return None if self.max_size is None else parse_size(self.max_size)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_bytes is not None or self.max_files is not None
+
+    @property
+    def is_about_entries(self) -> bool:
+        return self.has_budget or self.stale or bool(self.selector)
+
+    def __str__(self) -> str:
+        """As it would be typed."""
+        flags = {
+            "--max-size": self.max_size,
+            "--max-files": self.max_files,
+            "--stale": "" if self.stale else None,
+        }
+        words = [
+            str(self.selector),
+            *(f"{flag} {value}" for flag, value in flags.items() if value is not None),
+        ]
+        return " ".join(words).strip()
+
+
+def plan_prune(live: Live, request: PruneRequest, choose: Callable[[list[Entry]], list[Entry]]) -> Plan:
+    plan = Plan("prune", str(request), keeps_copy=False)
+    if request.is_about_entries:
+        spared = CURATED_KINDS - request.selector.kinds
+        entries = [entry for entry in choose(live.own_entries()) if entry.kind not in spared]
+        entries = stale(entries) if request.stale else entries
+        plan.remove = (
+            over_budget(entries, request.max_bytes, request.max_files) if request.has_budget else entries
+        )
+        plan.notes += age_notes(plan.remove, request.selector, request.has_budget)
+    plan.leftovers = leftovers(live) if request.leftovers else {}
+    return plan
 
 
 def stale(entries: Sequence[Entry]) -> list[Entry]:

@@ -14,17 +14,15 @@ from cachectl import addresses
 from cachectl.addresses import ArtifactQuery
 from cachectl.entry import Entry
 from cachectl.errors import NotFound, Unavailable, UsageError
-from cachectl.formats import TUNING_KINDS
-from cachectl.operations.compatibility import CompatibilityCheck, Target, mount_warnings
-from cachectl.operations.merge import plan_merge
+from cachectl.machine.target import Target
+from cachectl.operations.compatibility import CompatibilityCheck, mount_warnings
+from cachectl.operations.merge import Inputs, plan_import
 from cachectl.remote.remote import Remote
 from cachectl.sources.local import Unrecognised
 from cachectl.sources.resolve import Found, open_source
 from cachectl.state import State
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-
-Inputs = list[tuple[State, Sequence[Entry]]]
 
 
 @dataclass
@@ -97,21 +95,16 @@ def plan_seed(
     inputs: Inputs = [(state, choose(state.entries())) for state in states]
     offered = [entry for _, entries in inputs for entry in entries]
     if not offered:
-        return plan_merge(live, inputs, plan, on_conflict)
+        return plan_import(live, inputs, plan, on_conflict)
     target = target.or_this_machine()
     if not take_all:
         inputs = _fitting(inputs, CompatibilityCheck(target, offered + live.entries()), plan)
     plan.notes += mount_warnings(live.locations)
-    models = sorted({e.gpu for _, entries in inputs for e in entries if e.gpu and e.kind in TUNING_KINDS})
-    if len(models) > 1 and not target.gpus:
-        plan.notes.append(
-            f"there are tunings of {' and '.join(models)}; say with --gpu which model this is for"
-        )
-    return plan_merge(live, inputs, plan, on_conflict, gpu=target.own_model(offered))
+    return plan_import(live, inputs, plan, on_conflict, target)
 
 
 def _fitting(inputs: Inputs, check: CompatibilityCheck, plan: SeedPlan) -> Inputs:
-    kept: Inputs = []
+    kept = []
     for state, entries in inputs:
         objections = check.objections(state, entries)
         unfit = {(entry.id, entry.gpu) for entry, _ in objections}

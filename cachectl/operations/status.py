@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TypedDict
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
@@ -21,16 +21,60 @@ from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
 
 
-def status(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> dict[str, Any]:
+class Totals(TypedDict):
+    entries: int
+    size: int
+    files: int
+
+
+class KindStatus(Totals):
+    kind: str
+    producer: str | None
+
+
+class CacheStatus(Totals):
+    name: str
+    path: str
+    source: str
+    exists: bool
+    written: bool
+    kinds: list[KindStatus]
+    damaged: int
+    unknown_entries: int
+    leftovers: int
+    leftovers_size: int
+    unknown: int
+    unknown_paths: list[str]
+    notes: list[str]
+
+
+class HistoryStatus(TypedDict):
+    path: str
+    snapshots: int
+    size: int
+
+
+class Status(Totals):
+    """A dictionary, which `cachectl status --json` prints as it is."""
+
+    damaged: int
+    leftovers: int
+    caches: list[CacheStatus]
+    freeable: dict[str, int]  # bytes, by the flag of `prune` that would free them
+    store: HistoryStatus
+    duplicates: Totals | None
+
+
+def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> Status:
     live = Live(locations, use_facts=False, notify=notify)
     caches = [_summary(live, cache) for cache in live.locations.caches]
-    totals = {
-        name: sum(c[name] for c in caches) for name in ("entries", "size", "files", "damaged", "leftovers")
-    }
     groups = [group for cache in caches for group in cache["kinds"]]
     installed = installed_versions() if any(group["producer"] for group in groups) else {}
     history = History(live.locations)
-    return totals | {
+    return {
+        **_sum(caches),
+        "damaged": sum(cache["damaged"] for cache in caches),
+        "leftovers": sum(cache["leftovers"] for cache in caches),
         "caches": caches,
         "freeable": {
             "leftovers": sum(cache["leftovers_size"] for cache in caches),
@@ -45,11 +89,11 @@ def status(locations: Locations, duplicates: bool, notify: Callable[[str], None]
     }
 
 
-def _summary(live: Live, cache: Cache) -> dict[str, Any]:
+def _summary(live: Live, cache: Cache) -> CacheStatus:
     scan = live.scan(cache)
     groups = grouped(scan.entries, attrgetter("kind", "producer"))
-    kinds = [
-        {"kind": kind, "producer": producer} | totals_of(groups[kind, producer])
+    kinds: list[KindStatus] = [
+        {"kind": kind, "producer": producer, **totals_of(groups[kind, producer])}
         for kind, producer in sorted(groups, key=lambda pair: (list(KINDS).index(pair[0]), pair[1] or ""))
     ]
     path = os.path.join(cache.path, cache.file) if cache.file else cache.path
@@ -59,7 +103,7 @@ def _summary(live: Live, cache: Cache) -> dict[str, Any]:
         "source": cache.source,
         "exists": os.path.exists(path),
         "written": cache.writable,
-        **{name: sum(kind[name] for kind in kinds) for name in ("entries", "size", "files")},
+        **_sum(kinds),
         "kinds": kinds,
         "damaged": sum(entry.state != "ok" for entry in scan.entries),
         "unknown_entries": sum(entry.unknown is not None for entry in scan.entries),
@@ -71,12 +115,20 @@ def _summary(live: Live, cache: Cache) -> dict[str, Any]:
     }
 
 
-def totals_of(entries: Sequence[Entry]) -> dict[str, Any]:
+def totals_of(entries: Sequence[Entry]) -> Totals:
     size, files = sum([entry.size for entry in entries]), sum([entry.files for entry in entries])
     return {"entries": len(entries), "size": size, "files": files}
 
 
-def _duplicates(live: Live) -> dict[str, Any]:
+def _sum(parts: Sequence[Totals]) -> Totals:
+    return {
+        "entries": sum(part["entries"] for part in parts),
+        "size": sum(part["size"] for part in parts),
+        "files": sum(part["files"] for part in parts),
+    }
+
+
+def _duplicates(live: Live) -> Totals:
     """Kernels whose code another key holds too. Frameworks ask by key, so each of them is needed."""
     seen: Counter[tuple[str, str | None]] = Counter()
     repeated = []

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
+from cachectl.formats.common.changes import CHANGED
 from cachectl.operations.unchecked import unchecked
 from cachectl.state import Progress, State
 from cachectl.store import facts
@@ -38,6 +40,16 @@ class Verification:
     affects: dict[str, list[str]] = field(default_factory=dict)
     mended: list[str] = field(default_factory=list)  # what a repair of history does
     remaining: list[Problem] = field(default_factory=list)  # what a repair leaves
+
+    def sound(self, entries: Sequence[Entry]) -> list[Entry]:
+        damaged = {problem.entry.id for problem in self.problems if problem.entry}
+        return [entry for entry in entries if entry.id not in damaged]
+
+    def add_repair(self, repair: Plan) -> None:
+        rebuilt = [entry for entry, reason in repair.skipped if reason == CHANGED]
+        mended = {entry.copy_id for entry in repair.outgoing + rebuilt}
+        self.repair = repair
+        self.remaining = [each for each in self.problems if not (each.entry and each.entry.copy_id in mended)]
 
     def to_json(self) -> dict[str, Any]:
         def shown(problems: list[Problem]) -> list[dict[str, Any]]:
@@ -100,6 +112,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
                 result.structure_only += structure_only
     except BadInput as error:
         result.problems.append(Problem(None, state.name, str(error)))
+    result.problems += [Problem(None, path, problem) for path, problem in state.unreadable_parts()]
     asked = [
         e._replace(unknown=read[e.copy_id]) if read.get(e.copy_id, e.unknown) != e.unknown else e
         for e in entries

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachectl.addresses import REMOTE_MARKER, remote_versions
 from cachectl.bundle import arrow
@@ -21,47 +21,27 @@ from cachectl.bundle.writer import listing, pack, packing_order, write_packed
 from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput, NewerFormat, NotFound, UsageError
 from cachectl.filesystem import unique_name, write_file
-from cachectl.formats import FORMATS, TIMING_KINDS, TUNING_KINDS
 from cachectl.grouping import grouped
 from cachectl.machine.elf import Needs, needs_from_json, needs_of
 from cachectl.remote.storage import Storage
 from cachectl.scratch import scratch_directory
-from cachectl.state import Batch, Notify, Progress, State, by_entry, code_digest, preference
+from cachectl.state import Batch, Notify, Progress, State, by_entry, code_digest
+from cachectl.store.conflicts import Slot, Version, best_versions, rank, slot_per_gpu
+from cachectl.store.content_check import ContentCheck
 
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
 _PARALLEL_READS = 16
 _MEND = "if that lasts, delete that file and push its entries again"
 
-Slot = tuple[str, str | None]
-
-
-def slot(entry: Entry) -> Slot:
-    """A remote has a tuning for each GPU model. Compiled code is the same on all that share its key."""
-    return entry.id, entry.gpu if entry.kind in TUNING_KINDS else None
-
-
-def side(entry: Entry) -> Slot | None:
-    """What a FlagGems winner shares with its timings."""
-    return (entry.links[0], entry.gpu) if entry.family == "flaggems" and entry.links else None
-
-
-class _Version(NamedTuple):
-    entry: Entry
-    pack: str
-    revision: int  # how many versions it was pushed to replace, one after the other
-    needs: Any  # kept in the manifest, so that what cannot work here need not travel
-
-    @property
-    def rank(self) -> tuple[Any, ...]:
-        return -self.revision, preference(self.entry), self.pack
-
 
 class Remote(State):
     def __init__(self, storage: Storage, notify: Notify, *, may_be_new: bool = False) -> None:
         self.name, self._storage, self._notify = storage.name, storage, notify
-        self.unreadable: list[tuple[str, str]] = []
+        self._unreadable: list[tuple[str, str]] = []
         self._unknown: list[Entry] = []
+        # By push and id. Manifests hold these, so that a library which cannot load here is not downloaded.
+        self._needs: dict[tuple[str, str], Any] = {}
         self._unlisted: list[str] = []  # packs without a manifest, and files that are neither
         names = storage.sizes().keys()
         versions = remote_versions(names)
@@ -91,10 +71,10 @@ class Remote(State):
 
     def require_readable(self) -> None:
         """A push that cannot be read is left out. A remote that has no other must not pass for an empty one."""
-        if not (self._current or self._unknown) and (self.unreadable or self._unlisted):
+        if not (self._current or self._unknown) and (self._unreadable or self._unlisted):
             cause = (
-                min(self.unreadable)[1]
-                if self.unreadable
+                min(self._unreadable)[1]
+                if self._unreadable
                 else f"no manifest lists {min(self._unlisted)}; push again"
             )
             raise NotFound(f"nothing in {self.name} can be read: {cause}")
@@ -106,8 +86,13 @@ class Remote(State):
         self.entries()
         return list({(entry.id, entry.gpu): entry for entry in self._unknown}.values())
 
+    def unreadable_parts(self) -> list[tuple[str, str]]:
+        return self._unreadable
+
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        for pack_name, own in grouped(entries, lambda entry: self._current[slot(entry)].pack).items():
+        for pack_name, own in grouped(
+            entries, lambda entry: self._current[slot_per_gpu(entry)].origin
+        ).items():
             name, wanted = f"{_PACKS}/{pack_name}", by_digest(own)
             try:
                 yield from Bundle(f"{self.name}/{name}", opener=partial(self._storage.open, name)).take(
@@ -119,10 +104,10 @@ class Remote(State):
                 raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {_MEND}")
 
     def needs(self, entry: Entry) -> list[Needs]:
-        return needs_from_json(self._current[slot(entry)].needs)
+        return needs_from_json(self._needs[self._current[slot_per_gpu(entry)].origin, entry.id])
 
     @cached_property
-    def _current(self) -> dict[Slot, _Version]:
+    def _current(self) -> dict[Slot, Version]:
         # Manifests are listed first: the pack of each is then certain to be there already.
         files = [name for name, size in self._storage.sizes(_MANIFESTS).items() if size is not None]
         manifests, packs = set(filter(_is_ours, files)), self._storage.sizes(_PACKS)
@@ -130,11 +115,11 @@ class Remote(State):
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
             versions = [version for manifest in listed for version in manifest]
-        for _, problem in sorted(self.unreadable):
+        for _, problem in sorted(self._unreadable):
             self._notify(f"left out: {problem}")
-        return _settle(versions)
+        return best_versions(versions)
 
-    def _listed_in(self, name: str, has_pack: bool) -> list[_Version]:
+    def _listed_in(self, name: str, has_pack: bool) -> list[Version]:
         """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
         path = f"{self.name}/{_MANIFESTS}/{name}"
         problem = f"{path} has lost its pack; {_MEND}"
@@ -146,21 +131,28 @@ class Remote(State):
                 entries = manifest.entries()
                 self._unknown.extend(manifest.of_unknown_kinds())
                 pack_path = f"{self.name}/{_PACKS}/{name}"
-                return [_version(entry._replace(path=pack_path), name) for entry in entries]
+                return [self._version(entry._replace(path=pack_path), name) for entry in entries]
             except BadInput as error:
                 problem = _with_advice(error)
-        self.unreadable.append((path, problem))
+        self._unreadable.append((path, problem))
         return []
 
+    def _version(self, entry: Entry, push: str) -> Version:
+        facts = dict(entry.facts or {})
+        revision, self._needs[push, entry.id] = facts.pop("revision", 0), facts.pop("needs", ())
+        return Version(
+            entry._replace(facts=facts or None), push, revision if isinstance(revision, int) else 0
+        )
+
     def publish(
-        self, state: State, entries: Sequence[Entry], progress: Progress
+        self, state: State, entries: Sequence[Entry], is_sound: ContentCheck, progress: Progress
     ) -> tuple[list[Entry], list[Entry]]:
-        """Add these entries in place of the versions seen here. Returns those sent, and the damaged."""
+        """Add these entries in place of the versions seen here. Returns those sent, and those not sound."""
         listed: list[Entry] = []
         damaged: list[Entry] = []
 
         def parts() -> Iterator[bytes]:
-            packed = state.in_batches(_pack_sound, packing_order(entries))
+            packed = state.in_batches(partial(_pack_sound, is_sound), packing_order(entries))
             for read, (part, learnt) in by_entry(progress, packed, "Packing", len(entries)):
                 listed.extend(self._as_listed(read[at], *learnt[at]) for at in learnt)
                 damaged.extend(entry for at, entry in enumerate(read) if at not in learnt)
@@ -179,20 +171,17 @@ class Remote(State):
         return listed, damaged
 
     def _as_listed(self, entry: Entry, code: str, needs: list[Needs]) -> Entry:
-        old = self._current.get(slot(entry))
-        extra = {"revision": old and old.revision + 1, "needs": needs}
+        old = self._current.get(slot_per_gpu(entry))
+        # A better version wins by its rank alone. A higher revision would also beat a still better concurrent push.
+        revision = old and old.revision + (rank(entry) >= rank(old.entry))
+        extra = {"revision": revision, "needs": needs}
         facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
         return entry._replace(code=code, facts=facts or None)
 
 
-def _pack_sound(batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]]:
-    """Also what each packed entry's contents tell the manifest, by its position in the batch."""
-    # What an import would refuse must not get in: it would stop every pull.
-    sound = {
-        at: (entry, files)
-        for at, (entry, files) in enumerate(batch)
-        if entry.state == "ok" and not FORMATS[entry.family].check_untrusted(entry, files)
-    }
+def _pack_sound(is_sound: ContentCheck, batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]]:
+    """The pack's part, and by position in the batch, each packed entry's code digest and needs."""
+    sound = {at: pair for at, pair in enumerate(batch) if is_sound(*pair)}
     learnt = {at: (code_digest(entry, files), needs_of(files)) for at, (entry, files) in sound.items()}
     return pack(list(sound.values())), learnt
 
@@ -204,39 +193,3 @@ def _with_advice(error: BadInput) -> str:
 
 def _is_ours(name: str) -> bool:
     return re.fullmatch(r"\w[\w-]*\.parquet", name) is not None
-
-
-def _version(entry: Entry, pack_name: str) -> _Version:
-    facts = dict(entry.facts or {})
-    revision, needs = facts.pop("revision", 0), facts.pop("needs", ())
-    return _Version(
-        entry._replace(facts=facts or None), pack_name, revision if isinstance(revision, int) else 0, needs
-    )
-
-
-def _settle(versions: list[_Version]) -> dict[Slot, _Version]:
-    """The current version of each entry, whatever the order of the pushes."""
-    # A copy that lost the record of its GPU would otherwise pass for a tuning that suits any.
-    attributed = {(v.entry.id, v.entry.digest) for v in versions if slot(v.entry)[1]}
-    ranked = sorted(
-        (v for v in versions if v.entry.gpu or (v.entry.id, v.entry.digest) not in attributed),
-        key=lambda version: version.rank,
-    )
-    current: dict[Slot, _Version] = {}
-    winners: dict[Slot | None, _Version] = {}
-    beaten = set()
-    for version in (v for v in ranked if v.entry.kind not in TIMING_KINDS):
-        winner = current.setdefault(slot(version.entry), version)
-        if side(version.entry):
-            winners[side(version.entry)] = winner
-            if winner.entry.config != version.entry.config:
-                beaten.add((side(version.entry), version.pack))
-
-    def came_apart(timings: _Version) -> bool:
-        winner = winners.get(side(timings.entry))
-        return winner is not None and winner.pack != timings.pack
-
-    for version in sorted((v for v in ranked if v.entry.kind in TIMING_KINDS), key=came_apart):
-        if (side(version.entry), version.pack) not in beaten:
-            current.setdefault(slot(version.entry), version)
-    return current

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from cachectl.names import short_names
 from cachectl.reports import terminal
-from cachectl.runs import logs
+from cachectl.reports.entries import ShortNames
+from cachectl.runs.report import KernelFields, ReportedMiss, RunReport, kernel_of
 from cachectl.units import count, format_config, format_latency
 
 
-def print_report(report: dict[str, Any], limit: int | None = None) -> None:
+def print_report(report: RunReport, limit: int | None = None) -> None:
     seconds, processes = report["seconds"], report["processes"]
     who = "1 process" if processes == 1 else f"{processes:,} processes"
     terminal.say(f"Run {report['run']} ({', '.join(report['modes'])}; {who})", "bold")
@@ -20,19 +20,17 @@ def print_report(report: dict[str, Any], limit: int | None = None) -> None:
         count(report["compiles"], "compile") + _took(seconds["compiling"]),
         count(report["tunes"], "tuning") + _took(seconds["tuning"]),
     ]
-    parts += [f"{report[name]:,} {name}" for name in ("recorded", "pinned") if report[name]]
+    parts += [
+        f"{n:,} {word}" for n, word in ((report["recorded"], "recorded"), (report["pinned"], "pinned")) if n
+    ]
     refused = sum(miss["refused"] for miss in report["misses"])
     parts += [f"{refused:,} refused"] if refused else []
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
     parts += [f"{seconds['waiting']:.1f} s waiting for others"] if seconds["waiting"] >= 0.05 else []
     terminal.say(", ".join(parts))
-    names = short_names(map(logs.kernel_of, report["misses"] + report["validations"]))
-    misses, validations = (
-        [item | {"name": names[logs.kernel_of(item)]} for item in report[part]]
-        for part in ("misses", "validations")
-    )
-    _print_misses(misses, limit)
-    _print_validations(report | {"validations": validations}, limit)
+    names = short_names([*map(kernel_of, report["misses"]), *map(kernel_of, report["validations"])])
+    _print_misses(report["misses"], names, limit)
+    _print_validations(report, names, limit)
     for warning in report["warnings"]:
         terminal.say(f"Warning: {warning}", "yellow")
 
@@ -41,15 +39,16 @@ def _took(seconds: float) -> str:
     return f" ({seconds:.1f} s)" if seconds else ""
 
 
-def _label(item: dict[str, Any]) -> str:
-    return f"{item['name']}({item['arguments']})" if item["arguments"] is not None else str(item["name"])
+def _label(item: KernelFields, names: ShortNames) -> str:
+    name = names[kernel_of(item)]
+    return name if item["arguments"] is None else f"{name}({item['arguments']})"
 
 
-def _print_misses(misses: list[dict[str, Any]], limit: int | None) -> None:
+def _print_misses(misses: list[ReportedMiss], names: ShortNames, limit: int | None) -> None:
     """The candidates of one kernel share a row, and so does the same miss in several processes."""
     rows: Counter[tuple[str, str, str]] = Counter()
     for miss in misses:
-        name = f"{miss['name']}, candidates" if miss["candidate"] else _label(miss)
+        name = f"{names[kernel_of(miss)]}, candidates" if miss["candidate"] else _label(miss, names)
         why = f"{miss['reason']}: {miss['detail']}" if miss["detail"] else miss["reason"]
         rows[miss["kind"], name, why] += 1
     if rows:
@@ -59,7 +58,7 @@ def _print_misses(misses: list[dict[str, Any]], limit: int | None) -> None:
         _print_rest(len(table), limit)
 
 
-def _print_validations(report: dict[str, Any], limit: int | None) -> None:
+def _print_validations(report: RunReport, names: ShortNames, limit: int | None) -> None:
     validations = sorted(report["validations"], key=lambda each: not each["corrected"])
     if not validations:
         return
@@ -69,13 +68,13 @@ def _print_validations(report: dict[str, Any], limit: int | None) -> None:
         f"Measured {count(len(validations), 'tuning')} again{took}, and corrected {report['corrected']}:"
     )
     for each in validations[:limit]:
-        old, new = (format_latency(each[side]["latency_ms"]) or "no time" for side in ("old", "new"))
+        old, new = (format_latency(side["latency_ms"]) or "no time" for side in (each["old"], each["new"]))
         if each["corrected"]:
-            terminal.say(f"{_label(each)}: corrected", "green", indent=2)
+            terminal.say(f"{_label(each, names)}: corrected", "green", indent=2)
             terminal.say(f"old {format_config(each['old']['config'])}, {old}", indent=4)
             terminal.say(f"new {format_config(each['new']['config'])}, {new}", indent=4)
         else:
-            terminal.say(f"{_label(each)}: kept, {old} -> {new}", indent=2)
+            terminal.say(f"{_label(each, names)}: kept, {old} -> {new}", indent=2)
     _print_rest(len(validations), limit)
 
 

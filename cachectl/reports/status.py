@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from cachectl.operations.status import CacheStatus, Status
 from cachectl.reports import terminal
 from cachectl.units import count, format_size
 
 
-def print_status(found: dict[str, Any]) -> None:
+def print_status(found: Status) -> None:
     for cache in found["caches"]:
         _print_cache(cache)
     terminal.say(
@@ -34,13 +33,13 @@ def print_status(found: dict[str, Any]) -> None:
             terminal.say(f"`cachectl prune --{flag}` would free {format_size(size)}")
 
 
-def _print_cache(cache: dict[str, Any]) -> None:
+def _print_cache(cache: CacheStatus) -> None:
     remarks = [
         cache["source"],
         *([] if cache["written"] else ["read only"]),
         *([] if cache["entries"] else ["empty"]),
     ]
-    terminal.say(f"{cache['name']:10}{terminal.short_path(cache['path'])} ({', '.join(remarks)})", "bold")
+    terminal.say(f"{cache['name']:9} {terminal.short_path(cache['path'])} ({', '.join(remarks)})", "bold")
     for kind in cache["kinds"]:
         files = count(kind["files"], "file") if kind["files"] else ""
         numbers = f"{kind['entries']:>8,}  {format_size(kind['size']):>8}  {files:>14}"

@@ -1,4 +1,4 @@
-"""All printing. Results go to stdout; notes, errors and progress to stderr.
+"""Printing. Results go to stdout; notes, errors and progress go to stderr.
 
 Text from caches and bundles passes through `plain`, so it can never act as an escape code or markup.
 """
@@ -11,7 +11,6 @@ import os
 import sys
 import textwrap
 import time
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TextIO, TypeVar
@@ -31,7 +30,12 @@ _ADVICE = {
 
 
 def length(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    """In terminal cells."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def width(stream: TextIO | None = None) -> int:

@@ -6,13 +6,15 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
 from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.runs import logs
 from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
+from cachectl.runs.report import RunReport, kernel_of, summarise
 from cachectl.runs.settings import Settings
 from cachectl.store.history.folding import fold
 from cachectl.units import count
@@ -22,7 +24,7 @@ NOT_HOOKED = "no process was hooked; cachectl must be installed for the Python t
 
 class RunResult(NamedTuple):
     code: int  # the command's
-    report: dict[str, Any]
+    report: RunReport
     strict_failure: str | None
     kept: bool  # whether `report` can show it again
 
@@ -30,6 +32,8 @@ class RunResult(NamedTuple):
 def run_hooked(
     locations: Locations, command: Sequence[str], mode: str | None = None, strict: bool = False
 ) -> RunResult:
+    if isinstance(command, str) or not command:
+        raise UsageError("give the command as a list of words, such as ['python', 'train.py']")
     mode = mode or os.environ.get("CACHECTL_MODE") or "track"
     strict = Settings.read(mode).strict or strict
     run = os.environ.get("CACHECTL_RUN") or new_run_id()
@@ -46,7 +50,7 @@ def run_hooked(
         code = run_to_the_end(command, env)
         fold(locations, group_of(run))  # for processes that could not do it at their end
         paths = [path for path in _logs(stores, run) if path not in earlier]
-        report = logs.summarise(run, logs.read_events(paths))
+        report = summarise(run, logs.read_events(paths))
         kept = not _logs(stores[1:], run)
     return RunResult(code, report, strict_failure(report) if strict else None, kept)
 
@@ -65,10 +69,10 @@ def _remove_if_empty(directory: str) -> None:
         os.rmdir(directory)
 
 
-def strict_failure(report: dict[str, Any]) -> str | None:
+def strict_failure(report: RunReport) -> str | None:
     """Why this run does not prove that nothing is compiled or tuned."""
     if misses := report["misses"]:
-        first = f"{logs.kernel_of(misses[0]).nested} ({misses[0]['reason']})"
+        first = f"{kernel_of(misses[0]).nested} ({misses[0]['reason']})"
         more = f" and {count(len(misses) - 1, 'other')}" if len(misses) > 1 else ""
         return f"{first}{more} missed the cache; warm up what the report lists"
     if report["unwatched"]:

@@ -6,23 +6,18 @@ Each process appends to a file of its own, so ranks never queue, and one that is
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from cachectl.entry import iso_time
 from cachectl.errors import BadInput, NoMatch
 from cachectl.filesystem import list_directory, retrying
-from cachectl.formats import TUNING_KINDS
 from cachectl.json_text import lines_of
 from cachectl.locations import Locations
-from cachectl.names import KernelName
 from cachectl.runs.events import Event, parse_event
 from cachectl.runs.ids import FORMAT, LOG_STORES, SUFFIX, directory_of
-
-_KERNEL_FIELDS = ("name", "module", "qualname", "source", "twin", "kind", "arguments", "id")
 
 
 def child_environment(locations: Locations, mode: str, run: str, strict: bool = False) -> dict[str, str]:
@@ -48,7 +43,17 @@ def _last_written(store: str) -> dict[str, float]:
     return times
 
 
-def resolve(store: str, run: str) -> str:
+class LoggedRun(NamedTuple):
+    id: str
+    last_written: float  # seconds since the epoch
+
+
+def logged_runs(store: str) -> list[LoggedRun]:
+    """Newest first."""
+    return sorted(map(LoggedRun._make, _last_written(store).items()), key=lambda run: -run.last_written)
+
+
+def resolve_run(store: str, run: str) -> str:
     """The id of a run, from that id, a unique start of it, or "last"."""
     if run != "last" and log_files(store, run):
         return run
@@ -83,71 +88,9 @@ def _read(path: str) -> list[Event]:
     return events
 
 
-def report(store: str, run: str = "last") -> dict[str, Any]:
-    run = resolve(store, run)
-    return summarise(run, read_events(log_files(store, run)))
-
-
-def summarise(run: str, events: Sequence[Event]) -> dict[str, Any]:
-    def all_of(name: str) -> list[Event]:
-        return [event for event in events if event["event"] == name]
-
-    def seconds(these: Iterable[Event]) -> float:
-        return round(sum((event.get("seconds", 0.0) for event in these), 0.0), 3)
-
-    hits, compiles, tunes, validations = map(all_of, ("hit", "compiled", "tuned", "validated"))
-    took = {(event["process"], event.get("miss")): event.get("seconds") for event in compiles + tunes}
-    revised = {(event["process"], event.get("miss")): event for event in all_of("explained")}
-    misses = [
-        _pick(event, *_KERNEL_FIELDS)
-        | _pick(revised.get((event["process"], event.get("miss")), event), "reason", "detail", "nearest")
-        | {"candidate": bool(event.get("candidate")), "refused": bool(event.get("refused"))}
-        | {"seconds": took.get((event["process"], event.get("miss")))}
-        for event in events
-        if event["event"] in ("miss", "fallback")
-    ]
-    return {
-        "run": run,
-        "started": iso_time(next((event["time"] for event in events if event["time"]), None)),
-        "modes": sorted({mode for event in all_of("start") for mode in event.get("modes", ())}),
-        "processes": len({event["process"] for event in events}),
-        "hits": len(hits),
-        "compiles": len(compiles),
-        "tunes": len(tunes),
-        "fallbacks": len(all_of("fallback")),
-        "pinned": len(all_of("pinned")),
-        "recorded": len(all_of("recorded")),
-        "validated": len(validations),
-        "corrected": sum(bool(event.get("corrected")) for event in validations),
-        "seconds": {
-            "compiling": seconds(compiles),
-            "tuning": seconds(tunes),
-            "validating": seconds(validations),
-            "waiting": seconds(all_of("waited")),
-        },
-        "misses": misses,
-        "validations": [_pick(event, *_KERNEL_FIELDS, "old", "new", "corrected") for event in validations],
-        "tunings_hit": sorted(
-            {hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}
-        ),
-        "warnings": list(dict.fromkeys(event.get("message") for event in all_of("warning"))),
-        # What the hooks could not watch. A strict check proves nothing about it.
-        "unwatched": sorted({str(event.get("what")) for event in all_of("unwatched")}),
-    }
-
-
-def _pick(event: Event, *fields: str) -> dict[str, Any]:
-    return {field: event.get(field) for field in fields}
-
-
-def kernel_of(item: dict[str, Any]) -> KernelName:
-    """The kernel of one of a report's misses or validations."""
-    return KernelName(item["name"], item["module"], item["qualname"], item["source"], item["twin"] or 0)
-
-
 def needed_by(store_dir: str, run: str) -> set[str]:
     """Ids of the entries that make this run start warm: no losing candidate of a stored tuning."""
-    events = read_events(log_files(store_dir, resolve(store_dir, run)))
+    events = read_events(log_files(store_dir, resolve_run(store_dir, run)))
     return {
         event["id"]
         for event in events

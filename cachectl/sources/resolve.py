@@ -10,7 +10,8 @@ from typing import NamedTuple
 from cachectl import addresses
 from cachectl.addresses import ArtifactQuery
 from cachectl.errors import BadInput, NoMatch, UsageError
-from cachectl.state import Combined, State
+from cachectl.state import State
+from cachectl.store.combined import Combined
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live
 

@@ -1,6 +1,6 @@
-"""The one place where caches are changed.
+"""The executor, which carries out a `Plan` on the caches or on a remote.
 
-New entries are checked and staged first. Then, under the locks: recheck the plan, pack what will go,
+In the caches, new entries are checked and staged first. Then, under the locks: recheck the plan, pack what will go,
 log the operation, and publish. So a kill or a full disk at any step loses nothing.
 """
 
@@ -8,24 +8,36 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Protocol
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry, Files
-from cachectl.errors import BadInput, CachectlError, LockTimeout
-from cachectl.filesystem import delete, describe_error, is_nested_name, is_plain_name, shared_access, usage
+from cachectl.errors import CachectlError, LockTimeout
+from cachectl.filesystem import delete, describe_error, shared_access, usage
 from cachectl.formats import FORMATS
 from cachectl.formats.common.changes import CHANGED, Change, Workspace
 from cachectl.locations import Locations
-from cachectl.state import Progress, no_progress
+from cachectl.state import Progress, State, no_progress
 from cachectl.store import facts, locks, staging, upkeep
+from cachectl.store.conflicts import slot_per_gpu
+from cachectl.store.content_check import ContentCheck, is_sound, problem_with, problem_with_place, refusal
 from cachectl.store.history import History, Record, operations
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 
 DAMAGED = "damaged"
+GONE = "gone from its source"
 _DATABASE_TIMEOUT = 30.0  # FlagGems' own transactions take milliseconds
+
+
+class AppendOnlyStore(Protocol):
+    """A remote. It needs no locks and no copies, because it never changes a file."""
+
+    def publish(
+        self, state: State, entries: Sequence[Entry], is_sound: ContentCheck, progress: Progress
+    ) -> tuple[list[Entry], list[Entry]]: ...
 
 
 class Executor:
@@ -76,10 +88,30 @@ class Executor:
             staged, checksums = self._stage(plan, workspaces, outcome)
             self._lock(caches, plan, stack)
             self._delete_leftovers(plan, outcome)
+            for path in plan.empty_directories:
+                with suppress(OSError):  # a job has just filled it, or the cache is read-only
+                    os.rmdir(path)
             self._change(plan, workspaces, staged, checksums, outcome)
             for cache in caches if self._wait_for_user else ():  # a hooked process does this when it ends
                 upkeep.tidy(cache)
         outcome.applied = True
+        return outcome
+
+    def send(self, plan: Plan, remote: AppendOnlyStore, dry_run: bool) -> Plan:
+        """`apply` for a remote. An entry that an import would refuse is left out: it would stop every pull."""
+        assert plan.source is not None
+        if dry_run:
+            checked = list(plan.source.each(is_sound, plan.incoming))
+            sent, unsound = [entry for entry, ok in checked if ok], [entry for entry, ok in checked if not ok]
+        else:
+            sent, unsound = remote.publish(plan.source, plan.incoming, is_sound, self._progress)
+        outcome, slots = _blank(plan), set(map(slot_per_gpu, sent))
+        outcome.add = [entry for entry in plan.add if slot_per_gpu(entry) in slots]
+        outcome.replace = [pair for pair in plan.replace if slot_per_gpu(pair[1]) in slots]
+        read = slots.union(map(slot_per_gpu, unsound))
+        outcome.skipped += [(entry, DAMAGED) for entry in unsound]
+        outcome.skipped += [(entry, GONE) for entry in plan.incoming if slot_per_gpu(entry) not in read]
+        outcome.applied = not dry_run
         return outcome
 
     def _hold(self, directory: str, name: str, shared: bool = False) -> AbstractContextManager[bool]:
@@ -115,20 +147,17 @@ class Executor:
             plan.source.read(list(missing.values())), "Unpacking", len(missing)
         ):
             del missing[entry.copy_id]
-            adapter = FORMATS[entry.family]
-            problem = adapter.check_key(entry)
-            if not all(map(is_nested_name if adapter.has_subdirectories else is_plain_name, files)):
-                problem = "holds a file name that leaves it"
+            problem = problem_with_place(entry, files)
             if not (problem or plan.from_history):
                 if entry.state != "ok" and not entry.is_unsafe:
                     outcome.skipped.append((entry, DAMAGED))
                     continue
-                problem = entry.problem or adapter.check_untrusted(entry, files)
+                problem = problem_with(entry, files)
             if problem:
                 raise refusal(entry, problem)
             # Only `undo` puts absolute paths back as they were, right or wrong.
             yield entry._replace(points_to=None) if entry.points_to and not plan.undoes else entry, files
-        outcome.skipped += [(entry, "gone from its source") for entry in missing.values()]
+        outcome.skipped += [(entry, GONE) for entry in missing.values()]
 
     def _stage(
         self, plan: Plan, workspaces: dict[Cache, Workspace], outcome: Plan
@@ -256,7 +285,7 @@ class Executor:
     ) -> None:
         try:
             if record is None:
-                if done:
+                if done and plan.is_logged:
                     operations.begin(self.history, plan, done, None)
             elif plan.undoes or _digests(done) != _digests(planned):
                 operations.amend(self.history, record, done, plan.undoes if finished else [])
@@ -265,11 +294,6 @@ class Executor:
                 raise
             cause = describe_error(error) if isinstance(error, OSError) else error
             self._notify(f"the log could not be brought up to date ({cause})")
-
-
-def refusal(entry: Entry, problem: str) -> BadInput:
-    what = f"{entry.kind} {entry.key[:100]!r} in {os.path.basename(entry.path)}"
-    return BadInput(f"refusing {what}: {problem}; nothing was changed")
 
 
 def _blank(plan: Plan) -> Plan:

@@ -2,7 +2,8 @@
 
 Each name is one byte of that file under a POSIX record lock. The kernel frees it when its holder
 dies, a forked child does not inherit it, it works over NFS, and nothing is ever broken by pid or age.
-To be named in messages, a holder also locks a "seat" at the start of the file and writes there who it is.
+So that messages can name it, a holder also locks one record at the start of the file and writes its
+user, host and pid there.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from cachectl.cache import Cache
 from cachectl.entry import iso_time
@@ -32,8 +33,8 @@ USER_LOCK = "user"
 HELD_VARIABLE = "CACHECTL_LOCK_HELD"
 DEFAULT_TIMEOUT = 300.0
 
-_SEAT_SIZE = 512
-_SEATS = 4096
+_RECORD_SIZE = 512
+_MAX_HOLDERS = 4096
 _NAMES_START = 1 << 30
 _WHOLE_FILE = 0  # as a length
 
@@ -72,7 +73,7 @@ class _LockFile:
         self.path = path
         self.descriptor, self._why_read_only = _open(path)
         self.users = 0
-        self.seats: set[int] = set()
+        self.own_records: set[int] = set()
         self.owners: dict[int, tuple[bool, Counter[int]]] = {}  # by offset: shared?, depth by thread
 
     def try_lock(self, offset: int, shared: bool, length: int = 1) -> bool:
@@ -133,30 +134,32 @@ class _LockFile:
             del self.owners[offset]
             self.unlock(offset)
 
-    def sit(self, holder: dict[str, Any]) -> int | None:
+    def register_holder(self, holder: dict[str, Any]) -> int | None:
         text = json.dumps(holder)
-        if len(text) >= _SEAT_SIZE:
+        if len(text) >= _RECORD_SIZE:
             text = json.dumps(holder | {"command": "", "name": holder["name"][:100]})
         with suppress(OSError):  # on a full disk the lock holds without a name
-            for seat in range(0, _SEATS * _SEAT_SIZE, _SEAT_SIZE):
-                if seat not in self.seats and self.try_lock(seat, shared=False):
-                    self.seats.add(seat)
+            for record in range(0, _MAX_HOLDERS * _RECORD_SIZE, _RECORD_SIZE):
+                if record not in self.own_records and self.try_lock(record, shared=False):
+                    self.own_records.add(record)
                     with suppress(OSError):
-                        os.pwrite(self.descriptor, text.encode().ljust(_SEAT_SIZE - 1) + b"\n", seat)
-                    return seat
+                        os.pwrite(self.descriptor, text.encode().ljust(_RECORD_SIZE - 1) + b"\n", record)
+                    return record
         return None
 
-    def stand(self, seat: int) -> None:
-        self.seats.discard(seat)
-        self.unlock(seat)
+    def unregister_holder(self, record: int) -> None:
+        self.own_records.discard(record)
+        self.unlock(record)
 
-    def seated(self) -> Iterator[dict[str, Any]]:
-        for seat in range(0, min(os.fstat(self.descriptor).st_size, _SEATS * _SEAT_SIZE), _SEAT_SIZE):
-            if seat not in self.seats and self.try_lock(seat, shared=True):
-                self.unlock(seat)
+    def registered_holders(self) -> Iterator[dict[str, Any]]:
+        for record in range(
+            0, min(os.fstat(self.descriptor).st_size, _MAX_HOLDERS * _RECORD_SIZE), _RECORD_SIZE
+        ):
+            if record not in self.own_records and self.try_lock(record, shared=True):
+                self.unlock(record)
                 continue
             with suppress(ValueError):
-                yield parse_json(os.pread(self.descriptor, _SEAT_SIZE, seat))
+                yield parse_json(os.pread(self.descriptor, _RECORD_SIZE, record))
 
 
 def _open(path: str) -> tuple[int, int | None]:
@@ -254,16 +257,16 @@ def hold(
             raise LocksUnavailable(f"locks are unavailable in {directory} ({_cause(error)})") from None
         command = " ".join([os.path.basename(sys.argv[0] if sys.argv else "python"), *sys.argv[1:]])[:120]
         details = {"name": name, "shared": shared, "pid": pid, "since": time.time(), "command": command}
-        seat = None
+        record = None
         try:
             with _mutex:
-                seat = file.sit(whoami() | details | {"token": token})
+                record = file.register_holder(whoami() | details | {"token": token})
             yield attempts > 0
         finally:
             if os.getpid() == pid:
                 with _mutex:
-                    if seat is not None:
-                        file.stand(seat)
+                    if record is not None:
+                        file.unregister_holder(record)
                     file.leave(offset, thread)
 
 
@@ -272,23 +275,40 @@ def holders(directory: str, name: str | None = None) -> list[dict[str, Any]]:
     if not os.path.exists(os.path.join(directory, FILE_NAME)):
         return []
     with suppress(OSError), _opened(directory) as file, _mutex:
-        return [each for each in file.seated() if isinstance(each, dict) and name in (None, each.get("name"))]
+        return [
+            each
+            for each in file.registered_holders()
+            if isinstance(each, dict) and name in (None, each.get("name"))
+        ]
     return []
 
 
-def all_holders(directories: Iterable[str]) -> list[dict[str, Any]]:
+class LockHolder(TypedDict):
+    """A dictionary, which `cachectl lock --status --json` prints as it is."""
+
+    user: str
+    host: str
+    name: str  # of the lock
+    shared: bool
+    pid: int
+    since: str | None
+    command: str
+    directories: list[str]
+
+
+def all_holders(directories: Iterable[str]) -> list[LockHolder]:
     """One item for each process and lock, with the directories in which it holds that lock."""
-    found: dict[tuple[Any, ...], dict[str, Any]] = {}
+    found: dict[tuple[Any, ...], LockHolder] = {}
     for directory in directories:
         for holder in holders(directory):
             holder.pop("token", None)
             identity = tuple(holder.get(field) for field in ("host", "pid", "name"))
-            shown: dict[str, Any] = holder | {"since": iso_time(holder.get("since")), "directories": []}
+            shown = cast(LockHolder, holder | {"since": iso_time(holder.get("since")), "directories": []})
             found.setdefault(identity, shown)["directories"].append(directory)
     return list(found.values())
 
 
-def describe_holder(holder: dict[str, Any]) -> str:
+def describe_holder(holder: Mapping[str, Any]) -> str:
     return f"{holder.get('user')}@{holder.get('host')}, pid {holder.get('pid')} ({holder.get('command')})"
 
 

@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from cachectl.entry import Entry
 from cachectl.formats import TUNING_KINDS
 from cachectl.grouping import grouped
-from cachectl.select import base_arch
+from cachectl.machine.arch import base_arch
 
 # Entries of one call that differ in none of these are variants, such as for aligned and unaligned pointers.
 _VERSION_FACTS = ("source", "program", "constants", "candidates", "build", "toolchain")
 
 
-def slot(entry: Entry) -> Hashable:
+def version_slot(entry: Entry) -> Hashable:
     """What the versions of one kernel, arguments and GPU share. None where no hooked run has seen it."""
     call = entry.fact("call")
     gpu = entry.gpu if entry.kind in TUNING_KINDS else None  # compiled code is the same on all models
@@ -26,7 +26,7 @@ def last_seen(entry: Entry) -> float:
 
 def mark_superseded(entries: list[Entry]) -> list[Entry]:
     """The version that was used last is current, so taking an edit back makes the older one current again."""
-    slots = grouped((entry for entry in entries if entry.facts), slot)
+    slots = grouped((entry for entry in entries if entry.facts), version_slot)
     slots.pop(None, None)
     contested = [versions for versions in slots.values() if len(versions) > 1]
     # A losing candidate is not used again, so it is as recent as anything from the same source and compiler.

@@ -1,6 +1,6 @@
 """The warm-up: a parallel phase that compiles and tunes, then a serial one that measures the tunings again.
 
-    outcome = warm_up(Store("cache"), ["benchmarks"], workers=8, output="kernel-cache.parquet")
+    result = Store("cache").warm_up(["benchmarks"], workers=8, output="kernel-cache.parquet")
 
 Each phase is a fresh process under the hooks. The caches hold all the state, so running it again resumes.
 """
@@ -11,17 +11,19 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from cachectl.api import Store
 from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
+from cachectl.locations import Locations
 from cachectl.operations.export import Export
 from cachectl.parallel import usable_cores
 from cachectl.runs import logs
 from cachectl.runs.ids import directory_of, group_of, new_run_id
+from cachectl.runs.report import RunReport, summarise
 from cachectl.scratch import scratch_directory
 from cachectl.store.history.folding import fold
+from cachectl.store.live import Live
 from cachectl.warmup import passes, progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.slots import create_slots
@@ -30,6 +32,15 @@ DEFAULT_WORKERS = 16
 DEFAULT_THREADS = 64
 # A test that fails, or runs out of memory, has still compiled its kernel.
 _PYTEST_SUCCESS = (0, 1)
+
+
+class Caches(Protocol):
+    """The part of `Store` that a warm-up uses."""
+
+    locations: Locations
+
+    def live(self) -> Live: ...
+    def export(self, path: str | os.PathLike[str]) -> Export: ...
 
 
 class Phase(NamedTuple):
@@ -51,14 +62,15 @@ class Phase(NamedTuple):
 @dataclass
 class WarmUpResult:
     files: list[str]
-    report: dict[str, Any]  # as `cachectl report` has it, over both phases
+    report: RunReport  # as `cachectl report` has it, over both phases
     phases: list[Phase] = field(default_factory=list)
     bundle: Export | None = None
     exit_code: int = 0
     did_nothing: bool = False  # no test passed, and none reached a kernel
 
     def to_json(self) -> dict[str, Any]:
-        return self.report | {
+        return {
+            **self.report,
             "files": self.files,
             "phases": [phase.to_json() for phase in self.phases],
             "bundle": self.bundle and self.bundle.to_json(),
@@ -66,8 +78,11 @@ class WarmUpResult:
         }
 
 
+Outcome = WarmUpResult  # its name in release 0.1
+
+
 def warm_up(
-    store: Store,
+    store: Caches,
     paths: Sequence[str | os.PathLike[str]] = (),
     arguments: Sequence[str] = (),
     *,
@@ -161,14 +176,14 @@ class _Run:
     """Both phases log to one run, so that `cachectl report` and `--used-by last` cover the whole warm-up."""
 
     def __init__(
-        self, store: Store, on_progress: Callable[[Phase], None], on_line: Callable[[str], None] | None
+        self, store: Caches, on_progress: Callable[[Phase], None], on_line: Callable[[str], None] | None
     ) -> None:
         self._locations, self._on_progress, self._on_line = store.locations, on_progress, on_line
         self._store, self._id, self._started_ns = store, new_run_id(), time.time_ns()
         self._counted = progress.LogCounter(self._locations.store, self._id)
 
-    def report(self) -> dict[str, Any]:
-        return logs.summarise(self._id, logs.read_events(logs.log_files(self._locations.store, self._id)))
+    def report(self) -> RunReport:
+        return summarise(self._id, logs.read_events(logs.log_files(self._locations.store, self._id)))
 
     def has_cached_anything(self) -> bool:
         """Made or found by this run. What an earlier one left does not count until it is used."""

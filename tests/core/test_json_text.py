@@ -45,7 +45,10 @@ def test_deeply_nested_recorded_configs_are_named_and_stay(tmp_path):
     (path := tmp_path / "recorded/ops.json").parent.mkdir()
     path.write_text(f'{{"ops::f": {{"[]": {"[" * 900 + "]" * 900}}}}}')
     outcome = cachectl("verify", "--repair", "--root", tmp_path, code=3)
-    assert "ops.json: it is nested deeper than the limit of 100 levels" in outcome.out and path.exists()
+    assert (
+        "ops.json\n  cannot be read: it is nested deeper than the limit of 100 levels" in outcome.out
+        and path.exists()
+    )
 
 
 def test_a_deeply_nested_benchmark_is_reported_with_the_limit(tmp_path):

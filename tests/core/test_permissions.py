@@ -11,8 +11,8 @@ import pytest
 
 from cachectl import Store, filesystem
 from cachectl.hooks.session import Session
-from cachectl.runs import logs
 from cachectl.runs.ids import LOG_STORES
+from cachectl.runs.report import report_of
 from cachectl.store import facts, locks
 from tests.core.test_databases import held_by_another_process, table_of
 from tests.support import cachectl, database_of, in_child, one, tree
@@ -138,7 +138,7 @@ def test_a_groups_run_logs_can_be_read_by_the_group(public, monkeypatch):
 
     as_user(61001, job)
     assert {stat.S_IMODE(path.stat().st_mode) for path in public.rglob("*")} == {0o2770, 0o660}
-    assert as_user(61002, lambda: logs.report(str(public))["hits"]) == 1
+    assert as_user(61002, lambda: report_of(str(public))["hits"]) == 1
 
 
 def test_facts_that_we_may_not_read_stop_a_change_but_not_a_look(public, bundle):

@@ -158,7 +158,7 @@ def test_a_database_that_cannot_be_read_has_not_passed(corpus, monkeypatch):
 
     monkeypatch.setattr("cachectl.formats.common.database.private_copy", failing)
     root = corpus / "history/flaggems-5.0.2"
-    assert not_checked(root) == [(root / "flaggems", True)]
+    assert not_checked(root) == [(database_of(root), True)]
 
 
 def test_a_column_type_that_is_new_is_no_damage(corpus, tmp_path):

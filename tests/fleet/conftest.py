@@ -3,7 +3,6 @@ from contextlib import closing
 
 import pytest
 
-from cachectl.machine import gpus
 from cachectl.operations import compatibility
 from cachectl.sources import http
 from tests.fleet import seaweed
@@ -53,7 +52,7 @@ class Machine:
 def machine(tmp_path_factory, monkeypatch):
     nvidia_smi = tmp_path_factory.mktemp("bin") / "nvidia-smi"
     machine = Machine(nvidia_smi)
-    monkeypatch.setattr(gpus, "_QUERY", [nvidia_smi, *gpus._QUERY[1:]])
+    monkeypatch.setattr("cachectl.machine.nvidia_smi.PROGRAM", str(nvidia_smi))
     monkeypatch.setattr(compatibility, "installed_versions", lambda: machine.compilers)
     monkeypatch.setattr(compatibility, "_this_cpu", lambda: machine.cpu)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -3,13 +3,15 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from cachectl import Selector, Store
 from cachectl.entry import File
 from cachectl.formats.installed import installed_build
-from cachectl.machine import elf, gpus, mounts
+from cachectl.machine import elf, gpus, mounts, nvidia_smi
+from cachectl.machine.gpus import Gpu
 from cachectl.store import facts
 from tests.fleet.roots import H100, H200, observe, tuned, winner
 from tests.support import cachectl, digests, one, tree
@@ -193,7 +195,7 @@ def test_only_tunings_are_tied_to_a_gpu_model(seed, root, here):
 def test_without_a_gpu_the_choice_between_models_is_pointed_out(seed, tmp_path):
     outcome = seed(tuned(tmp_path / "a", 64, gpu=H100), tuned(tmp_path / "b", 128, gpu=H200))
     assert outcome["added"] == 1
-    assert "say with --gpu" in outcome["notes"][0]
+    assert "takes --gpu to say which model" in outcome["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -216,11 +218,11 @@ def test_gpu_names(name, wanted, same):
 def test_only_visible_gpus_count_where_it_is_certain_which(machine, monkeypatch):
     machine.plug_in((H200, "9.0"), ("NVIDIA L4", "8.9"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert gpus.detect() == [(H200, "sm_90"), ("NVIDIA L4", "sm_89")]
+    assert gpus.detect() == [Gpu(H200, "sm_90"), Gpu("NVIDIA L4", "sm_89")]
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    assert gpus.detect() == [("NVIDIA L4", "sm_89")]
+    assert gpus.detect() == [Gpu("NVIDIA L4", "sm_89")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0a")
-    assert gpus.detect() == [(H200, "sm_90")]
+    assert gpus.detect() == [Gpu(H200, "sm_90")]
 
 
 def test_a_partition_is_not_the_whole_gpu(seed, machine, tmp_path, here):
@@ -230,14 +232,14 @@ def test_a_partition_is_not_the_whole_gpu(seed, machine, tmp_path, here):
 
 
 def test_a_partition_takes_only_the_tunings_of_its_own_size(seed, tmp_path, monkeypatch):
-    gpus._QUERY[0].write_text(f"""#!/bin/sh
+    Path(nvidia_smi.PROGRAM).write_text(f"""#!/bin/sh
         [ "$1" = -L ] || exec echo '0, GPU-a, 9.0, Enabled, {H200}\n1, GPU-b, 9.0, Enabled, {H200}'
         echo 'GPU 0: {H200} (UUID: GPU-a)\n  MIG 7g.141gb    Device  0: (UUID: MIG-large)'
         echo 'GPU 1: {H200} (UUID: GPU-b)\n  MIG 1g.18gb+me  Device  0: (UUID: MIG-small)'
     """)
-    gpus._QUERY[0].chmod(0o755)
+    Path(nvidia_smi.PROGRAM).chmod(0o755)
     small, large = f"{H200} MIG 1g.18gb", f"{H200} MIG 7g.141gb"
-    assert gpus.detect() == [(large, "sm_90"), (small, "sm_90")]
+    assert gpus.detect() == [Gpu(large, "sm_90"), Gpu(small, "sm_90")]
     source = tuned(tmp_path / "small", 64, gpu=small)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-large")
     assert seed(source)["reasons"] == {f"tuned on {small}, not {large}": 1}

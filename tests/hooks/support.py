@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cachectl import Store
-from cachectl.runs import logs
 from tests import workloads
 
 # What a script starts with to get the workloads' kernels. `steps("scale")` returns each step's winner.
@@ -32,7 +31,7 @@ STRANGER += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
 
 def report(root, run="last"):
-    return logs.report(str(Path(root, ".cachectl")), run)
+    return Store(root).report(run)
 
 
 def reasons(root):

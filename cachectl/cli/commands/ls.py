@@ -88,7 +88,7 @@ def _print_groups(entries: list[Entry], field: str, limit: int | None, as_json: 
     names = names_of(entries) if field == "kernel" else {}
     members = grouped(entries, (lambda entry: names[entry.kernel]) if names else attrgetter(field))
     groups: list[dict[str, Any]] = sorted(
-        ({field: value} | totals_of(own) for value, own in members.items()), key=lambda g: -g["size"]
+        ({field: value, **totals_of(own)} for value, own in members.items()), key=lambda g: -g["size"]
     )
     if as_json:
         terminal.print_json(groups[:limit])

@@ -43,8 +43,8 @@ def prune(
 ) -> None:
     """Free space for good: no copy is kept.
 
-    The selector and --stale say which entries may go. With a budget, only as many of those go as it
-    takes for the rest of them to fit, least recently used first.
+    The selector and --stale say which entries may be deleted. With --max-size or --max-files, the least
+    recently used matches are deleted until the rest fits.
 
     \b
     Examples:

@@ -8,7 +8,6 @@ from cachectl.api import Store
 from cachectl.cli.options import Json
 from cachectl.reports import terminal
 from cachectl.reports.runs import print_report
-from cachectl.runs import logs
 
 
 def report(
@@ -23,7 +22,7 @@ def report(
       cachectl report
       cachectl report nightly-1234 --json
     """
-    found = logs.report(store.locations.store, run)
+    found = store.report(run)
     if as_json:
         terminal.print_json(found)
     else:

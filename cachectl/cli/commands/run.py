@@ -13,6 +13,7 @@ from cachectl.cli.options import takes_a_command
 from cachectl.errors import CheckFailed
 from cachectl.reports import terminal
 from cachectl.reports.runs import print_report
+from cachectl.runs.launch import NOT_HOOKED
 
 _ROWS_AFTER_A_RUN = 20
 
@@ -41,10 +42,9 @@ def run(
       cachectl run -- python train.py
       cachectl run --strict -- python serve.py --self-test
     """
-    from cachectl.runs.launch import NOT_HOOKED, run_hooked
 
     with _stdout_to_stderr() if as_json else nullcontext():
-        outcome = run_hooked(store.locations, command, mode, strict)
+        outcome = store.run(command, mode=mode, strict=strict)
     if as_json:
         terminal.print_json(outcome.report)
     elif outcome.report["processes"]:

@@ -11,7 +11,6 @@ from cachectl.cli.options import Json
 from cachectl.reports import terminal
 from cachectl.reports.warmup import print_advice, print_result
 from cachectl.reports.warmup_progress import ProgressBar, ProgressLog
-from cachectl.warmup.runner import warm_up
 
 _AFTER_DASHES = "cachectl.after_dashes"
 
@@ -71,8 +70,7 @@ def warmup(
         # On a terminal the children's lines must pass the bar. With --json, stdout is not theirs.
         reads_lines = as_json or (sys.stderr.isatty() and sys.stdout.isatty())
         try:
-            outcome = warm_up(
-                store,
+            outcome = store.warm_up(
                 paths or (),
                 ctx.meta[_AFTER_DASHES],
                 shard=shard,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cachectl.entry import Files
 from cachectl.formats.common.values import parse_json_once
 from cachectl.json_text import OverLimit
+from cachectl.machine.elf import program_sections
 
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
@@ -27,7 +28,6 @@ _OTHER_CONTAINERS = (
 _BYTECODE = (b"ML\xefR", b"BC\xc0\xde")  # MLIR's and LLVM's
 _CUDA_MACHINE = b"\xbe\x00"
 _HOST_MACHINES = (b"\x3e\x00", b"\xb7\x00", b"\x15\x00", b"\xf3\x00", b"\x02\x01")
-_PROGRAM_BITS = 1
 _ARCH = re.compile(rb"-arch (sm_\d+[af]?)")
 _PTX_ARCH = re.compile(rb"\.target (sm_\d+[af]?)")
 _AMD_ARCH = re.compile(rb"amdhsa--(gfx[0-9a-f]+)")
@@ -74,7 +74,9 @@ def machine_code(binary: bytes) -> MachineCode | None:
     if start < 0:
         return None
     try:
-        kernels = sorted(section for section in _sections(binary, start) if section[0].startswith(prefix))
+        kernels = sorted(
+            section for section in program_sections(binary, start) if section[0].startswith(prefix)
+        )
     except ValueError:
         return None
     digest = hashlib.sha256()
@@ -82,33 +84,6 @@ def machine_code(binary: bytes) -> MachineCode | None:
         digest.update(name + binary[begin:end])
     symbol = next((name[6:] for name, _, _ in kernels if name[6:]), b"")
     return MachineCode(symbol.decode(errors="replace"), digest.hexdigest()[:16]) if kernels else None
-
-
-def _sections(binary: bytes, start: int = 0) -> list[tuple[bytes, int, int]]:
-    """Name, start and end of each code or data section of the 64-bit ELF image at `start`."""
-    if len(binary) < start + 64:
-        raise ValueError("is cut short")
-    programs, table, program_count, count, names_index = struct.unpack_from("<32xQQ8xH2xHH", binary, start)
-    table += start
-    if max(table + 64 * count, start + programs + 56 * program_count) > len(binary):
-        raise ValueError("is cut short")
-    if count == 0 or names_index == 0:  # both are optional
-        return []
-    headers = list(struct.iter_unpack("<II16xQQ24x", binary[table : table + 64 * count]))
-    if names_index >= count or not headers[names_index][3]:
-        raise ValueError("has no valid section table")
-    _, _, names_offset, names_size = headers[names_index]
-    names = binary[start + names_offset : start + names_offset + names_size]
-    if not names.strip(b"\0"):
-        raise ValueError("has no valid section table")
-    sections = [
-        (names[name : names.find(b"\0", name)], start + offset, start + offset + size)
-        for name, kind, offset, size in headers
-        if kind == _PROGRAM_BITS
-    ]
-    if any(end > len(binary) for _, _, end in sections):
-        raise ValueError("is cut short")
-    return sections
 
 
 def check_structure(files: Files, names: Iterable[str], *, is_known_vendor: bool = True) -> str | None:
@@ -154,7 +129,7 @@ def may_be_whole_json(data: bytes, error: ValueError) -> bool:
 
 def _check_binary(data: bytes, is_known_format: bool) -> None:
     if data.startswith(_ELF + b"\x02\x01"):
-        for name, begin, end in _sections(data):
+        for name, begin, end in program_sections(data):
             if name.startswith(b".text") and _ZEROS.fullmatch(data, begin, end):
                 raise ValueError("has zeros in place of its code")
     elif data.startswith(_FATBIN):

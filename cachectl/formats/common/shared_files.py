@@ -94,7 +94,7 @@ class SharedFileFormat(Format):
             except FileNotFoundError:
                 continue
             except OSError as error:
-                scan.unreadable[path] = describe_error(error)
+                scan.unreadable[path] = error.strerror or str(error)
                 scan.notes.append(f"cannot read {describe_error(error)}")
         return scan
 

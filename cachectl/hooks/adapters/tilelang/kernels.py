@@ -19,7 +19,8 @@ from cachectl.hooks.adapters.tilelang.programs import ATTRIBUTE, Program, Traced
 from cachectl.hooks.definitions import SCALARS, closure_of, closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import session
-from cachectl.hooks.work import Gpu, Work, call_text, context, short_hash, stable_repr, within
+from cachectl.hooks.work import Work, call_text, context, short_hash, stable_repr, within
+from cachectl.machine.gpus import Gpu
 
 _WITHHELD = "_cachectl_candidates"
 _candidate = (

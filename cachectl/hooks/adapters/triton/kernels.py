@@ -21,7 +21,8 @@ from cachectl.hooks import compiling, gpu, reasons, tracking
 from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.session import UNWRITABLE, session
-from cachectl.hooks.work import Cause, Gpu, Place, Work, call_text, context, short_hash, within
+from cachectl.hooks.work import Cause, Place, Work, call_text, context, short_hash, within
+from cachectl.machine.gpus import Gpu
 from cachectl.names import KernelName
 
 _NAMED_OPTIONS = (

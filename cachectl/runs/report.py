@@ -1,0 +1,135 @@
+"""A run's report, summed up from its events. `cachectl report --json` prints it as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict, cast
+
+from cachectl.entry import iso_time
+from cachectl.formats import TUNING_KINDS
+from cachectl.names import KernelName
+from cachectl.runs.events import Event
+from cachectl.runs.logs import log_files, read_events, resolve_run
+
+
+class KernelFields(TypedDict):
+    name: str | None
+    module: str | None
+    qualname: str | None
+    source: str | None
+    twin: int | None
+    kind: str
+    arguments: str | None
+    id: str | None
+
+
+class ReportedMiss(KernelFields):
+    reason: str
+    detail: str | None
+    nearest: str | None  # the id of the entry that it was compared with
+    candidate: bool
+    refused: bool
+    seconds: float | None
+
+
+class TimedConfig(TypedDict):
+    config: dict[str, Any] | None
+    latency_ms: float | None
+
+
+class ReportedValidation(KernelFields):
+    old: TimedConfig
+    new: TimedConfig
+    corrected: bool
+
+
+class Seconds(TypedDict):
+    compiling: float
+    tuning: float
+    validating: float
+    waiting: float
+
+
+class RunReport(TypedDict):
+    run: str
+    started: str | None
+    modes: list[str]
+    processes: int
+    hits: int
+    compiles: int
+    tunes: int
+    fallbacks: int
+    pinned: int
+    recorded: int
+    validated: int
+    corrected: int
+    seconds: Seconds
+    misses: list[ReportedMiss]
+    validations: list[ReportedValidation]
+    tunings_hit: list[str]
+    warnings: list[str]
+    unwatched: list[str]  # the frameworks that the hooks could not watch, so a strict check proves nothing
+
+
+def report_of(store: str, run: str = "last") -> RunReport:
+    run = resolve_run(store, run)
+    return summarise(run, read_events(log_files(store, run)))
+
+
+def summarise(run: str, events: Sequence[Event]) -> RunReport:
+    def all_of(name: str) -> list[Event]:
+        return [event for event in events if event["event"] == name]
+
+    def seconds(these: Iterable[Event]) -> float:
+        return round(sum((event.get("seconds", 0.0) for event in these), 0.0), 3)
+
+    hits, compiles, tunes, validations = map(all_of, ("hit", "compiled", "tuned", "validated"))
+    took = {(event["process"], event.get("miss")): event.get("seconds") for event in compiles + tunes}
+    revised = {(event["process"], event.get("miss")): event for event in all_of("explained")}
+    misses = [
+        _pick(event, *KernelFields.__annotations__)
+        | _pick(revised.get((event["process"], event.get("miss")), event), "reason", "detail", "nearest")
+        | {"candidate": bool(event.get("candidate")), "refused": bool(event.get("refused"))}
+        | {"seconds": took.get((event["process"], event.get("miss")))}
+        for event in events
+        if event["event"] in ("miss", "fallback")
+    ]
+    return {
+        "run": run,
+        "started": iso_time(next((event["time"] for event in events if event["time"]), None)),
+        "modes": sorted({mode for event in all_of("start") for mode in event.get("modes", ())}),
+        "processes": len({event["process"] for event in events}),
+        "hits": len(hits),
+        "compiles": len(compiles),
+        "tunes": len(tunes),
+        "fallbacks": len(all_of("fallback")),
+        "pinned": len(all_of("pinned")),
+        "recorded": len(all_of("recorded")),
+        "validated": len(validations),
+        "corrected": sum(bool(event.get("corrected")) for event in validations),
+        "seconds": {
+            "compiling": seconds(compiles),
+            "tuning": seconds(tunes),
+            "validating": seconds(validations),
+            "waiting": seconds(all_of("waited")),
+        },
+        "misses": cast("list[ReportedMiss]", misses),
+        "validations": [
+            cast(ReportedValidation, _pick(event, *ReportedValidation.__annotations__))
+            for event in validations
+        ],
+        "tunings_hit": sorted(
+            {hit["id"] for hit in hits if hit.get("kind") in TUNING_KINDS and hit.get("id")}
+        ),
+        "warnings": list(dict.fromkeys(str(event.get("message")) for event in all_of("warning"))),
+        "unwatched": sorted({str(event.get("what")) for event in all_of("unwatched")}),
+    }
+
+
+def _pick(event: Event, *fields: str) -> dict[str, Any]:
+    return {field: event.get(field) for field in fields}
+
+
+def kernel_of(item: KernelFields) -> KernelName:
+    """The kernel of one of a report's misses or validations."""
+    return KernelName(item["name"], item["module"], item["qualname"], item["source"], item["twin"] or 0)

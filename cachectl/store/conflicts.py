@@ -1,0 +1,91 @@
+"""The one rule that says which of several versions of an entry is best.
+
+`import`, `seed`, `pull`, `push` and the readers of a remote all go by it. It is a total order, so the best
+version is the same in whatever order or batches the versions arrive.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cachectl.entry import Entry
+from cachectl.formats import FORMATS, TIMING_KINDS, TUNING_KINDS
+from cachectl.formats.common.kinds import Role
+
+Slot = tuple[str, str | None]
+GpuOrder = Sequence[str | None]  # GPU models, most wanted first; None stands for an unknown model
+
+
+def merit(entry: Entry, gpus: GpuOrder = ()) -> tuple[Any, ...]:
+    """Lower is better. Latency comes last, because it means nothing across models or on a busy GPU."""
+    gpu = entry.gpu if entry.kind in TUNING_KINDS else None
+    return (
+        entry.state != "ok",
+        gpus.index(gpu) if gpu in gpus else len(gpus),
+        (gpu is None, gpu or ""),
+        bool(entry.fact("contended")),
+        not entry.fact("validated"),
+        math.inf if entry.latency_ms is None else entry.latency_ms,
+    )
+
+
+def rank(entry: Entry, gpus: GpuOrder = ()) -> tuple[Any, ...]:
+    """`merit`, with its ties broken in a way that every machine agrees on."""
+    config = "" if entry.config is None else json.dumps(entry.config, sort_keys=True)
+    unnamed = (entry.function is None, entry.gpu is None)
+    return merit(entry, gpus), config, unnamed, entry.digest or entry.mark, entry.created or 0
+
+
+def slot_per_gpu(entry: Entry) -> Slot:
+    """Where a state can hold a tuning for each GPU model. Compiled code is the same for all models."""
+    return entry.id, entry.gpu if entry.kind in TUNING_KINDS else None
+
+
+def timings_link(entry: Entry) -> str | None:
+    """What a tuning shares with its timings, in a family that keeps the two as separate entries."""
+    has_timings = entry.links and any(kind.role is Role.TIMINGS for kind in FORMATS[entry.family].kinds)
+    return entry.links[0] if has_timings else None
+
+
+class Version(NamedTuple):
+    entry: Entry
+    origin: str  # the push or the input that it came in
+    revision: int = 0  # each `push --on-conflict replace` that overrules the ranking raises it
+
+
+def best_versions(versions: Sequence[Version]) -> dict[Slot, Version]:
+    """The best version for each slot. Timings come from the same origin as their winning config."""
+    # A copy that has lost the record of its GPU would otherwise pass for a tuning that suits any GPU.
+    with_gpu = {_contents(version.entry) for version in versions if slot_per_gpu(version.entry)[1]}
+    ranked = sorted(
+        (version for version in versions if version.entry.gpu or _contents(version.entry) not in with_gpu),
+        key=lambda version: (-version.revision, rank(version.entry), version.origin),
+    )
+    best: dict[Slot, Version] = {}
+    winning_origin: dict[tuple[str | None, str | None], str] = {}
+    losing_origins = set()
+    for version in (each for each in ranked if each.entry.kind not in TIMING_KINDS):
+        winner = best.setdefault(slot_per_gpu(version.entry), version)
+        if timings_link(version.entry):
+            winning_origin[_tuning_of(version)] = winner.origin
+            if winner.entry.config != version.entry.config:
+                losing_origins.add((_tuning_of(version), version.origin))
+
+    def lacks_its_winner(timings: Version) -> bool:
+        return winning_origin.get(_tuning_of(timings), timings.origin) != timings.origin
+
+    for version in sorted((each for each in ranked if each.entry.kind in TIMING_KINDS), key=lacks_its_winner):
+        if (_tuning_of(version), version.origin) not in losing_origins:
+            best.setdefault(slot_per_gpu(version.entry), version)
+    return best
+
+
+def _contents(entry: Entry) -> tuple[str, str]:
+    return entry.id, entry.digest or entry.mark
+
+
+def _tuning_of(version: Version) -> tuple[str | None, str | None]:
+    return timings_link(version.entry), version.entry.gpu
