@@ -18,6 +18,7 @@ from cachectl.benchmarking.session import REPORT_ATTRIBUTE, BenchmarkSession
 from cachectl.errors import CachectlError
 from cachectl.formats.benchmark.format import record_key
 from cachectl.hooks import worker_gpus
+from cachectl.hooks.adapters.tilelang.timer import time_in_milliseconds
 
 _UNREPORTED = pytest.StashKey[list[str]]()
 _GROUP = "cachectl-benchmark"
@@ -127,9 +128,7 @@ def benchmark_timer() -> Callable[..., Any]:
     """Times a callable with tilelang's `do_bench`, in microseconds."""
 
     def timer(fn: Callable[[], object], **overrides: Any) -> Any:
-        from tilelang.profiler.bench import do_bench
-
-        milliseconds = do_bench(fn, **{"backend": "cupti", "warmup": 0, "rep": 30, **overrides})
+        milliseconds = time_in_milliseconds(fn, **overrides)
         if isinstance(milliseconds, list | tuple):  # one per quantile
             return [1000 * each for each in milliseconds]
         return 1000 * milliseconds

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from cachectl.hooks.distributed import compile, jit
+    from cachectl.hooks.adapters.tilelang.keywords import compile, jit
 
 __all__ = ["compile", "install", "installed_modes", "jit"]
 
@@ -43,6 +43,6 @@ def start() -> None:
 def __getattr__(name: str) -> object:
     if name not in ("compile", "jit"):
         raise AttributeError(f"module 'cachectl.hooks' has no attribute {name!r}")
-    from cachectl.hooks import distributed
+    from cachectl.hooks.adapters.tilelang import keywords
 
-    return getattr(distributed, name)
+    return getattr(keywords, name)

@@ -6,22 +6,13 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 
-from cachectl.hooks.patching import ImportWatcher, Patches
+from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT, PATCH_POINTS, THREAD_LIMITS
+from cachectl.hooks.patching import ImportWatcher, Patches, import_module
 from cachectl.hooks.session import session
 from cachectl.runs.ids import LOG_STORES, new_run_id
 from cachectl.runs.settings import Settings
 
-# Once this module has run: this adapter, and its function that patches.
-_POINTS = {
-    "tilelang.cache.kernel_cache": ("tilelang", "allow_read_only"),
-    "tilelang": ("tilelang", "patch"),
-    "triton": ("triton", "patch"),
-    "flag_gems.utils.code_cache": ("flaggems", "allow_read_only"),
-    "flag_gems.utils.libentry": ("flaggems", "patch"),
-}
-_THREAD_CAP = "TILELANG_AUTO_TUNING_MAX_CPU_COUNT"
 # These must see a tuning even if the process has it in memory already.
 _NEED_EVERY_TUNING = frozenset({"validate", "record", "replay"})
 
@@ -43,7 +34,7 @@ def install(mode: str | None) -> Callable[[], None]:
         session.log()
 
     def undo() -> None:
-        while layer in _layers:  # with the later ones, which rest on it
+        while layer in _layers:  # later installs depend on this one, so they are undone first
             _layers.pop().undo()
 
     return undo
@@ -54,16 +45,13 @@ def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
     if not os.environ.get("CACHECTL_RUN"):
         variables["CACHECTL_RUN"] = new_run_id()
     if os.environ.get("CACHECTL_ROOT"):
-        # As `Locations.environment`, which is too slow to import here.
         root = os.path.abspath(os.path.expanduser(os.environ["CACHECTL_ROOT"]))
-        variables |= {
-            f"{name.upper()}_CACHE_DIR": f"{root}/{name}" for name in ("tilelang", "triton", "flaggems")
-        }
-        variables |= {"CACHECTL_ROOT": root, "FLAGGEMS_DB_URL": None}
-    if settings.modes & {"warmup", "validate"}:
-        own = os.environ.get(_THREAD_CAP, "")
-        own_cap = int(own) if own.isdecimal() and int(own) else settings.max_workers
-        variables[_THREAD_CAP] = str(min(own_cap, settings.max_workers))
+        variables |= {name: below and f"{root}/{below}" for name, below in DIRECTORIES_IN_ROOT.items()}
+        variables["CACHECTL_ROOT"] = root
+    for name in THREAD_LIMITS if settings.modes & {"warmup", "validate"} else ():
+        given = os.environ.get(name, "")
+        limit = int(given) if given.isdecimal() and int(given) else settings.max_workers
+        variables[name] = str(min(limit, settings.max_workers))
     return variables
 
 
@@ -90,7 +78,7 @@ def _switch(settings: Settings, run: str) -> None:
         _watch_imports()
     if (settings.modes - before) & _NEED_EVERY_TUNING or "replay" in before - settings.modes:
         for adapter in _patched:
-            with session.bookkeeping():
+            with session.warn_on_failure():
                 import_module(f"cachectl.hooks.adapters.{adapter}").forget_tunings()
     if not settings.modes:
         _patches.undo()
@@ -99,10 +87,10 @@ def _switch(settings: Settings, run: str) -> None:
 
 
 def _watch_imports() -> None:
-    watcher = ImportWatcher({module: partial(_patch, module, late=False) for module in _POINTS})
+    watcher = ImportWatcher({module: partial(_patch, module, late=False) for module in PATCH_POINTS})
     sys.meta_path.insert(0, watcher)
     _patches.on_undo(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
-    for module in _POINTS:
+    for module in PATCH_POINTS:
         if sys.modules.get(module):
             _patch(module, late=True)
 
@@ -110,7 +98,7 @@ def _watch_imports() -> None:
 def _patch(module: str, late: bool) -> None:
     if not session.settings.modes:
         return
-    name, function = _POINTS[module]
+    name, function = PATCH_POINTS[module]
     patches = Patches()
     try:
         adapter = import_module(f"cachectl.hooks.adapters.{name}")

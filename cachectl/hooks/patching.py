@@ -1,4 +1,4 @@
-"""Replacing attributes so that it can be taken back, and doing so when a module is imported."""
+"""Patching a framework in a way that can be undone, and at the moment that it is imported."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
-from importlib import import_module
 
 from cachectl.hooks.session import StrictMiss, session
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 Hook = Callable[..., "Any"]
 _ABSENT = object()
-_FRAMEWORKS_OWN = "_raised_by_the_framework"
+_FRAMEWORK_ERROR = "_raised_by_the_framework"
 
 
 class Patches:
@@ -73,31 +72,37 @@ def _rebind(package: str, old: Hook, new: Hook) -> None:
             setattr(module, old.__name__, new)
 
 
+def import_module(name: str) -> ModuleType:
+    """Like `importlib`'s, whose import would add to the start-up of every hooked interpreter."""
+    __import__(name)
+    return sys.modules[name]
+
+
 def deferred(module: str) -> Callable[[str], Hook]:
     """Names functions of a module that is imported when one of them is first called."""
     return lambda name: lambda *args, **kwargs: getattr(import_module(module), name)(*args, **kwargs)
 
 
-def theirs(function: Hook) -> Hook:
-    """Mark what `function` raises as the framework's own error, which the program must get."""
+def as_framework_call(function: Hook) -> Hook:
+    """Marks what `function` raises as the framework's error. The program gets those, but none of the hooks'."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            vars(error)[_FRAMEWORKS_OWN] = True
+            vars(error)[_FRAMEWORK_ERROR] = True
             raise
 
     return call
 
 
-def is_theirs(error: BaseException) -> bool:
-    return _FRAMEWORKS_OWN in vars(error)
+def is_framework_error(error: BaseException) -> bool:
+    return _FRAMEWORK_ERROR in vars(error)
 
 
 def protected(original: Hook, hook: Hook) -> Hook:
     """If the hook itself fails, warn once and let the framework do its work unwatched."""
-    native = theirs(original)
+    native = as_framework_call(original)
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -105,7 +110,7 @@ def protected(original: Hook, hook: Hook) -> Hook:
             try:
                 return hook(native, *args, **kwargs)
             except Exception as error:
-                if is_theirs(error) or isinstance(error, StrictMiss):
+                if is_framework_error(error) or isinstance(error, StrictMiss):
                     raise
                 session.unwatched(original.__module__.partition(".")[0], error)
         return original(*args, **kwargs)
@@ -114,7 +119,7 @@ def protected(original: Hook, hook: Hook) -> Hook:
 
 
 def instances(cls: type) -> list[Any]:
-    """Objects that the program made before the hooks came. Each refers to its class."""
+    """The existing objects of a class. The collector finds them, since each one refers to its class."""
     classes = [cls]
     for each in classes:
         classes += each.__subclasses__()

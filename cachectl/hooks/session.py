@@ -27,7 +27,7 @@ class Session:
         self.settings = Settings()
         self.run = ""
         self._warned: set[str] = set()
-        self._spill: str | None = None
+        self._fallback: str | None = None
         self.begin_log()
         os.register_at_fork(after_in_child=self.begin_log)
 
@@ -63,7 +63,7 @@ class Session:
         return [os.path.join(directory_of(store, self.run), name) for store in stores]
 
     def _append(self, path: str, event: str | None, fields: dict[str, object]) -> None:
-        """Imports only as it must: under `cachectl run` every interpreter logs its start."""
+        """Avoids imports where it can, because under `cachectl run` every interpreter logs its start."""
         text = ""
         if not self._log_started:
             modes = ", ".join(f'"{mode}"' for mode in sorted(self.settings.modes))
@@ -94,7 +94,7 @@ class Session:
             self.log("warning", message=message)
 
     def say_once(self, topic: str, message: str) -> None:
-        """For what is no fault, and so is not in the run's report."""
+        """Like `warn`, for a message that is no fault and so stays out of the run's report."""
         if topic not in self._warned:
             self._warned.add(topic)
             self.say(message)
@@ -117,8 +117,8 @@ class Session:
         self.warn(what, f"cannot watch {what} {release} ({summary(error)}); the job goes on without it")
 
     @contextmanager
-    def bookkeeping(self) -> Iterator[None]:
-        """For what the job does not need: a failure is a warning."""
+    def warn_on_failure(self) -> Iterator[None]:
+        """For work that the job does not depend on."""
         try:
             yield
         except StrictMiss:
@@ -129,21 +129,21 @@ class Session:
             else:
                 self.warn("bookkeeping", f"{summary(error)}; the job goes on")
 
-    def spill_directory(self, *names: str) -> str:
-        """Where a framework can put what it must write when its cache takes nothing. Gone at exit."""
+    def fallback_directory(self, *names: str) -> str:
+        """A directory for a framework that must write although its cache is unwritable. Deleted at exit."""
         import atexit
         import tempfile
 
         with self._log_lock:
-            if self._spill is None:
-                self._spill = tempfile.mkdtemp(prefix="cachectl-")
-                atexit.register(_remove_spill, self._spill, os.getpid())
-        directory = os.path.join(self._spill, *names)
+            if self._fallback is None:
+                self._fallback = tempfile.mkdtemp(prefix="cachectl-")
+                atexit.register(_remove_fallback, self._fallback, os.getpid())
+        directory = os.path.join(self._fallback, *names)
         os.makedirs(directory, exist_ok=True)
         return directory
 
 
-def _remove_spill(path: str, owner: int) -> None:
+def _remove_fallback(path: str, owner: int) -> None:
     import shutil
 
     if os.getpid() == owner:  # not a forked child, whose parent still needs it

@@ -14,8 +14,8 @@ from cachectl.bundle import reader as bundle_module
 from cachectl.bundle.reader import Bundle, by_digest
 from cachectl.errors import BadInput, CachectlError
 from cachectl.formats.common.folder import Folder
-from cachectl.hooks.pins import Fallback, Pins
-from cachectl.hooks.tuner import RecordName
+from cachectl.hooks.replay.pins import Fallback, Pins
+from cachectl.hooks.request.tuning import RecordName
 from tests.support import cachectl, digests, in_child, one, tree
 
 
@@ -46,7 +46,7 @@ def test_a_footer_that_would_abort_pyarrow_gets_one_line(bundle, tmp_path, place
 def test_a_job_that_replays_from_such_a_bundle_tunes_instead(bundle, tmp_path):
     make_column_required(source := shutil.copy(bundle, tmp_path))
     name = RecordName("ops::f", "f", "[]", "")
-    tuning = SimpleNamespace(name=name, signature=None, work=None)
+    tuning = SimpleNamespace(name=name, signature=None, request=None)
 
     def job():
         with pytest.raises(Fallback) as raised:

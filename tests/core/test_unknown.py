@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from cachectl import Selector, Store
-from cachectl.hooks import shelf
-from cachectl.hooks.work import Place, Work
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.request import Place, Request
 from cachectl.operations.unchecked import unchecked
 from tests.support import age, cachectl, database_of, digests, one, sql, tree
 
@@ -76,9 +76,9 @@ def assert_survives(root, path):
     assert Store(root).verify(repair=True).repair.remove == []
     Store(root).prune(leftovers=True)
     family, _, key = str(path.relative_to(root)).partition("/")
-    work = Work(f"{family}-kernel", None, places=[Place(Store(root).locations.cache(family), key)])
-    shelf.inspect(work)
-    assert work.damage is None
+    request = Request(f"{family}-kernel", None, places=[Place(Store(root).locations.cache(family), key)])
+    hook_store.look_up(request)
+    assert request.damage is None
     assert tree(root) == before
 
 

@@ -302,8 +302,8 @@ def test_c2_e5_a_whole_entry_that_does_not_load_is_left_alone(warm, tmp_path, op
 
 def test_a_fault_in_the_hooks_gives_one_warning(empty):
     code = """
-        import cachectl.hooks.compiling, cachectl.hooks.tuning
-        cachectl.hooks.compiling.obtain = cachectl.hooks.tuning.settle = lambda *args: 1 / 0
+        from cachectl.hooks import serving
+        serving.serve_compile = serving.serve_tuning = lambda *args: 1 / 0
         print(json.dumps(steps("scale", "fill")))
     """
     done = script(empty, code, TRITON_PRELUDE, mode="track")

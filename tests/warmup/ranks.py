@@ -24,7 +24,7 @@ from tilelang.profiler import Profiler
 
 from cachectl import hooks
 from cachectl.bundle import arrow
-from cachectl.hooks import distributed_protocol
+from cachectl.hooks.distributed import messages
 
 SIZE = 4
 CPU = {"out_idx": [1], "target": "c", "target_host": "c", "execution_backend": "cython"}
@@ -78,7 +78,7 @@ def shared_directory():
 
 
 def separate_directories():
-    distributed_protocol._CHUNK_BYTES = 4096  # so that a small bundle takes several
+    messages._CHUNK_BYTES = 4096  # so that a small bundle takes several
     return factor_of(hooks.compile(scaled(3), compile_once=True, compile_root=1, **CPU))
 
 

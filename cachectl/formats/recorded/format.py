@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
@@ -13,6 +13,7 @@ from cachectl.cache import Cache, absolute
 from cachectl.entry import Entry, measured
 from cachectl.errors import BadInput
 from cachectl.filesystem import exists, make_directories
+from cachectl.formats.common.changes import CHANGED, Change, ChangeResult, Workspace
 from cachectl.formats.common.file_errors import BeyondLimit, Foreign, Unreadable
 from cachectl.formats.common.kinds import Kind, Role
 from cachectl.formats.common.records import RecordFormat, decode, read_records, save
@@ -35,6 +36,9 @@ class Recorded(RecordFormat):
     suffix = ".json"
     file_kind = "recorded-config"
     kinds = (Kind(file_kind, Role.RECORDED_CONFIG, signature_is_key=True),)
+
+    def __init__(self) -> None:
+        self._recording: RecordedFile | None = None
 
     def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
         named = [Cache(self.family, absolute(env[name]), name) for name in _VARIABLES if env.get(name)]
@@ -63,6 +67,27 @@ class Recorded(RecordFormat):
         for kernel, key, config in filter(None, updates.values()):
             document.setdefault(kernel, {})[key] = config
         return json.dumps(document, indent=2) + "\n" if document else ""
+
+    def open_for_recording(self, path: str) -> RecordedFile:
+        """The file as it is now. `edit` then adds a record to it without parsing and encoding all the others."""
+        file = self._recording if self._recording and self._recording.path == path else RecordedFile(path)
+        file.refresh()
+        self._recording = file
+        return file
+
+    def edit(self, path: str, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
+        file, change = self._recording, changes[0]
+        if not (file and file.path == path and len(changes) == 1 and change.old is None):
+            return super().edit(path, changes, workspace)
+        file.refresh()
+        kernel, key, config = self.record_in(change.staged)
+        if file.entry(kernel, key):
+            return iter([ChangeResult(change, skipped=CHANGED)])
+        file.add(kernel, key, config)
+        return iter([ChangeResult(change)])
+
+
+RECORDED = Recorded()
 
 
 class RecordedFile:
@@ -95,7 +120,7 @@ class RecordedFile:
 
     def entry(self, kernel: str, key: str) -> Entry | None:
         configs = self._document.get(kernel, {})
-        return Recorded().make_entry(self.path, [kernel, key, configs[key]])[0] if key in configs else None
+        return RECORDED.make_entry(self.path, [kernel, key, configs[key]])[0] if key in configs else None
 
     def add(self, kernel: str, key: str, config: Any) -> None:
         encoded = self._encoded | {

@@ -15,7 +15,7 @@ _tuner = deferred(f"{__name__}.tuner")
 
 
 def library() -> Any:
-    return sys.modules["flag_gems.utils.libentry"]  # the attribute of that name is the decorator
+    return sys.modules["flag_gems.utils.libentry"]  # as an attribute, that name is the decorator
 
 
 def allow_read_only(patches: Patches) -> None:
@@ -24,14 +24,14 @@ def allow_read_only(patches: Patches) -> None:
 
 
 def _directory(name: str, original: Hook) -> Path:
-    """Every process writes its generated code anew, even with a warm cache."""
+    """FlagGems writes its generated code in every process, so a read-only cache needs a fallback."""
     try:
         path: Path = original()
         if os.access(path, os.W_OK) or any(path.glob("*.db")):
             return path
     except OSError as error:
         session.cannot_write(error)
-    return Path(session.spill_directory("flaggems", name))
+    return Path(session.fallback_directory("flaggems", name))
 
 
 def patch(patches: Patches) -> None:
@@ -55,12 +55,12 @@ def forget_tunings() -> None:
 
 def _unwrap_caches() -> None:
     for tuner in instances(library().LibTuner):
-        if isinstance(tuner.cache, Settled):
+        if isinstance(tuner.cache, TableWithWinners):
             tuner.cache = tuner.cache.table
 
 
-class Settled:
-    """Stands in for a tuner's view of its table. Assigning to the real one would store a pin for good."""
+class TableWithWinners:
+    """A tuner's table, plus winners kept in memory. The real table would store a replayed winner for good."""
 
     def __init__(self, table: Any) -> None:
         self.table = table

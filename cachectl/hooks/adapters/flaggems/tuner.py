@@ -16,31 +16,34 @@ from cachectl.entry import Files
 from cachectl.formats.common.database import Failure, failure_of
 from cachectl.formats.flaggems.framework import CONFIG, TIMINGS
 from cachectl.formats.flaggems.tables import dump_values, unpack
-from cachectl.hooks import shelf, tracking, tuning
-from cachectl.hooks.adapters.flaggems import Settled, library
+from cachectl.hooks.adapters.flaggems import TableWithWinners, library
 from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of, named_arguments
 from cachectl.hooks.patching import Hook
+from cachectl.hooks.request import tracking
+from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.request import Place
+from cachectl.hooks.request.tuning import Winner
+from cachectl.hooks.serving import serve_tuning
 from cachectl.hooks.session import session, summary
-from cachectl.hooks.tuner import Winner
-from cachectl.hooks.work import Place, context, within
 from cachectl.locations import Locations
 
 _COUNTERS = ("benchmark_success_count", "benchmark_cache_hit_count")
 
 
 def run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`LibEntry` calls this once per kind of launch. Without one it is every launch, spared two queries."""
+    """Called once per kind of launch by a `LibEntry`, and without one at every launch, so it must be quick."""
     if getattr(tuner, "_run_mode", "normal") != "normal":
         return _run_policy(original, tuner, args, kwargs)
     if len(tuner.configs) <= 1:
         return original(tuner, *args, **kwargs)
-    if not isinstance(tuner.cache, Settled):  # from 5.3 a change of tuning mode assigns a new one
-        tuner.cache = Settled(tuner.cache)
+    if not isinstance(tuner.cache, TableWithWinners):  # from 5.3 a change of tuning mode assigns a new one
+        tuner.cache = TableWithWinners(tuner.cache)
     key = key_of(tuner, args, kwargs)
     if key in tuner.cache.winners:
         return original(tuner, *args, **kwargs)
     job = _TableTuning(tuner, key, args, kwargs, original)
-    winner = tuning.settle(job)
+    winner = serve_tuning(job)
     tuner.cache.winners[key] = winner.native
     job.show_timings(winner)
     result = original(tuner, *args, **kwargs)
@@ -49,13 +52,16 @@ def run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_policy(original: Hook, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Under `use_run_mode` FlagGems chooses from timings and keeps no winner, so there is none to settle."""
+    """Under `use_run_mode` FlagGems chooses from timings and keeps no winner, so `serve_tuning` has no part."""
     job = _TableTuning(tuner, key_of(tuner, args, kwargs), args, kwargs, original)
-    job.storing, job.work.not_cacheable = True, "use_run_mode keeps no winner, and a timing is missing"
+    job.storing, job.request.not_cacheable = True, "use_run_mode keeps no winner, and a timing is missing"
     with ExitStack() as stack, within(call=job):
-        job.before_timing = cache(lambda: stack.enter_context(tracking.miss(job.work)))
+        job.before_timing = cache(lambda: stack.enter_context(tracking.recording_miss(job.request)))
         result = original(tuner, *args, **kwargs)
-    tuning.note_evidence(job, {} if job.before_timing.cache_info().misses else None)
+    if job.before_timing.cache_info().misses:
+        tracking.record_timings_built(job, {})
+    else:
+        tracking.record_timings_used(job)
     return result
 
 
@@ -98,11 +104,14 @@ class _TableTuning(ConfigTuning):
         self, tuner: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Hook
     ) -> None:
         super().__init__(CONFIG, tuner, key, args, kwargs)
-        self._run, self._table = run, tuner.cache.table if isinstance(tuner.cache, Settled) else tuner.cache
+        self._run, self._table = (
+            run,
+            tuner.cache.table if isinstance(tuner.cache, TableWithWinners) else tuner.cache,
+        )
         self._model = self._table.model
         self.storing = False
         self._cache, self._file = _database(self._model.engine.url)
-        self.work.places = [self._place(self._table.table_name, key)]
+        self.request.places = [self._place(self._table.table_name, key)]
         self.before_timing: Any = lambda: None
         self.counters: dict[str, int] = {}  # what FlagGems counted in the sweep
         # From 5.3.4 timings are keyed by the exact arguments and the way of timing, and winners by buckets.
@@ -119,13 +128,13 @@ class _TableTuning(ConfigTuning):
         return Place(self._cache, f"{self._file}/{table}/{dump_values(values)}")
 
     def compiler_traits(self) -> dict[str, Any]:
-        """All that its keys know of the compiler and the GPU is in the file's name."""
-        traits, gpu = super().compiler_traits(), self.work.gpu()
+        """FlagGems' keys hold only the Triton release and the GPU model, in the database's file name."""
+        traits, gpu = super().compiler_traits(), self.request.gpu()
         release = ".".join(traits["producer"].split(".")[:2])
         return {"producer": release, "target": gpu and gpu.name}
 
     def guarded(self, query: Hook, *args: Any) -> Any:
-        """To FlagGems a database that is read-only, full, busy or damaged is the end of the job."""
+        """FlagGems would end the job on a database that is read-only, full, busy or damaged."""
         from sqlalchemy.exc import SQLAlchemyError
 
         try:
@@ -135,19 +144,19 @@ class _TableTuning(ConfigTuning):
             if failure in (Failure.READ_ONLY, Failure.CANNOT_OPEN, Failure.FULL, Failure.DISK_ERROR):
                 session.cannot_write(error)
             elif failure in (Failure.NOT_A_DATABASE, Failure.CORRUPT):
-                self.work.damage = "FlagGems' database is damaged"
+                self.request.damage = "FlagGems' database is damaged"
             else:
                 session.warn("database", f"FlagGems' database fails ({summary(error)}); the job goes on")
             return None
 
     def _timing_places(self, config: Any) -> list[Place]:
-        """This call's, and those of the call that made the winner, which may be another of its bucket."""
+        """The timings of this call, and of the call that made the winner, which may be another in its bucket."""
         own = self._place(self.tuner.benchmark_table_name, self._timing_key, config)
         table = "/".join(own.key.split("/")[:2])
         made_with = self.stored_entry and self.stored_entry.fact("timing_key")
         return list(dict.fromkeys([own, *([own._replace(key=f"{table}/{made_with}")] if made_with else [])]))
 
-    def evidence(self) -> list[tuple[str, Place]]:
+    def timing_entries(self) -> list[tuple[str, Place]]:
         places = (place for config in self.tuner.configs for place in self._timing_places(config))
         return [(TIMINGS, place) for place in dict.fromkeys(places)]
 
@@ -164,7 +173,7 @@ class _TableTuning(ConfigTuning):
         return config and self.decode(as_winner(config).config)[0]
 
     def sweep(self, store: bool) -> Winner:
-        if self.work.damage and store:
+        if self.request.damage and store:
             self._model.engine.dispose()  # its connections are to the file that was set aside
         probe = copy.copy(self.tuner)
         probe.cache, self.storing = _EmptyTable(), store
@@ -182,7 +191,7 @@ class _TableTuning(ConfigTuning):
         return winner
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
-        found = [self._rewritten(self.work.places[0], [(winner.native, {})])]
+        found = [self._rewritten(self.request.places[0], [(winner.native, {})])]
         by_table: dict[Place, list[tuple[Any, dict[str, float]]]] = {}
         for config, timing in self.timings.items():
             for place in self._timing_places(config):
@@ -195,19 +204,21 @@ class _TableTuning(ConfigTuning):
         return found
 
     def _rewritten(self, place: Place, results: list[tuple[Any, dict[str, float]]]) -> tuple[Place, Files]:
-        table, (old, *_) = unpack(shelf.contents(place))
+        table, (old, *_) = unpack(hook_store.contents(place))
         key = {table.names[at]: old[at] for at in table.key_at}
         rows = []
         for config, timing in results:
             row = key | self._model.get_config_dict(config) | timing
             if set(row) != set(table.names):
-                raise ValueError(f"the new winner of {self.work.label} does not fit the columns of its table")
+                raise ValueError(
+                    f"the new winner of {self.request.label} does not fit the columns of its table"
+                )
             rows.append([_as_stored(row[column.name], column.type) for column in table.columns])
         return place, table.pack(sorted(rows))
 
 
 def _as_stored(value: Any, column_type: str) -> Any:
-    """As SQLite will give it back, or `undo` would take the row for someone else's later change."""
+    """The value as SQLite will return it. Otherwise `undo` would think that someone had changed the row."""
     if column_type in ("FLOAT", "DOUBLE"):
         return math.inf if math.isnan(value) else float(value)
     return int(value) if isinstance(value, bool) else value

@@ -8,11 +8,12 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from cachectl.hooks.adapters.tilelang.keywords import patch_tilelang
 from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import UNWRITABLE, session
 
 if TYPE_CHECKING:
-    from cachectl.hooks.work import Place
+    from cachectl.hooks.request.request import Place
 
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
 # From 0.1.12 and from 0.1.16. PTO's cache inherits from Ascend's.
@@ -30,7 +31,6 @@ def allow_read_only(patches: Patches) -> None:
 
 
 def patch(patches: Patches) -> None:
-    from cachectl.hooks.distributed import patch_tilelang
 
     kernels, jit = module("cache.kernel_cache").KernelCache, module("jit")
     patches.wrap(kernels, "cached", _kernels("cached"))
@@ -42,9 +42,8 @@ def patch(patches: Patches) -> None:
     patches.wrap(module("autotuner.tuner").AutoTuner, "run", _tuner("run_tuner"))
     if hasattr(kernels, "compile_to_disk"):
         patches.wrap(kernels, "compile_to_disk", _kernels("compile_to_disk"))
-    if hasattr(
-        kernels, "load_frontend_cached"
-    ):  # 0.1.11's shortcut from a call to an entry, which misses edits
+    # 0.1.11 has a shortcut from a call to an entry, which misses edits to the source.
+    if hasattr(kernels, "load_frontend_cached"):
         patches.wrap(kernels, "load_frontend_cached", lambda *args, **kwargs: None)
     for source, name in _BINARY_CACHES.items():
         with suppress(ImportError):
@@ -76,7 +75,7 @@ def unless_read_only(original: Hook, *args: Any, **kwargs: Any) -> None:
 
 def places(directory: str, key: str) -> list[Place]:
     from cachectl.cache import Cache, absolute
-    from cachectl.hooks.work import Place
+    from cachectl.hooks.request.request import Place
 
     env = module().env
     roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]

@@ -13,19 +13,23 @@ from typing import Any, NamedTuple
 
 from cachectl.formats.installed import installed_build
 from cachectl.formats.tilelang.framework import BINARY, KERNEL
-from cachectl.hooks import compiling, gpu, shelf, tracking
 from cachectl.hooks.adapters.tilelang import is_stored, module, places, unless_read_only
 from cachectl.hooks.adapters.tilelang.programs import ATTRIBUTE, Program, Traced
-from cachectl.hooks.definitions import SCALARS, closure_of, closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
+from cachectl.hooks.request import gpu, tracking
+from cachectl.hooks.request.compile_call import CacheMiss, CompileCall
+from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.definitions import SCALARS, closure_of, closure_text, kernel_name, parts_of
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.request import Request
+from cachectl.hooks.request.texts import call_text, short_hash, stable_repr
+from cachectl.hooks.serving import serve_compile
 from cachectl.hooks.session import session
-from cachectl.hooks.work import Work, call_text, context, short_hash, stable_repr, within
 from cachectl.machine.gpus import Gpu
 
 _WITHHELD = "_cachectl_candidates"
-_candidate = (
-    threading.local()
-)  # `owner`: the decorated function of the candidate that this thread has compiled
+# Its `owner` is the decorated function of the candidate that this thread has compiled.
+_candidate = threading.local()
 
 
 def current_gpu(initialise: bool = False) -> Gpu | None:
@@ -45,7 +49,7 @@ def compiler(target: Any) -> dict[str, Any]:
 
 
 class Call(NamedTuple):
-    """The Python call that a kernel comes from. On disk most are just `main`."""
+    """The Python call that a kernel comes from. On disk most kernels are just called `main`."""
 
     function: Any
     args: tuple[Any, ...]
@@ -64,10 +68,10 @@ class Call(NamedTuple):
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         return {names[i] if i < len(names) else str(i): arg for i, arg in enumerate(self.args)} | self.kwargs
 
-    def work(self, kind: str, name: str | None) -> Work:
+    def request(self, kind: str, name: str | None) -> Request:
         named = sorted((parameter, stable_repr(value)) for parameter, value in self.named().items())
         arguments, call = call_text(self.args, self.kwargs), f"{named} {closure_text(self.function)}"
-        return Work(kind, name, kernel_name(self.function), arguments, call)
+        return Request(kind, name, kernel_name(self.function), arguments, call)
 
     def traits(self) -> dict[str, Any]:
         with suppress(OSError, TypeError):
@@ -86,7 +90,7 @@ def python_call(original: Hook, decorated: Any, /, *args: Any, **kwargs: Any) ->
         with within(call=call):
             kernel = original(decorated, *args, **kwargs)
     elif not is_candidate:
-        tracking.needed(kernel)
+        tracking.record_needed(kernel)
     if is_candidate:
         _candidate.owner = decorated
     return kernel
@@ -108,21 +112,23 @@ def withhold_candidate(kernel: Any) -> None:
                 vars(decorated).setdefault(_WITHHELD, {})[key] = decorated._kernel_cache.pop(key, kernel)
 
 
-def _kernel_work(func: Any, kwargs: dict[str, Any], program: Program | None = None) -> Work:
+def _kernel_request(func: Any, kwargs: dict[str, Any], program: Program | None = None) -> Request:
     attributes = getattr(func, "attrs", None) or {}
     name = str(attributes["global_symbol"]) if "global_symbol" in attributes else None
     call, program = context.call, program or Program(func)
     if isinstance(call, Call):
-        work = call.work(KERNEL, name)
+        request = call.request(KERNEL, name)
     elif inspect.isfunction(getattr(func, "orig_func", None)):  # given to `tilelang.compile` as it is
         call = Call.of(func, (), {})
-        work = call.work(KERNEL, name)
-        work.call = f"{work.call} {[(buffer.dtype, buffer.shape) for buffer in func.buffer_map.values()]}"
+        request = call.request(KERNEL, name)
+        request.call = (
+            f"{request.call} {[(buffer.dtype, buffer.shape) for buffer in func.buffer_map.values()]}"
+        )
     else:
-        call, work = None, Work(KERNEL, name)
-    work.gpu, work.compiler_traits = current_gpu, partial(compiler, _target(kwargs))
-    work.source_traits = lambda: call.traits() | program.traits() if call else {}
-    return work
+        call, request = None, Request(KERNEL, name)
+    request.gpu, request.compiler_traits = current_gpu, partial(compiler, _target(kwargs))
+    request.source_traits = lambda: call.traits() | program.traits() if call else {}
+    return request
 
 
 def _target(kwargs: dict[str, Any]) -> Any:
@@ -133,8 +139,8 @@ def cached(original: Hook, cache: Any, func: Any = None, *args: Any, **kwargs: A
     program = Program(func, {"out_idx": args[0] if args else None} | kwargs)
     if _is_traced(context.call):
         raise Traced(program)
-    kernel = compiling.obtain(
-        _kernel_work(func, kwargs, program), partial(original, cache, func, *args, **kwargs)
+    kernel = serve_compile(
+        _kernel_request(func, kwargs, program), partial(original, cache, func, *args, **kwargs)
     )
     setattr(kernel, ATTRIBUTE, program)
     return kernel
@@ -142,16 +148,18 @@ def cached(original: Hook, cache: Any, func: Any = None, *args: Any, **kwargs: A
 
 def generate_key(original: Hook, cache: Any, *args: Any, **kwargs: Any) -> Any:
     """Where the cache lacks tilelang's key, but holds the program under another, that one is returned."""
-    key, request = original(cache, *args, **kwargs), _request()
-    if not request:
+    key, compile_call = original(cache, *args, **kwargs), _compile_call()
+    if not compile_call:
         return key
-    if kwargs.get("toolchain") and request.building:
-        traits, toolchain = request.work.compiler_traits, kwargs["toolchain"]
-        request.work.compiler_traits = lambda: (
+    if kwargs.get("toolchain") and compile_call.building:
+        traits, toolchain = compile_call.request.compiler_traits, kwargs["toolchain"]
+        compile_call.request.compiler_traits = lambda: (
             traits() | {"toolchain": short_hash(toolchain), "variables": toolchain}
         )
-    if request.work.places:  # keep to the key that was locked, though another thread may rewrite `out_idx`
-        return os.path.basename(request.work.places[0].key)
+    if (
+        compile_call.request.places
+    ):  # keep to the key that was locked, though another thread may rewrite `out_idx`
+        return os.path.basename(compile_call.request.places[0].key)
 
     def is_known(key: str) -> bool:
         return key in cache._memory_cache or is_stored("kernels", key)
@@ -164,21 +172,23 @@ def generate_key(original: Hook, cache: Any, *args: Any, **kwargs: Any) -> Any:
     return next(filter(is_known, others), key)
 
 
-def _request() -> Any:
-    return context.request if context.request and context.request.work.kind == KERNEL else None
+def _compile_call() -> Any:
+    return (
+        context.compile_call if context.compile_call and context.compile_call.request.kind == KERNEL else None
+    )
 
 
 def load_kernel(original: Hook, cache: Any, key: str, *args: Any, **kwargs: Any) -> Any:
     load, found_at = partial(original, cache, key, *args, **kwargs), places("kernels", key)
-    if request := _request():
-        return request.consult(found_at, load)
+    if compile_call := _compile_call():
+        return compile_call.read_cache(found_at, load)
     # A lookup that is not followed by a compile here, as in `par_compile(executor="process")`.
-    request = compiling.Request(Work(KERNEL, None))
+    compile_call = CompileCall(Request(KERNEL, None))
     try:
-        kernel = request.consult(found_at, load)
-    except compiling.Absent:
+        kernel = compile_call.read_cache(found_at, load)
+    except CacheMiss:
         return None
-    request.report_hit()
+    compile_call.record_hit()
     return kernel
 
 
@@ -187,30 +197,30 @@ def compile_to_disk(original: Hook, cache: Any, func: Any, **kwargs: Any) -> Any
     path = os.path.join(place.cache.path, place.key)
 
     def call() -> Any:
-        _request().consult([place], lambda: os.path.exists(path) or None)
+        _compile_call().read_cache([place], lambda: os.path.exists(path) or None)
         return original(cache, func, **kwargs)
 
-    return compiling.obtain(_kernel_work(func, kwargs), call)
+    return serve_compile(_kernel_request(func, kwargs), call)
 
 
 def compile_kernel(original: Hook, kernel: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if request := _request():
-        request.before_compile("tilelang's disk cache is off")
+    if compile_call := _compile_call():
+        compile_call.before_compile("tilelang's disk cache is off")
         return original(kernel, func, *args, **kwargs)
-    work = _kernel_work(func, {})
-    work.not_cacheable = "it is built without asking the cache"
-    return compiling.obtain(work, partial(original, kernel, func, *args, **kwargs))
+    request = _kernel_request(func, {})
+    request.not_cacheable = "it is built without asking the cache"
+    return serve_compile(request, partial(original, kernel, func, *args, **kwargs))
 
 
 def save_kernel(original: Hook, cache: Any, key: str, *args: Any, **kwargs: Any) -> None:
     """tilelang would log a traceback for every kernel that it cannot save."""
-    with session.bookkeeping():
-        # From 0.1.16 there is the same without the logging.
+    with session.warn_on_failure():
+        # From 0.1.16 another method saves without logging.
         getattr(cache, "_publish_kernel_to_disk", partial(original, cache))(key, *args, **kwargs)
 
 
-def _binary_work(cls: Any, key: str, file_format: str) -> Work:
-    kernel = _request().work if _request() else Work(KERNEL, None)
+def _binary_request(cls: Any, key: str, file_format: str) -> Request:
+    kernel = _compile_call().request if _compile_call() else Request(KERNEL, None)
     if not hasattr(cls, "cache_format"):  # before 0.1.15
         key = f"{key}.{file_format}"
     directory = getattr(cls, "cache_root_dir", "cuda-binaries")
@@ -218,18 +228,18 @@ def _binary_work(cls: Any, key: str, file_format: str) -> Work:
 
 
 def load_binary(original: Hook, cls: Any, key: str, file_format: str) -> Any:
-    work = _binary_work(cls, key, file_format)
-    shelf.inspect(work)
-    if work.damage:
-        shelf.set_aside_unusable(work)
+    request = _binary_request(cls, key, file_format)
+    hook_store.look_up(request)
+    if request.damage:
+        hook_store.set_aside_unusable(request)
         return None
     binary = original(cls, key, file_format)
     if binary is not None:
-        tracking.accompany(work, work.places[0], None)
+        tracking.record_use(request, request.places[0])
     return binary
 
 
 def save_binary(original: Hook, cls: Any, key: str, file_format: str, *args: Any, **kwargs: Any) -> None:
     unless_read_only(original, cls, key, file_format, *args, **kwargs)
-    with session.bookkeeping():
-        tracking.made(_binary_work(cls, key, file_format))
+    with session.warn_on_failure():
+        tracking.record_build(_binary_request(cls, key, file_format))

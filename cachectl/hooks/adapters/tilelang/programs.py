@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from cachectl.hooks.work import short_hash, stable_repr
+from cachectl.hooks.request.texts import short_hash, stable_repr
 
 _FRAME = re.compile(r"at [^\n]*?:\d+ in ")  # a device assertion's message holds paths and lines
 _OUTPUTS_SPELT_EVERY_WAY = 4
@@ -29,7 +29,7 @@ class Program:
         return str(self.func.script(show_meta=True))
 
     def script(self, **options: Any) -> str:
-        """Lets it stand in for its function in tilelang's key, without printing it again."""
+        """With this method a `Program` can replace its function in tilelang's key, which saves printing it."""
         return self._script
 
     @cached_property

@@ -16,14 +16,18 @@ from typing import Any, NamedTuple
 from cachectl.entry import Entry, File, Files, measured
 from cachectl.formats.recorded.format import LATENCY, REFERENCE
 from cachectl.formats.tilelang.framework import TUNING
-from cachectl.hooks import reasons, tracking, tuning
 from cachectl.hooks.adapters.tilelang import is_stored, module, places
 from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu, withhold_candidate
 from cachectl.hooks.adapters.tilelang.programs import Program, Traced, program_of
-from cachectl.hooks.patching import Hook, theirs
+from cachectl.hooks.patching import Hook, as_framework_call
+from cachectl.hooks.request import reasons, tracking
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.request import Place
+from cachectl.hooks.request.texts import as_json, short_hash, stable_repr
+from cachectl.hooks.request.tuning import RecordName, Tuning, Winner, find_candidate, with_occurrence
+from cachectl.hooks.serving import serve_tuning
 from cachectl.hooks.session import StrictMiss, session, summary
-from cachectl.hooks.tuner import RecordName, Tuning, Winner, find_candidate, with_occurrence
-from cachectl.hooks.work import Cause, Place, as_json, context, short_hash, stable_repr, within
 
 # By key, the program whose library this process has loaded from a stored tuning. The loader caches by path.
 _loaded: dict[str, str] = {}
@@ -37,12 +41,12 @@ def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     job = _TilelangTuning(tuner, lambda probe: original(probe, *args, **kwargs))
     if job.is_given_a_config:
         result = original(tuner, *args, **kwargs)
-        tracking.needed(result.kernel)
+        tracking.record_needed(result.kernel)
         return result
-    result = tuner._memory_cache.get(job.key) if job.work.id else None
+    result = tuner._memory_cache.get(job.key) if job.request.id else None
     if result is None or not job.still_gives(result):
-        result = tuning.settle(job).native
-        if job.work.id and "replay" not in session.settings.modes:
+        result = serve_tuning(job).native
+        if job.request.id and "replay" not in session.settings.modes:
             tuner._memory_cache[job.key] = result
     return result
 
@@ -55,7 +59,7 @@ class _TilelangTuning(Tuning):
         self._programs: dict[str, Program] = {}  # by config
         self._program: Program | None = None  # the winner's
         key_parts = self._find_key_parts()
-        self.key = theirs(tuner.generate_cache_key)(*key_parts)
+        self.key = as_framework_call(tuner.generate_cache_key)(*key_parts)
         args, keywords = tuner._kernel_parameters or ((), ())
         self._call = call = Call.of(tuner.fn, _readable(args), {k: _readable(v) for k, v in keywords})
         given = call.named()
@@ -63,19 +67,22 @@ class _TilelangTuning(Tuning):
             name in tuner.configs[0] for name in Call(call.function, args, dict(keywords)).named()
         )
         self.checked = not tuner.profile_args.skip_check
-        self.work = work = call.work(TUNING, "main")
+        self.request = request = call.request(TUNING, "main")
         record_key = json.dumps([f"{name}={stable_repr(given[name])}" for name in sorted(given)])
         short_id, candidates = (
-            f"{work.kernel.module}::{work.kernel.qualname}",
+            f"{request.kernel.module}::{request.kernel.qualname}",
             short_hash(as_json(tuner.configs)),
         )
-        self.name = RecordName.of(work.kernel, short_id, record_key, candidates)
-        work.gpu, work.find_outdated = partial(current_gpu, initialise=True), self._find_outdated
-        work.source_traits, work.compiler_traits = self._traits, partial(compiler, tuner.compile_args.target)
-        work.not_cacheable = self._why_not_stored()
-        if not (work.not_cacheable or self.is_given_a_config):
+        self.name = RecordName.of(request.kernel, short_id, record_key, candidates)
+        request.gpu, request.find_outdated = partial(current_gpu, initialise=True), self._find_outdated
+        request.source_traits, request.compiler_traits = (
+            self._traits,
+            partial(compiler, tuner.compile_args.target),
+        )
+        request.not_cacheable = self._why_not_stored()
+        if not (request.not_cacheable or self.is_given_a_config):
             self.key = self._stored_key(key_parts)
-            work.places = places("autotuner", self.key)
+            request.places = places("autotuner", self.key)
 
     def _find_key_parts(self) -> tuple[Any, ...]:
         def stop(*parts: Any) -> None:
@@ -138,12 +145,12 @@ class _TilelangTuning(Tuning):
         return self._programs[repr(config)]
 
     def still_gives(self, result: Any) -> bool:
-        """Whether a result in tilelang's memory is still the source's, as it may not be in a notebook."""
+        """Whether the source still gives a result that is in tilelang's memory. A notebook may have edited it."""
         now = self._trace(self.decode(as_json(result.config))[0].native)
         return isinstance(now, Program) and now.digest == program_of(result.kernel).digest
 
     def _find_outdated(self, entry: Entry | None) -> Cause | None:
-        paths = (Path(cache.path, key) for cache, key in self.work.places)
+        paths = (Path(cache.path, key) for cache, key in self.request.places)
         path = next((path for path in paths if (path / "function.pkl").exists()), None)
         if path is None:
             return None
@@ -192,14 +199,14 @@ class _TilelangTuning(Tuning):
         if entry and entry.config and digest and _loaded.setdefault(self.key, digest) != digest:
             # Another process has replaced the files since this one loaded them, so build from the config.
             return self.decode(entry.config)[0]._replace(latency_ms=entry.latency_ms)
-        result = theirs(self._tuner._load_result_from_disk)(self.key)
+        result = as_framework_call(self._tuner._load_result_from_disk)(self.key)
         return result and _as_winner(result)
 
     def sweep(self, store: bool) -> Winner:
         winner = self._time(self._tuner.configs)
         self._program = program_of(winner.native.kernel)
-        if store and self.work.places:
-            with session.bookkeeping():
+        if store and self.request.places:
+            with session.warn_on_failure():
                 self._tuner._save_result_to_disk(self.key, winner.native)
         return winner
 
@@ -217,7 +224,7 @@ class _TilelangTuning(Tuning):
             path = Path(scratch, "autotuner", self.key)
             winner.native.save_to_disk(path)
             files = {f.name: File.of(f.read_bytes(), f.stat().st_mode & 0o777) for f in path.iterdir()}
-        return [(self.work.places[0], files)]
+        return [(self.request.places[0], files)]
 
     def _candidates(self) -> list[Winner]:
         return [Winner({"kwargs": as_json(config)}, None, dict(config)) for config in self._tuner.configs]
@@ -241,8 +248,8 @@ class _TilelangTuning(Tuning):
         if not isinstance(winner.native, dict):  # a result holds its kernel
             return winner
         config = winner.native
-        kernel = theirs(self._compile_config)(None, **_arguments(config))
-        tracking.needed(kernel)
+        kernel = as_framework_call(self._compile_config)(None, **_arguments(config))
+        tracking.record_needed(kernel)
         if winner.latency_ms is None:  # a record that was written by hand, or before records held times
             return self._time([config])
         times = {"latency": winner.latency_ms, "ref_latency": winner.reference_ms}
@@ -254,7 +261,7 @@ class _TilelangTuning(Tuning):
 
 
 def _digest_in(pickled: bytes) -> str | None:
-    """Of a stored program, which tilelang unpickles at every hit too. None if that will fail."""
+    """The digest of a stored program, or None if it cannot be unpickled. tilelang unpickles it too."""
     try:
         func = pickle.loads(pickled)
     except Exception:
@@ -263,7 +270,7 @@ def _digest_in(pickled: bytes) -> str | None:
 
 
 def _arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """As the tuner passes a config to its function that compiles."""
+    """A config as the keyword arguments that the tuner passes to its compile function."""
     arguments, name = dict(config), getattr(module("autotuner.tuner"), "_PASS_CONFIGS_KEY", None)
     if name:
         arguments[name] = arguments.pop("pass_configs", None)

@@ -53,7 +53,7 @@ def _create_tuner(patches: Patches, original: Hook, tuner: Any, *args: Any, **kw
 
 def _adopt(patches: Patches, tuner: Any) -> None:
     """With `cache_results`, every tuning goes through `check_disk_cache`, and no warm launch does."""
-    with session.bookkeeping():
+    with session.warn_on_failure():
         if not tuner.cache_results and not triton.knobs.runtime.interpret:
             patches.set_weakly(tuner, "cache_results", True)
         _watch_single_config(tuner)

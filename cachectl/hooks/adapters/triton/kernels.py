@@ -17,11 +17,16 @@ from cachectl.entry import Entry
 from cachectl.formats.common.values import join_values
 from cachectl.formats.installed import installed_build
 from cachectl.formats.triton.format import arch_name
-from cachectl.hooks import compiling, gpu, reasons, tracking
-from cachectl.hooks.definitions import closure_text, kernel_name, parts_of
 from cachectl.hooks.patching import Hook
+from cachectl.hooks.request import gpu, reasons, tracking
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.compile_call import CacheMiss
+from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.definitions import closure_text, kernel_name, parts_of
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.request.texts import call_text, short_hash
+from cachectl.hooks.serving import serve_compile
 from cachectl.hooks.session import UNWRITABLE, session
-from cachectl.hooks.work import Cause, Place, Work, call_text, context, short_hash, within
 from cachectl.machine.gpus import Gpu
 from cachectl.names import KernelName
 
@@ -69,37 +74,40 @@ def compiler(target: Any) -> dict[str, Any]:
     }
 
 
-def describe(work: Work, function: Any) -> None:
-    """Name the work after a `JITFunction`, and let it see the constants that Triton's key leaves out."""
+def describe(request: Request, function: Any) -> None:
+    """Name the request after a `JITFunction`, and make it check the constants that Triton's key leaves out."""
 
     def find_outdated(entry: Entry | None) -> Cause | None:
         if not (entry and entry.fact("constants")):
             return None
         return reasons.changed_constants(parts_of(function.fn)["constants"], entry)
 
-    work.kernel, work.call = kernel_name(function.fn), f"{work.arguments} {closure_text(function.fn)}"
-    work.source_traits = lambda: {"source": short_hash(function.cache_key)} | parts_of(function.fn)
-    work.find_outdated = find_outdated
+    request.kernel, request.call = (
+        kernel_name(function.fn),
+        f"{request.arguments} {closure_text(function.fn)}",
+    )
+    request.source_traits = lambda: {"source": short_hash(function.cache_key)} | parts_of(function.fn)
+    request.find_outdated = find_outdated
 
 
 def compile_kernel(
     original: Hook, src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     require_file_cache()
-    work = Work("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
-    work.compiler_traits = partial(compiler, target)
+    request = Request("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
+    request.compiler_traits = partial(compiler, target)
     if target is None or "compile" in getattr(getattr(src, "fn", None), "__dict__", {}):
-        work.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
+        request.gpu = current_gpu  # it is being launched, so asking for the GPU initialises nothing new
     if isinstance(src, ASTSource):
-        work.arguments = _arguments(src)
-        describe(work, src.fn)
-        source_traits = work.source_traits
-        work.source_traits = lambda: source_traits() | _variant(src, options)
+        request.arguments = _arguments(src)
+        describe(request, src.fn)
+        source_traits = request.source_traits
+        request.source_traits = lambda: source_traits() | _variant(src, options)
     if triton.knobs.compilation.always_compile:
-        work.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
-    kernel = compiling.obtain(work, partial(original, src, target, options, *args, **kwargs))
-    if work.sweep:
-        kernel.launch_metadata = partial(_notice_launch, kernel, work.kernel)
+        request.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
+    kernel = serve_compile(request, partial(original, src, target, options, *args, **kwargs))
+    if request.sweep:
+        kernel.launch_metadata = partial(_notice_launch, kernel, request.kernel)
     return kernel
 
 
@@ -112,7 +120,7 @@ def _notice_launch(kernel: Any, name: KernelName, /, *args: Any, **kwargs: Any) 
 
 def mark_needed(kernel: Any) -> None:
     vars(kernel).pop("launch_metadata", None)
-    tracking.needed(kernel)
+    tracking.record_needed(kernel)
 
 
 def submit_compile(original: Hook, mode: Any, key: Any, compile: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -145,66 +153,72 @@ def _arguments(src: Any) -> str:
 
 def build_module(original: Hook, *args: Any, **kwargs: Any) -> Any:
     require_file_cache()
-    return compiling.obtain(Work("triton-module", None), partial(original, *args, **kwargs))
+    return serve_compile(Request("triton-module", None), partial(original, *args, **kwargs))
 
 
-def _request(kind: str) -> Any:
-    return context.request if context.request and context.request.work.kind == kind else None
+def _compile_call(kind: str) -> Any:
+    return (
+        context.compile_call if context.compile_call and context.compile_call.request.kind == kind else None
+    )
 
 
 def get_group(original: Hook, manager: Any, filename: str) -> Any:
-    if not (request := _request("triton-kernel")):
+    if not (compile_call := _compile_call("triton-kernel")):
         return original(manager, filename)
 
     def load() -> Any:
         group = original(manager, filename)
         if not (group and filename in group) and manager.has_file(f"__grp__{filename}"):
-            request.work.damage = (
+            compile_call.request.damage = (
                 "its paths lead to where the cache lay before; `cachectl verify --repair` mends that"
             )
         return group if group and filename in group else None
 
-    return request.consult([place(manager.cache_dir)], load)
+    return compile_call.read_cache([place(manager.cache_dir)], load)
 
 
 class Located(BaseException):
-    """Stops `check_disk_cache` once it has worked out the file."""
+    """Stops `check_disk_cache` once it has computed the path of the tuning's file."""
 
 
 def get_file(original: Hook, manager: Any, filename: str) -> Any:
-    # Working it out may start the driver, which looks up a module of its own.
+    # Computing that path may start the driver, which looks up a module of its own.
     if context.call is Located and filename.endswith(".autotune.json"):
         raise Located(os.path.join(manager.cache_dir, filename))
-    if request := _request("triton-module"):
-        request.work.name = filename.partition(".")[0]
-        return request.consult([place(manager.cache_dir, filename)], partial(original, manager, filename))
+    if compile_call := _compile_call("triton-module"):
+        compile_call.request.name = filename.partition(".")[0]
+        return compile_call.read_cache(
+            [place(manager.cache_dir, filename)], partial(original, manager, filename)
+        )
     return original(manager, filename)
 
 
-def _spill(manager: Any, error: OSError) -> None:
+def _write_elsewhere(manager: Any, error: OSError) -> None:
     """Triton reads what it compiled back from disk, so without a place to write the job would end."""
     if error.errno not in UNWRITABLE:
         raise error
     session.cannot_write(error)
     with suppress(OSError):
-        manager.cache_dir = session.spill_directory("triton", manager.key)
+        manager.cache_dir = session.fallback_directory("triton", manager.key)
 
 
 def open_directory(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
     try:
         original(manager, *args, **kwargs)
     except OSError as error:
-        if error.errno not in UNWRITABLE:  # else a lookup finds nothing, and `put` deals with it
+        if error.errno not in UNWRITABLE:  # in an unwritable cache, `put` writes elsewhere
             raise
 
 
 def put(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
-    request = _request("triton-module")
-    if request and not request.building:  # Triton found the module, could not load it, and has built another
-        tracking.unloadable(request.work, "Triton could not import it")
-        raise compiling.Absent
+    compile_call = _compile_call("triton-module")
+    if (
+        compile_call and not compile_call.building
+    ):  # Triton found the module, could not load it, and has built another
+        tracking.unloadable(compile_call.request, "Triton could not import it")
+        raise CacheMiss
     try:
         return original(manager, *args, **kwargs)
     except OSError as error:
-        _spill(manager, error)
+        _write_elsewhere(manager, error)
         return original(manager, *args, **kwargs)

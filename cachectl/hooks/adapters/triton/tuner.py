@@ -17,7 +17,6 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.entry import File, Files, measured
 from cachectl.formats.common.values import flat_config, join_values
-from cachectl.hooks import compiling, reasons, recording, tuning
 from cachectl.hooks.adapters.triton.kernels import (
     Located,
     compiler,
@@ -27,10 +26,16 @@ from cachectl.hooks.adapters.triton.kernels import (
     place,
     require_file_cache,
 )
-from cachectl.hooks.definitions import closure_text
-from cachectl.hooks.patching import Hook, protected, theirs
-from cachectl.hooks.session import session
-from cachectl.hooks.tuner import (
+from cachectl.hooks.patching import Hook, as_framework_call, protected
+from cachectl.hooks.replay.recording import record_winner
+from cachectl.hooks.request import reasons
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.compile_call import CacheMiss
+from cachectl.hooks.request.context import within
+from cachectl.hooks.request.definitions import closure_text
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.request.texts import as_json, short_hash
+from cachectl.hooks.request.tuning import (
     OCCURRENCE,
     RecordName,
     Tuning,
@@ -39,7 +44,8 @@ from cachectl.hooks.tuner import (
     record_key,
     with_occurrence,
 )
-from cachectl.hooks.work import Cause, Place, Work, as_json, short_hash, within
+from cachectl.hooks.serving import serve_tuning
+from cachectl.hooks.session import session
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 
@@ -53,9 +59,9 @@ def record_every_key(tuner: Any) -> None:
             vars(tuner).pop("run", None)
         elif (key := key_of(tuner, args, kwargs)) not in seen:
             seen.add(key)
-            work, name = _describe("triton-autotune", tuner, key)
+            request, name = _describe("triton-autotune", tuner, key)
             winner = as_winner(tuner.configs[0])
-            recording.record(work, name, winner, winner.record)
+            record_winner(request, name, winner, winner.record)
         return original(*args, **kwargs)
 
     tuner.run = protected(type(tuner).run.__get__(tuner), record_and_run)
@@ -64,7 +70,7 @@ def record_every_key(tuner: Any) -> None:
 def check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: Callable[[], None]) -> bool:
     require_file_cache()
     job = _DiskTuning(tuner, key, configs, sweep, original)
-    winner = tuning.settle(job)
+    winner = serve_tuning(job)
     tuner.cache[key] = winner.native
     job.show_timings(winner)
     return not job.timings
@@ -75,15 +81,17 @@ def name_of(tuner: Any) -> str:
     return str(next(filter(None, names)))
 
 
-def _describe(kind: str, tuner: Any, key: Any) -> tuple[Work, RecordName]:
+def _describe(kind: str, tuner: Any, key: Any) -> tuple[Request, RecordName]:
     function = tuner.fn
     while not isinstance(function, JITFunction):
         function = function.fn
-    work = Work(kind, name_of(tuner), arguments=join_values(as_json(key)), gpu=current_gpu)
-    describe(work, function)
+    request = Request(kind, name_of(tuner), arguments=join_values(as_json(key)), gpu=current_gpu)
+    describe(request, function)
     short = f"{tuner.fn.__module__}::{name_of(tuner)}"
     candidates = short_hash(*map(str, tuner.configs))
-    return work, RecordName.of(work.kernel, short, record_key(key), candidates, closure_text(function.fn))
+    return request, RecordName.of(
+        request.kernel, short, record_key(key), candidates, closure_text(function.fn)
+    )
 
 
 def named_arguments(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -120,11 +128,11 @@ class ConfigTuning(Tuning):
         self.tuner, self.key, self.args, self.kwargs = tuner, key, args, kwargs
         self.timings: dict[Any, Any] = {}  # of this process's sweep
         self.stored_timings: dict[Any, Any] = {}
-        self.work, self.name = _describe(kind, tuner, key)
-        self.signature = self.work.arguments
-        source_traits = self.work.source_traits
-        self.work.source_traits = lambda: source_traits() | {"candidates": self.name.candidates}
-        self.work.compiler_traits = self.compiler_traits
+        self.request, self.name = _describe(kind, tuner, key)
+        self.signature = self.request.arguments
+        source_traits = self.request.source_traits
+        self.request.source_traits = lambda: source_traits() | {"candidates": self.name.candidates}
+        self.request.compiler_traits = self.compiler_traits
 
     def compiler_traits(self) -> dict[str, Any]:
         return compiler(None)
@@ -167,7 +175,7 @@ class ConfigTuning(Tuning):
         )
 
     def show_timings(self, winner: Winner) -> None:
-        """Give the tuner the attributes that a sweep leaves. What is not known was not timed, or took no time."""
+        """Set the attributes that programs read after a sweep. Unknown timings are infinite, the duration 0."""
         won = [math.nan if winner.latency_ms is None else winner.latency_ms] * 3
         others = {config: [math.inf] * 3 for config in self.candidates() if config is not winner.native}
         self.tuner.configs_timings = self.timings or self.stored_timings or {winner.native: won} | others
@@ -183,10 +191,10 @@ class ConfigTuning(Tuning):
             kernel = run(*self.args, **keywords | {"warmup": True})
             kernel = kernel.result() if hasattr(kernel, "result") else kernel  # an asynchronous compile
             if isinstance(kernel, triton.compiler.CompiledKernel):
-                kernel.run  # noqa: B018  loading is where too much shared memory shows
+                kernel.run  # noqa: B018  this loads it, which fails if it needs too much shared memory
                 mark_needed(kernel)
 
-        theirs(compile_and_load)()
+        as_framework_call(compile_and_load)()
         return winner
 
 
@@ -197,18 +205,18 @@ class _DiskTuning(ConfigTuning):
         super().__init__(
             "triton-autotune", tuner, key, cells["args"].cell_contents, cells["kwargs"].cell_contents
         )
-        self._configs, self._sweep = configs, theirs(sweep)
-        self._reader = copy.copy(tuner)  # what it loads must not reach other threads before it is settled
+        self._configs, self._sweep = configs, as_framework_call(sweep)
+        self._reader = copy.copy(tuner)  # other threads must not see a winner before it has been checked
         self._reader.cache = {}
         self._check_disk = partial(check_disk, self._reader, key, configs)
-        self.work.not_cacheable = _why_not_stored(key, configs)
-        if not self.work.not_cacheable:
+        self.request.not_cacheable = _why_not_stored(key, configs)
+        if not self.request.not_cacheable:
             try:
                 with within(call=Located):
                     self._check_disk(self._sweep)
             except Located as located:
                 self._path: str = located.args[0]
-            self.work.places = [place(os.path.dirname(self._path))]
+            self.request.places = [place(os.path.dirname(self._path))]
 
     def candidates(self) -> Iterable[Any]:
         own = set(map(id, self.tuner.configs))
@@ -220,25 +228,25 @@ class _DiskTuning(ConfigTuning):
     def load(self) -> Winner | None:
         try:
             self._check_disk(_stop)
-        except compiling.Absent:
+        except CacheMiss:
             return None
         own = {config: config for config in self._configs}  # the program's objects, for copies read from disk
         self.stored_timings = {own.get(c, c): timing for c, timing in self._reader.configs_timings.items()}
         config = self._reader.cache[self.key]
         if config not in own:  # Triton's key leaves some fields out, such as `ir_override`
-            self.work.outdated = Cause(
+            self.request.outdated = Cause(
                 reasons.SOURCE_CHANGED, "the list of configs differs", self.stored_entry
             )
         return as_winner(own.get(config, config), self.stored_timings[config])
 
     def sweep(self, store: bool) -> Winner:
-        # Not `check_disk_cache`, which would serve a damaged file that a read-only cache cannot be rid of.
+        # Bypass `check_disk_cache`. In a read-only cache a damaged file stays, and it would load that.
         self._sweep()
         self.timings = self.tuner.configs_timings
         winner = self.chosen(self.tuner.cache[self.key])
-        if store and self.work.places:
-            with session.bookkeeping():
-                manager = (triton.knobs.cache.manager_class or FileCacheManager)(self.work.places[0].key)
+        if store and self.request.places:
+            with session.warn_on_failure():
+                manager = (triton.knobs.cache.manager_class or FileCacheManager)(self.request.places[0].key)
                 manager.put(self._document(winner), os.path.basename(self._path), binary=False)
         return winner
 
@@ -252,7 +260,7 @@ class _DiskTuning(ConfigTuning):
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
         return [
-            (self.work.places[0], {os.path.basename(self._path): File.of(self._document(winner).encode())})
+            (self.request.places[0], {os.path.basename(self._path): File.of(self._document(winner).encode())})
         ]
 
 
@@ -261,7 +269,7 @@ def _basic_config(winner: Winner) -> dict[str, Any]:
 
 
 def _stop() -> None:
-    raise compiling.Absent
+    raise CacheMiss
 
 
 def _why_not_stored(key: Any, configs: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What a kernel's Python function says of itself: its name and place, and the parts that it is built from."""
+"""Reading a kernel's Python function: its name and location, and the helpers and constants that it uses."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from cachectl.hooks.work import short_hash, stable_repr
+from cachectl.hooks.frameworks import COMPILER_PACKAGES
+from cachectl.hooks.request.texts import short_hash, stable_repr
 from cachectl.names import KernelName
 
 SCALARS = (int, float, str, bool, type(None))
-# Their code counts as the compiler's, not as the kernel's.
-_LIBRARIES = {"tilelang", "tvm", "tvm_ffi", "triton", "torch", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {*COMPILER_PACKAGES, *sys.stdlib_module_names}
 _CONSTANT_TYPES = ("constexpr", "dtype")
 _WRAPPED = ("orig_func", "fn", "func", "__wrapped__")  # where decorators keep the function
 _MAX_FUNCTIONS = 100
@@ -37,7 +37,7 @@ def kernel_name(function: Any) -> KernelName:
 
 @lru_cache(maxsize=1024)
 def _earlier_definitions(file: str, line: int, qualname: str) -> int:
-    """Counted in the enclosing function. Unlike its line, this number outlives most edits."""
+    """How many functions of this name precede it in its factory. Unlike the line, that survives most edits."""
     if "<locals>" not in qualname:
         return 0
     outermost, own = (re.escape(qualname.split(".")[end]) for end in (0, -1))

@@ -62,7 +62,7 @@ def _compile_with(stock: Callable[..., Any], /, *args: Any, **options: Any) -> A
     keywords = _take_keywords(options)
     if not keywords.get("compile_once"):
         return stock(*args, **options)
-    from cachectl.hooks.distributed_tilelang import compile_once
+    from cachectl.hooks.adapters.tilelang.compile_once import compile_once
 
     func = args[0] if args else options.get("func")
     return compile_once(func, lambda: stock(*args, **options), keywords)
@@ -72,7 +72,7 @@ def _jit_with(stock: Callable[..., Any], /, func: Any = None, **options: Any) ->
     keywords = _take_keywords(options)
     if not keywords:
         return stock(func, **options)
-    from cachectl.hooks.distributed_tilelang import share_compiles
+    from cachectl.hooks.adapters.tilelang.compile_once import share_compiles
 
     def decorator(function: Any) -> Any:
         return share_compiles(stock(**options)(function), keywords)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from cachectl.entry import Entry, Files
 from cachectl.formats.common.values import flat_config
-from cachectl.hooks.work import Place, Work
+from cachectl.hooks.request.request import Place, Request
 from cachectl.names import KernelName
 
-# In a record: which of several candidates that read alike it is, from 2 on.
+# The field of a record that says which of several candidates with equal JSON won. The first has none.
 OCCURRENCE = "nth_alike"
 
 
@@ -34,7 +34,7 @@ class RecordName(NamedTuple):
     """What a tuning is called in a file of recorded configs."""
 
     kernel: str
-    short: str  # as older files have it, which several kernels may share
+    short: str  # the name in older files, which several kernels may share
     key: str
     candidates: str  # a hash of the list of configs
 
@@ -50,11 +50,11 @@ class RecordName(NamedTuple):
 
 
 class Tuning(ABC):
-    """One kernel and key. Errors of the framework's own work must come out marked by `patching.theirs`."""
+    """The tuning of one kernel for one key. Its methods call the framework through `as_framework_call`."""
 
-    work: Work
+    request: Request
     name: RecordName
-    signature: str | None = None  # as `Entry.signature`, where that is enough to know the tuning again
+    signature: str | None = None  # as `Entry.signature`, if that is enough to recognise the stored tuning
     checked = True  # False if the program turned the tuner's correctness check off
     stored_entry: Entry | None = None  # set by the latest lookup
 
@@ -83,15 +83,15 @@ class Tuning(ABC):
         """Compile or load its kernel, without launching it."""
 
     def record_of(self, winner: Winner) -> dict[str, Any]:
-        """All that a file of recorded configs holds of it."""
+        """The winner as a file of recorded configs holds it."""
         return winner.record
 
     def facts_of(self, winner: Winner) -> dict[str, Any]:
-        """What the stored entry's files do not say of it, or not to a listing."""
+        """Facts about the winner that a listing cannot read from the entry's files."""
         return {}
 
-    def evidence(self) -> list[tuple[str, Place]]:
-        """Kinds and places of further entries that belong to the winner."""
+    def timing_entries(self) -> list[tuple[str, Place]]:
+        """The kinds and places of the entries that hold this tuning's timings, if they are stored apart."""
         return []
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cachectl.entry import Entry
-from cachectl.hooks import shelf
-from cachectl.hooks.work import Cause, Work
+from cachectl.formats import FORMATS
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.request import Request
 from cachectl.store.versions import last_seen
 
 FIRST_TIME = Cause("first time")
@@ -16,24 +18,27 @@ SOURCE_CHANGED = "source changed"
 UNSTABLE_KEY = Cause("unstable key", "the same program is cached under another key")
 UNEXPLAINED = Cause(SOURCE_CHANGED, "an option, or code that it uses, differs")
 _NOT_SEARCHED = Cause("first time", "the cache is large, so entries made without hooks were not searched")
-_UNNAMED = "main"  # most tilelang kernels, so the name alone says nothing
+
 _NAMES_SHOWN = 3
 
 Traits = Mapping[str, Any]
 
 
-def explain(work: Work) -> Cause:
-    traits, others = work.traits(), shelf.scan_for_namesakes(work)
-    namesakes = [entry for entry in others or () if _may_be_the_kernel(work, entry)]
-    same_call = [*shelf.sharing(work, "call"), *(e for e in namesakes if _arguments(e) == work.arguments)]
+def explain(request: Request) -> Cause:
+    traits, others = request.traits(), hook_store.related.namesakes(request)
+    namesakes = [entry for entry in others or () if _may_be_the_kernel(request, entry)]
+    same_call = [
+        *hook_store.related.with_same_fact(request, "call"),
+        *(e for e in namesakes if _arguments(e) == request.arguments),
+    ]
     if same_call:
         return _against_nearest(traits, same_call)
-    if any(shelf.sharing(work, "series")):
+    if any(hook_store.related.with_same_fact(request, "series")):
         return NEW_SHAPE
     # Entries made without hooks have no arguments to compare, but do say what they were built by and for.
     if namesakes and all(entry.arguments is None and any(_compiler(traits, entry)) for entry in namesakes):
         return _against_nearest(traits, namesakes)
-    return NEW_SHAPE if namesakes else _NOT_SEARCHED if others is None and work.function else FIRST_TIME
+    return NEW_SHAPE if namesakes else _NOT_SEARCHED if others is None and request.function else FIRST_TIME
 
 
 def changed_source(traits: Traits, entry: Entry) -> Cause:
@@ -47,10 +52,10 @@ def changed_constants(constants: Mapping[str, str], entry: Entry) -> Cause | Non
     return Cause(SOURCE_CHANGED, _listed(changes), entry) if changes else None
 
 
-def _may_be_the_kernel(work: Work, entry: Entry) -> bool:
-    if entry.function or work.name == _UNNAMED:
-        return entry.function is not None and entry.kernel.may_be(work.kernel)
-    return entry.name == work.name
+def _may_be_the_kernel(request: Request, entry: Entry) -> bool:
+    if entry.function or request.name == FORMATS[entry.family].generic_name:
+        return entry.function is not None and entry.kernel.may_be(request.kernel)
+    return entry.name == request.name
 
 
 def _arguments(entry: Entry) -> str | None:
@@ -66,7 +71,7 @@ def _against_nearest(traits: Traits, entries: Sequence[Entry]) -> Cause:
 
 
 def _differences(traits: Traits, entry: Entry) -> Iterator[Cause]:
-    """The weightiest first. What is unknown on either side is no difference."""
+    """The most important first. A trait that either side does not know is no difference."""
     yield from _compiler(traits, entry)
     yield from _source(traits, entry, f"; compare with {entry.id[:8]}")
     if _differs(traits, entry, "variant"):
@@ -77,8 +82,8 @@ def _differences(traits: Traits, entry: Entry) -> Iterator[Cause]:
 
 
 def _compiler(traits: Traits, entry: Entry) -> Iterator[Cause]:
-    in_files = entry.gpu if entry.family == "flaggems" else entry.arch and entry.arch.removesuffix("a")
-    target, producer = entry.fact("target") or in_files, entry.fact("producer") or entry.producer
+    target = entry.fact("target") or FORMATS[entry.family].target_of(entry)
+    producer = entry.fact("producer") or entry.producer
     if target and traits.get("target") not in (None, target):
         yield Cause("other GPU", f"it is cached for {target}")
     if producer and traits.get("producer") not in (None, producer):
@@ -100,7 +105,7 @@ def _source(traits: Traits, entry: Entry, advice: str = "") -> Iterator[Cause]:
     if changes:
         yield Cause(SOURCE_CHANGED, _listed(changes) + advice)
     elif _differs(traits, entry, "source") and not is_same_program:
-        yield Cause(SOURCE_CHANGED, _move(traits, entry))
+        yield Cause(SOURCE_CHANGED, _only_moved(traits, entry))
     elif _differs(traits, entry, "program"):
         yield UNEXPLAINED
     if _differs(traits, entry, "candidates"):
@@ -115,9 +120,9 @@ def _changed_parts(traits: Traits, entry: Entry) -> list[str]:
     return edited + replaced + _changed_values(entry.fact("constants"), traits.get("constants"), both=True)
 
 
-def _move(traits: Traits, entry: Entry) -> str | None:
+def _only_moved(traits: Traits, entry: Entry) -> str | None:
     if entry.fact("functions") and entry.fact("functions") == traits.get("functions"):
-        return "its text is the same, but Triton's key also holds the line numbers of it and its helpers"
+        return "its text is the same, but the cache key also holds the line numbers of it and its helpers"
     return None
 
 

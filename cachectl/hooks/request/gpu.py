@@ -1,4 +1,4 @@
-"""The GPU that a process works on, and having it to oneself."""
+"""The GPU that a process works on, and the lock that reserves it for timing."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
-from cachectl.hooks import shelf
+from cachectl.hooks.request.locking import holding_lock
 from cachectl.hooks.session import session
 from cachectl.machine import nvidia_smi
 from cachectl.machine.gpus import Gpu
 
-_SECONDS_PER_LOOK = 10  # nvidia-smi can take longer than a tuning
+_SECONDS_PER_LOOK = 10  # its answer is reused, because nvidia-smi can take longer than a tuning
 
 
 def describe(interface: Any) -> Gpu | None:
@@ -38,7 +38,7 @@ def exclusive(gpu: Gpu | None) -> Iterator[bool]:
     with suppress(OSError):
         os.mkdir(directory)
         os.chmod(directory, 0o777)
-    with shelf.waiting_for(directory, f"gpu {gpu and gpu.uuid}", gpu.name if gpu else "the GPU") as alone:
+    with holding_lock(directory, f"gpu {gpu and gpu.uuid}", gpu.name if gpu else "the GPU") as alone:
         others = _other_processes(gpu, int(time.monotonic() / _SECONDS_PER_LOOK)) if gpu else 0
         if gpu and others:
             session.warn(

@@ -14,10 +14,10 @@ from cachectl.formats import TIMING_KINDS, TUNING_KINDS
 from cachectl.formats.common.file_errors import Foreign, Unreadable
 from cachectl.formats.common.records import decode
 from cachectl.formats.recorded.format import REFERENCE, Recorded
-from cachectl.hooks import shelf
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.tuning import Tuning
 from cachectl.hooks.session import session, summary
-from cachectl.hooks.tuner import Tuning
-from cachectl.hooks.work import Cause
 from cachectl.runs.settings import current_op
 from cachectl.store.versions import last_seen
 
@@ -55,7 +55,7 @@ class Pins:
         try:
             is_path = "/" in source and "://" not in source
             if is_state and not source.endswith(Recorded.suffix) and (os.path.exists(source) or not is_path):
-                self._add_entries(shelf.entries_in(source))
+                self._add_entries(_entries_in(source))
             else:
                 self._add_files(source)
         except (FileNotFoundError, NoMatch):
@@ -106,7 +106,7 @@ class Pins:
         if recorded and stored and recorded.entry.config != stored.config:
             session.warn(
                 "two winners",
-                f"{self._shown} has a record and a stored tuning of {tuning.work.label} that differ; "
+                f"{self._shown} has a record and a stored tuning of {tuning.request.label} that differ; "
                 "records come first",
             )
         if pin := recorded or (stored and Pin.of(stored)):
@@ -121,20 +121,24 @@ class Pins:
             if pin := self._records.get((kernel, name.key)):
                 entry = pin.entry
                 if not entry.facts and entry.path.endswith(Recorded.suffix):
-                    entry = shelf.with_facts(Cache("recorded", os.path.dirname(entry.path), "replay"), entry)
+                    entry = hook_store.with_facts(
+                        Cache("recorded", os.path.dirname(entry.path), "replay"), entry
+                    )
                 if kernel.startswith(name.kernel) or not _is_namesake(entry, tuning):
                     return pin._replace(entry=entry)
         return None
 
     def _stored(self, tuning: Tuning) -> Entry | None:
         """A state may hold the tuning for several GPUs, compilers and versions of the source."""
-        work, name = tuning.work, tuning.name
+        request, name = tuning.request, tuning.name
         loosely_named = self._tunings.get((name.short, name.key), [])
         if tuning.signature is not None:  # made without hooks
-            loosely_named = loosely_named + self._tunings.get((work.kind, work.name, tuning.signature), [])
+            loosely_named = loosely_named + self._tunings.get(
+                (request.kind, request.name, tuning.signature), []
+            )
         found = self._tunings.get((name.kernel, name.key), [])
         found = found + [entry for entry in loosely_named if not _is_namesake(entry, tuning)]
-        gpu = work.gpu() if found else None
+        gpu = request.gpu() if found else None
 
         def preference(entry: Entry) -> tuple[bool, bool, float, str]:
             is_for_here = bool(gpu and gpu.is_called(entry.gpu))
@@ -144,9 +148,15 @@ class Pins:
 
 
 def _is_namesake(entry: Entry, tuning: Tuning) -> bool:
-    """Whether it is known to belong to another kernel of the same name."""
-    return bool(entry.source) and not entry.kernel.may_be(tuning.work.kernel)
+    """Whether the entry is known to belong to another kernel of the same name."""
+    return bool(entry.source) and not entry.kernel.may_be(tuning.request.kernel)
 
 
 def _is_current_op(path: str) -> bool:
     return os.path.basename(path) == f"{current_op() or 'default'}.json"
+
+
+def _entries_in(state: str) -> list[Entry]:
+    from cachectl.api import Store  # slow to import, and files of recorded configs do not need it
+
+    return Store().ls(state=state)

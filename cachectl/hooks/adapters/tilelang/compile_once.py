@@ -17,11 +17,11 @@ from cachectl.bundle.reader import Bundle
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.hooks.adapters.tilelang import places
-from cachectl.hooks.distributed_protocol import Offer, build_once, part_of_a_round
-from cachectl.hooks.work import as_json
+from cachectl.hooks.distributed.protocol import Offer, build_once, part_of_a_round
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.texts import as_json
 from cachectl.locations import Locations
 from cachectl.operations.export import export
-from cachectl.store.executor import Executor
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 
@@ -31,7 +31,7 @@ _DEFAULTS = {"compile_once": False, "compile_group": None, "compile_root": 0, "c
 def compile_once(func: Any, build: Callable[[], Any], keywords: Mapping[str, Any]) -> Any:
     attributes = getattr(func, "attrs", None) or {}
     name = str(attributes["global_symbol"]) if "global_symbol" in attributes else "a kernel"
-    return _once(_Compile(name, build), {**_DEFAULTS, **keywords})
+    return _once(_SharedCompile(name, build), {**_DEFAULTS, **keywords})
 
 
 def share_compiles(jitted: Any, keywords: Mapping[str, Any]) -> Any:
@@ -39,7 +39,7 @@ def share_compiles(jitted: Any, keywords: Mapping[str, Any]) -> Any:
 
     def compile(*args: Any, **kwargs: Any) -> Any:
         build = partial(type(jitted).compile, jitted, *args, **kwargs)
-        return _once(_Compile(_name_of(jitted), build), vars(jitted))
+        return _once(_SharedCompile(_name_of(jitted), build), vars(jitted))
 
     vars(jitted).update(_DEFAULTS, **keywords, compile=compile)
     # tilelang runs the user's function before it compiles, and the other ranks wait for that too.
@@ -54,7 +54,7 @@ def _sharing_failure(jitted: Any, step: Callable[..., Any], /, *args: Any, **kwa
     try:
         return step(*args, **kwargs)
     except Exception as error:
-        return _once(_Compile(_name_of(jitted), partial(_raise, error)), vars(jitted))
+        return _once(_SharedCompile(_name_of(jitted), partial(_raise, error)), vars(jitted))
 
 
 def _raise(error: Exception) -> None:
@@ -77,21 +77,23 @@ def _share_tunings() -> None:
 
 
 def _tune_once(tuned: Any, tuner: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    work = _Tuning(_name_of(tuned.jit_impl), tuner, partial(run, *args, **kwargs))
-    return _once(work, vars(tuned.jit_impl) | vars(tuned))  # the attributes may be set on either
+    shared = _SharedTuning(_name_of(tuned.jit_impl), tuner, partial(run, *args, **kwargs))
+    return _once(shared, vars(tuned.jit_impl) | vars(tuned))  # the attributes may be set on either
 
 
-def _once(work: _Compile | _Tuning, keywords: Mapping[str, Any]) -> Any:
+def _once(shared: _SharedCompile | _SharedTuning, keywords: Mapping[str, Any]) -> Any:
     if not keywords["compile_once"]:
-        return work.build(None)
-    return build_once(work, keywords["compile_group"], keywords["compile_root"], keywords["compile_timeout"])
+        return shared.build(None)
+    return build_once(
+        shared, keywords["compile_group"], keywords["compile_root"], keywords["compile_timeout"]
+    )
 
 
 def _name_of(jitted: Any) -> str:
     return getattr(jitted.func, "__name__", "a kernel")
 
 
-class _Entries:
+class _SharedEntry:
     """An offer names one entry by its key and its version."""
 
     name: str
@@ -122,12 +124,10 @@ class _Entries:
                     plan.add.append(entry)
                 elif here.state != "ok" or _version(here) != _version(entry):  # all ranks must use one winner
                     plan.replace.append((live.with_digests([here])[0], entry))
-            outcome = Executor(live.locations, wait_for_user=False).apply(plan)
-        for path, cause in outcome.failed:
-            raise CachectlError(f"{path}: {cause}")
+            hook_store.apply(plan, *live.locations.caches)
 
 
-class _Compile(_Entries):
+class _SharedCompile(_SharedEntry):
     def __init__(self, name: str, build: Callable[[], Any]) -> None:
         self.name, self._build = name, build
 
@@ -138,7 +138,7 @@ class _Compile(_Entries):
         return _kernel_offer(kernel)
 
 
-class _Tuning(_Entries):
+class _SharedTuning(_SharedEntry):
     def __init__(self, name: str, tuner: Any, run: Callable[[], Any]) -> None:
         self.name, self._tuner, self._run = name, tuner, run
 

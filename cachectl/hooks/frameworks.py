@@ -1,0 +1,21 @@
+"""The registry of adapters. Every hooked interpreter imports this, so it holds only names."""
+
+# When the module on the left has been imported, this function of this adapter is called.
+PATCH_POINTS = {
+    "tilelang.cache.kernel_cache": ("tilelang", "allow_read_only"),
+    "tilelang": ("tilelang", "patch"),
+    "triton": ("triton", "patch"),
+    "flag_gems.utils.code_cache": ("flaggems", "allow_read_only"),
+    "flag_gems.utils.libentry": ("flaggems", "patch"),
+}
+# What `Locations.environment` gives for a root, which is too slow to import at start-up. None means: unset it.
+DIRECTORIES_IN_ROOT = {
+    "TILELANG_CACHE_DIR": "tilelang",
+    "TRITON_CACHE_DIR": "triton",
+    "FLAGGEMS_CACHE_DIR": "flaggems",
+    "FLAGGEMS_DB_URL": None,
+}
+# Variables that limit how many threads a tuner compiles with.
+THREAD_LIMITS = ("TILELANG_AUTO_TUNING_MAX_CPU_COUNT",)
+# Functions of these packages count as part of the compiler, not of the kernel that calls them.
+COMPILER_PACKAGES = ("tilelang", "tvm", "tvm_ffi", "triton", "torch", "numpy")

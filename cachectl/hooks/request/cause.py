@@ -1,0 +1,16 @@
+"""Why a request missed the cache."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cachectl.entry import Entry
+
+
+class Cause(NamedTuple):
+    reason: str
+    detail: str | None = None
+    nearest: Entry | None = None  # the entry that it was compared with
+
+    def fields(self) -> dict[str, Any]:
+        return {"reason": self.reason, "detail": self.detail, "nearest": self.nearest and self.nearest.id}

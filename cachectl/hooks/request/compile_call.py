@@ -1,0 +1,66 @@
+"""Separating the lookup from the compile, where a framework does both in one function.
+
+The hooks call that function as it is. The adapter's patches inside it raise `CacheMiss` at the point where it
+would compile. Then the key is locked, and the function is called again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from cachectl.entry import Entry
+from cachectl.hooks.request import tracking
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.request import Place, Request
+
+T = TypeVar("T")
+
+
+class CacheMiss(BaseException):
+    """Stops the framework before it compiles. It is no `Exception`, since the framework might catch those."""
+
+
+@dataclass
+class CompileCall:
+    request: Request
+    building: bool = False
+    found: tuple[Place, Entry | None] | None = None
+
+    def load(self, call_framework: Callable[[], T]) -> T:
+        """The kernel from the framework's memory or disk cache. Raises `CacheMiss` rather than compile."""
+        if self.request.not_cacheable:
+            raise CacheMiss
+        kernel = call_framework()
+        self.record_hit()
+        if not (self.found or self.request.sweep):
+            tracking.record_needed(kernel)  # it came from memory
+        return tracking.labelled(kernel, self.request)
+
+    def build(self, call_framework: Callable[[], T]) -> T:
+        self.building = True
+        return tracking.labelled(call_framework(), self.request)
+
+    def read_cache(self, places: list[Place], load: Callable[[], T | None]) -> T | None:
+        """The adapter calls this where the framework reads its disk cache."""
+        request = self.request
+        request.places = places
+        if self.building:
+            return None
+        place, entry = hook_store.look_up(request)
+        loaded = None if request.damage or request.outdated else tracking.load_or_bypass(request, load)
+        if loaded is None:
+            raise CacheMiss
+        self.found = place, entry
+        return loaded
+
+    def record_hit(self) -> None:
+        if self.found:
+            tracking.record_hit(self.request, *self.found)
+
+    def before_compile(self, why_not_cacheable: str) -> None:
+        """The adapter calls this where the framework is sure to compile, whatever its cache holds."""
+        if not self.building:
+            self.request.not_cacheable = why_not_cacheable
+            raise CacheMiss

@@ -1,0 +1,39 @@
+"""What the current thread is doing. A framework's own calls carry none of this from one hook to the next."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cachectl.hooks.request.cause import Cause
+from cachectl.names import KernelName
+
+
+class Sweep(NamedTuple):
+    """A tuning that is under way."""
+
+    kernel: KernelName
+    cause: Cause | None  # None for a validation, where each missing candidate has a cause of its own
+    stored: bool  # whether its result will be stored; if not, every process needs the losing candidates too
+
+
+class _Context(threading.local):
+    compile_call: Any = None  # the `CompileCall` that is being served
+    call: Any = None  # the adapter's own note of the framework call that is under way
+    sweep: Sweep | None = None
+    traced: Any = None  # the function whose compile is asked for only to see its program
+
+
+context = _Context()
+
+
+@contextmanager
+def within(**values: Any) -> Iterator[None]:
+    before = {name: getattr(context, name) for name in values}
+    vars(context).update(values)
+    try:
+        yield
+    finally:
+        vars(context).update(before)

@@ -1,0 +1,140 @@
+"""The store as the hooks use it: find an entry, change entries, record facts."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from cachectl.cache import Cache
+from cachectl.entry import Entry, Files
+from cachectl.errors import CachectlError
+from cachectl.formats import FORMATS
+from cachectl.hooks.request.related import RelatedEntries, live_view
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.session import session
+from cachectl.locations import Locations
+from cachectl.runs.ids import group_of
+from cachectl.state import InMemory
+from cachectl.store import facts, upkeep
+from cachectl.store.plan import Plan
+
+SET_ASIDE, REBUILD = "set aside", "rebuild"  # names of operations in the log
+
+
+class HookStore:
+    """Works on one key at a time, so that a request costs the same in a cache of any size."""
+
+    def __init__(self) -> None:
+        self.related = RelatedEntries()
+        self._caches_to_tidy: set[Cache] = set()
+        self._groups_to_fold: set[tuple[Locations, str]] = set()
+
+    def look_up(self, request: Request) -> tuple[Place, Entry | None]:
+        """The entry that the framework would load. Sets `request.damage` and `request.outdated`."""
+        place, entry = request.places[0], None
+        with session.warn_on_failure():
+            found = ((each, checked) for each in request.places if (checked := self._find_checked(each)))
+            place, entry = next(found, (place, None))
+        request.damage = entry.problem if entry else None
+        request.outdated = None if request.damage else request.find_outdated(entry)
+        return place, entry
+
+    def find(self, place: Place) -> Entry | None:
+        return None if place.cache.unreachable else live_view(place.cache).find(place.cache.name, place.key)
+
+    def _find_checked(self, place: Place) -> Entry | None:
+        """Checks the contents too. A framework would load a truncated binary, which can kill the process."""
+        entry = self.find(place)
+        if entry and entry.files:
+            read = next(live_view(place.cache).read([entry]), None)
+            return read and entry._replace(
+                state=read[0].state, problem=read[0].problem, digest=read[0].digest
+            )
+        with suppress(OSError):  # another user's directory may not be readable
+            if entry is None and (empty := FORMATS[place.cache.family].blocking_directory(*place)):
+                self.apply(Plan(SET_ASIDE, empty_directories=[empty]), place.cache)
+        return entry
+
+    def with_facts(self, cache: Cache, entry: Entry) -> Entry:
+        return live_view(cache).with_facts(cache, entry)
+
+    def contents(self, place: Place) -> Files:
+        entry = self.find(place)
+        for _, files in live_view(place.cache).read([entry] if entry else []):
+            return files
+        raise LookupError(f"{place.key} is not in {place.cache.path}")
+
+    def apply(self, plan: Plan, *caches: Cache) -> Plan:
+        """Every change that the hooks themselves make to a cache goes through here. Raises if one fails."""
+        from cachectl.store.executor import Executor
+
+        locations = Locations(caches, Locations.resolve().store)
+        if plan.group:
+            self._groups_to_fold.add((locations, plan.group))
+        done = Executor(locations, timeout=session.settings.timeout, wait_for_user=False).apply(plan)
+        if causes := [cause for _, cause in done.failed]:
+            raise CachectlError(f"could not change the stored {plan.detail}: {causes[0]}")
+        return done
+
+    def replace(self, operation: str, request: Request, contents: Sequence[tuple[Place, Files]]) -> None:
+        """Give entries of one cache new contents."""
+        old_entries, new_contents = [], []
+        for place, files in contents:
+            old = self.find(place)
+            if old is None:
+                raise CachectlError(f"the stored {request.label} is out of reach, so it stays as it is")
+            new_contents.append(
+                (Entry(old.id, old.kind, old.key, old.path, old.name, links=old.links), files)
+            )
+            old_entries.append(old)
+        source = InMemory(new_contents)
+        pairs = list(zip(old_entries, source.entries(), strict=True))
+        self._apply_for_run(Plan(operation, request.label, source, replace=pairs), contents[0][0].cache)
+
+    def set_aside_unusable(self, request: Request) -> None:
+        """Remove a damaged or outdated entry, which a framework may never overwrite. Needs the key's lock."""
+        if not (request.damage or request.outdated):
+            return
+        with session.warn_on_failure():
+            place = request.places[0]
+            entry = self._find_checked(place) or FORMATS[place.cache.family].damaged_container(*place)
+            if entry and entry.state != "ok":
+                self._apply_for_run(Plan(SET_ASIDE, request.label, remove=[entry]), place.cache)
+                session.say(
+                    f"set the damaged {request.label} aside ({entry.problem}), and will build it again"
+                )
+            elif entry and request.outdated:
+                self._apply_for_run(Plan(REBUILD, request.label, remove=[entry]), place.cache)
+
+    def _apply_for_run(self, plan: Plan, cache: Cache) -> None:
+        """One `undo` takes back all such changes of this run. The caller needs all of the plan to be done."""
+        plan.group = group_of(session.run)
+        if causes := [cause for _, cause in self.apply(plan, cache).skipped]:
+            raise CachectlError(f"could not change the stored {plan.detail}: {causes[0]}")
+
+    def record_facts(self, cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
+        if cache.writable:
+            facts.record(cache, [(entry, seen)])
+            self._caches_to_tidy.add(cache)
+
+    def record_checksums(self, place: Place, entry: Entry) -> None:
+        """Most entries have no checksums of their own. With these, a swapped file shows as damage."""
+        for read, files in live_view(place.cache).read([entry] if entry.files else []):
+            if read.state == "ok" and (checksums := facts.checksums_of(read, files, read.path)):
+                facts.record_checksums(place.cache, [checksums])
+
+    def tidy_up(self) -> None:
+        """This takes longer in a larger cache, so it waits until the program has done its work."""
+        with session.warn_on_failure():
+            while self._groups_to_fold:
+                from cachectl.store.history.folding import fold
+
+                fold(*self._groups_to_fold.pop())
+            while self._caches_to_tidy:
+                upkeep.tidy(self._caches_to_tidy.pop())
+
+
+hook_store = HookStore()
+atexit.register(hook_store.tidy_up)

@@ -1,0 +1,87 @@
+"""One request for a kernel or a tuning, as an adapter describes it to the code that serves all frameworks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cachectl.cache import Cache
+from cachectl.entry import Entry, entry_id
+from cachectl.formats import KINDS
+from cachectl.formats.common.kinds import Role
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.context import Sweep, context
+from cachectl.hooks.request.texts import short_hash
+from cachectl.machine.gpus import Gpu
+from cachectl.names import KernelName
+
+_UNKNOWN = KernelName(None)
+
+
+class Place(NamedTuple):
+    cache: Cache  # as the framework has it now, which may not be what the environment said at start
+    key: str
+
+
+Traits = Callable[[], dict[str, Any]]
+
+
+@dataclass
+class Request:
+    kind: str
+    name: str | None  # as on disk
+    kernel: KernelName = _UNKNOWN
+    arguments: str | None = None
+    call: str | None = None  # the arguments and the closure, the same whether passed by position or by name
+    places: list[Place] = field(default_factory=list)  # in the order they are read; the first is written
+    not_cacheable: str | None = None  # why the framework stores nothing
+    gpu: Callable[[], Gpu | None] = lambda: None
+    # Its source and its compiler. Both are kept as facts so that `reasons` can explain later misses.
+    source_traits: Traits = dict
+    compiler_traits: Traits = dict
+    # Why the stored entry is not what the source gives now, though the framework's key finds it.
+    find_outdated: Callable[[Entry | None], Cause | None] = lambda entry: None
+    outdated: Cause | None = None
+    damage: str | None = None  # what was wrong with the stored entry
+
+    @property
+    def function(self) -> str | None:
+        return self.kernel.function
+
+    @property
+    def id(self) -> str | None:
+        return entry_id(self.kind, self.places[0].key) if self.places and not self.not_cacheable else None
+
+    @property
+    def label(self) -> str:
+        name = self.kernel.nested if self.function else self.name or "?"
+        return name if self.arguments is None else f"{name}({self.arguments})"
+
+    @property
+    def sweep(self) -> Sweep | None:
+        """The tuning that this is a candidate of. Other kernels may run during one, to prepare its inputs."""
+        sweep = context.sweep
+        is_candidate = sweep and sweep.kernel == self.kernel and KINDS[self.kind].role is Role.KERNEL
+        return sweep if is_candidate else None
+
+    def traits(self) -> dict[str, Any]:
+        return self.compiler_traits() | self.source_traits()
+
+    def definition_facts(self) -> dict[str, Any]:
+        _, module, qualname, source, twin = self.kernel
+        return {"module": module, "qualname": qualname, "location": source, "twin": twin or None}
+
+    def name_facts(self, kind: str) -> dict[str, Any]:
+        """`series` is the same for a kernel's entries of one kind, and `call` for the versions of one of them."""
+        if not self.function:
+            return {}
+        series = short_hash(kind, self.kernel.identity)
+        named = {"function": self.function, "arguments": self.arguments, **self.definition_facts()}
+        return named | {"series": series, "call": short_hash(series, self.call or self.arguments)}
+
+    def fields(self) -> dict[str, Any]:
+        """The fields that name this request in the run's log."""
+        _, module, qualname, source, twin = self.kernel
+        named = {"name": self.function or self.name, "module": module, "qualname": qualname, "source": source}
+        return {"kind": self.kind, **named, "twin": twin, "arguments": self.arguments, "id": self.id}

@@ -1,0 +1,238 @@
+"""Recording hits, misses and builds: an event in the run's log, and facts about the entry."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from cachectl.entry import Entry, entry_id, iso_time
+from cachectl.formats import FORMATS, TUNING_KINDS
+from cachectl.formats.installed import installed_build
+from cachectl.hooks.patching import is_framework_error
+from cachectl.hooks.request import reasons
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.hook_store import REBUILD, SET_ASIDE, hook_store
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.request.tuning import Tuning, Winner
+from cachectl.hooks.session import StrictMiss, session, summary
+from cachectl.machine.mounts import mount_of
+
+T = TypeVar("T")
+
+_ENTRY = "_cachectl_entry"
+_SHARED_WITH_CANDIDATES = ("first time", "new shape", "source changed", "compiler changed", "other GPU")
+_numbers = itertools.count()
+
+
+class Miss(NamedTuple):
+    number: int  # within this process
+    cause: Cause
+
+
+def record_hit(request: Request, place: Place, entry: Entry | None, **facts: Any) -> None:
+    if _log_key(request) in session.logged_entries:  # a launcher is looked up for every kernel that shares it
+        return
+    session.logged_entries.add(_log_key(request))
+    session.log("hit", **request.fields(), candidate=_is_candidate(request))
+    if entry:
+        with session.warn_on_failure():
+            _warn_if_foreign(request, entry)
+            _record_use_of(request, place, entry, facts)
+
+
+@contextmanager
+def recording_miss(request: Request) -> Iterator[Miss]:
+    """Logs the miss and how long the block takes to compile or tune. In strict mode it raises instead."""
+    cause, strict = _cause(request), session.settings.strict
+    fields = request.fields() | {"miss": next(_numbers), "candidate": _is_candidate(request)}
+    session.log("miss", **fields, **cause.fields(), refused=strict)
+    tuning = request.kind in TUNING_KINDS
+    if strict:
+        raise refusal(request, "tuned" if tuning else "compiled", cause)
+    started = time.monotonic()
+    try:
+        yield Miss(fields["miss"], cause)
+    except Exception as error:
+        fields |= {"failed": summary(error), "id": None}
+        raise
+    finally:
+        session.log("tuned" if tuning else "compiled", **fields, seconds=round(time.monotonic() - started, 3))
+
+
+def revise_reason(request: Request, miss: Miss) -> None:
+    """After a miss that nothing explained: if the compile gave the same code as before, the key is unstable."""
+    nearest = miss.cause.nearest
+    if (
+        request.id
+        and nearest
+        and FORMATS[nearest.family].mark_is_code_hash
+        and miss.cause.detail == reasons.UNEXPLAINED.detail
+    ):
+        with session.warn_on_failure():
+            if (entry := hook_store.find(request.places[0])) and entry.mark == nearest.mark:
+                session.log(
+                    "explained", miss=miss.number, **reasons.UNSTABLE_KEY._replace(nearest=nearest).fields()
+                )
+
+
+def refusal(request: Request, action: str, cause: Cause) -> StrictMiss:
+    why = f"{cause.reason}: {cause.detail}" if cause.detail else cause.reason
+    return StrictMiss(
+        f"strict mode: {request.label} would be {action} ({why}); warm it up first, or unset CACHECTL_STRICT"
+    )
+
+
+def load_or_bypass(request: Request, load: Callable[[], T | None]) -> T | None:
+    """A whole entry that fails to load may be fine on another machine, so it is left where it is."""
+    try:
+        return load()
+    except Exception as error:
+        if not is_framework_error(error):
+            raise
+        unloadable(request, summary(error))
+        return None
+
+
+def unloadable(request: Request, problem: str) -> None:
+    request.not_cacheable = f"the stored entry does not load here ({problem})"
+    mount = mount_of(request.places[0].cache.path)
+    advice = "`cachectl invalidate` removes it"
+    if mount and "noexec" in mount.options:
+        advice = f"{mount.point} is mounted noexec, so put the cache elsewhere"
+    session.warn("unloadable", f"{request.label}: {request.not_cacheable}; {advice}")
+
+
+def record_build(request: Request, **facts: Any) -> None:
+    if request.id:
+        session.logged_entries.add(_log_key(request))
+        _record_origin(request, request.places[0], facts)
+
+
+def record_use(request: Request, place: Place) -> None:
+    """For a further entry that the request has used, such as a kernel's device binary."""
+    with session.warn_on_failure():
+        if entry := hook_store.find(place):
+            _record_use_of(request, place, entry, {})
+
+
+def record_tuning(tuning: Tuning, winner: Winner, conditions: dict[str, Any]) -> None:
+    record_build(tuning.request, **_winner_facts(tuning, winner) | conditions)
+    record_timings_built(tuning, conditions)
+
+
+def record_tuning_hit(tuning: Tuning, winner: Winner, place: Place, entry: Entry | None) -> None:
+    record_hit(tuning.request, place, entry, **_winner_facts(tuning, winner))
+    record_timings_used(tuning)
+
+
+def record_timings_built(tuning: Tuning, conditions: dict[str, Any]) -> None:
+    with session.warn_on_failure():
+        for kind, place in tuning.timing_entries():
+            session.log("needed", id=entry_id(kind, place.key))
+            _record_origin(tuning.request, place, conditions)
+
+
+def record_timings_used(tuning: Tuning) -> None:
+    with session.warn_on_failure():
+        for kind, place in tuning.timing_entries():
+            session.log("needed", id=entry_id(kind, place.key))
+            record_use(tuning.request, place)
+
+
+def _winner_facts(tuning: Tuning, winner: Winner) -> dict[str, Any]:
+    """With the fact `replay`, any state that holds the entry can be replayed."""
+    return {"replay": [tuning.name.kernel, tuning.name.key]} | tuning.facts_of(winner)
+
+
+def _record_origin(request: Request, place: Place, facts: dict[str, Any]) -> None:
+    """Only the process that built an entry knows its compiler and GPU, so a hit never records those."""
+    with session.warn_on_failure():
+        if entry := hook_store.find(place):
+            gpu = request.gpu()
+            origin = request.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
+            seen = origin | facts | request.name_facts(entry.kind)
+            hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
+            hook_store.record_checksums(place, entry)
+
+
+def labelled(kernel: T, request: Request) -> T:
+    """Store the entry's id on the kernel. A framework may serve it again from memory, without a request."""
+    if request.id:
+        with suppress(AttributeError):
+            setattr(kernel, _ENTRY, request.id)
+    return kernel
+
+
+def record_needed(kernel: object) -> None:
+    if session.settings.modes and (entry := getattr(kernel, _ENTRY, None)):
+        session.log("needed", id=entry)
+
+
+def _record_use_of(request: Request, place: Place, entry: Entry, facts: dict[str, Any]) -> None:
+    seen = facts | request.name_facts(entry.kind)
+    if request.function and not entry.fact("functions"):
+        # A hit proves that the functions are the same. It does not for constants, which keys leave out.
+        seen |= {name: value for name, value in request.source_traits().items() if name != "constants"}
+    hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
+
+
+def _new_facts(entry: Entry, seen: dict[str, Any]) -> dict[str, Any]:
+    """The facts that the entry does not have yet, and the time and run of this use."""
+    known = (entry.facts or {}) | {"function": entry.function, "arguments": entry.arguments}
+    news = {name: value for name, value in seen.items() if known.get(name) != value}
+    return news | {"last_used": time.time(), "used_in": session.run}
+
+
+def _log_key(request: Request) -> tuple[str | None, bool]:
+    return request.id, _is_candidate(request)
+
+
+def _is_candidate(request: Request) -> bool:
+    return bool(request.sweep and request.sweep.stored)
+
+
+def _cause(request: Request) -> Cause:
+    if request.not_cacheable:
+        return Cause("not cacheable", request.not_cacheable)
+    if request.damage:
+        return Cause("damaged", request.damage)
+    if request.outdated:
+        return request.outdated
+    with session.warn_on_failure():
+        if request.id and (removal := hook_store.related.last_removal(request.places[0], request.id)):
+            if removal.operation == REBUILD:
+                return reasons.UNEXPLAINED
+            if removal.operation in (SET_ASIDE, "repair"):
+                return Cause("damaged", "it was set aside")
+            return Cause(
+                "invalidated", f"{removal.user} ran {removal.operation} at {iso_time(removal.time_ns / 1e9)}"
+            )
+        sweep, cause = request.sweep, reasons.explain(request)
+        if not sweep or (cause.nearest and cause.reason != "new shape"):
+            return cause
+        if sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
+            return sweep.cause
+        # Candidates differ from each other in their arguments, which is no new shape.
+        return reasons.FIRST_TIME if cause.reason == "new shape" else cause
+    return reasons.FIRST_TIME
+
+
+def _warn_if_foreign(request: Request, entry: Entry) -> None:
+    """No key holds the GPU model, and some do not hold the compiler's build."""
+    gpu = request.gpu() if entry.gpu and request.kind in TUNING_KINDS else None
+    if gpu and not gpu.is_called(entry.gpu):
+        session.warn(
+            "other GPU",
+            f"{request.label} was tuned on {entry.gpu}, and this is {gpu.name}; "
+            "give each model its own CACHECTL_ROOT, or run mode validate",
+        )
+    build = None if FORMATS[entry.family].key_covers_build else entry.fact("build")
+    if build and installed_build(entry.family) not in (build, None):
+        session.warn(
+            "other build",
+            f"{request.label} was compiled by another build of {entry.producer or entry.family}; "
+            "`cachectl invalidate` makes this build compile it",
+        )

@@ -1,0 +1,132 @@
+"""How a hooked request is served: look up, lock, build, record.
+
+An adapter describes what its framework was asked for, and calls one of the first two functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import NamedTuple, TypeVar
+
+from cachectl.entry import Entry
+from cachectl.hooks.patching import is_framework_error
+from cachectl.hooks.replay.pinning import pinned_winner
+from cachectl.hooks.replay.recording import record_winner
+from cachectl.hooks.request import gpu, tracking, validation
+from cachectl.hooks.request.compile_call import CacheMiss, CompileCall
+from cachectl.hooks.request.context import Sweep, within
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.locking import key_lock
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.request.tuning import Tuning, Winner
+from cachectl.hooks.session import StrictMiss, session, summary
+from cachectl.warmup.slots import compile_slot
+
+T = TypeVar("T")
+
+
+def serve_compile(request: Request, call_framework: Callable[[], T]) -> T:
+    """`call_framework` is the framework's own function, which loads the kernel or else compiles and saves it."""
+    call = CompileCall(request)
+    with within(compile_call=call):
+        with suppress(CacheMiss):
+            return call.load(call_framework)
+
+        with key_lock(request):
+            # Look again: the lock's last holder may have built it, but may also have failed or been killed.
+            with suppress(CacheMiss):
+                return call.load(call_framework)
+
+            with compile_slot(), tracking.recording_miss(request) as miss:
+                hook_store.set_aside_unusable(request)
+                kernel = call.build(call_framework)
+
+            tracking.record_build(request)
+            tracking.revise_reason(request, miss)
+            return kernel
+
+
+def serve_tuning(tuning: Tuning) -> Winner:
+    """The config that a kernel runs with: pinned by a replay, stored, or tuned once for all who wait."""
+    request, modes = tuning.request, session.settings.modes
+    if "replay" in modes and (pinned := pinned_winner(tuning)):
+        return pinned
+
+    winner = _use(tuning, _look_up(tuning))
+
+    if winner is None:
+        gpu_lock = gpu.exclusive(request.gpu()) if "validate" in modes else nullcontext(None)
+        with gpu_lock as is_quiet, key_lock(request):
+            stored = _look_up(tuning)
+            winner = _use(tuning, stored)
+
+            if winner is None:
+                if stored and not (request.damage or request.outdated):
+                    winner, is_saved = validation.validate(tuning, stored.winner)
+                else:
+                    winner, is_saved = _tune(tuning, stored)
+
+                if is_saved:
+                    tracking.record_tuning(tuning, winner, validation.conditions(tuning, is_quiet))
+                winner = tuning.prepare(winner)
+
+    if "record" in modes:
+        record_winner(request, tuning.name, winner, tuning.record_of(winner))
+    return winner
+
+
+class _Stored(NamedTuple):
+    winner: Winner
+    place: Place
+    entry: Entry | None  # None where cachectl cannot read the cache, such as a database server
+
+
+def _look_up(tuning: Tuning) -> _Stored | None:
+    request = tuning.request
+    if request.not_cacheable:
+        return None
+    place, entry = hook_store.look_up(request)
+    tuning.stored_entry = entry
+    config, latency = (entry.config, entry.latency_ms) if entry else (None, None)
+    if request.outdated or (config and not request.damage and validation.is_due(request, entry)):
+        # Do not load the library yet. The loader caches by path, so this process would keep the old code
+        # after the file has been replaced.
+        return _Stored(Winner({"kwargs": config or {}}, latency, None), place, entry)
+    winner = None if request.damage else tracking.load_or_bypass(request, tuning.load)
+    if winner is None:
+        return None
+    return _Stored(winner._replace(latency_ms=winner.latency_ms or latency), place, entry)
+
+
+def _use(tuning: Tuning, stored: _Stored | None) -> Winner | None:
+    """The stored winner, ready to launch. None if there is a reason to measure."""
+    request = tuning.request
+    if stored is None or request.outdated or validation.is_due(request, stored.entry):
+        return None
+    try:
+        winner = tuning.prepare(stored.winner)
+    except Exception as error:
+        if isinstance(error, StrictMiss) or not is_framework_error(error):
+            raise
+        request.damage = f"its winner no longer compiles ({summary(error)})"
+        return None
+    tracking.record_tuning_hit(tuning, winner, stored.place, stored.entry)
+    return winner
+
+
+def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, bool]:
+    """The winner of a sweep, and whether it was saved."""
+    request = tuning.request
+    must_replace = unusable and unusable.place == request.places[0]  # else it is in a read-only fallback
+    with (
+        tracking.recording_miss(request) as miss,
+        within(sweep=Sweep(request.kernel, miss.cause, stored=not request.not_cacheable)),
+    ):
+        if not unusable:
+            hook_store.set_aside_unusable(request)
+        winner = tuning.sweep(store=not must_replace)
+    if not must_replace:
+        return winner, True
+    # Replace the old winner only now that another one works, since the fault may have been in this call.
+    return winner, winner.latency_ms is not None and validation.replace_winner("retune", tuning, winner)
