@@ -24,18 +24,18 @@ class Plan:
     remove: list[Entry] = field(default_factory=list)
     leftovers: dict[str, int] = field(default_factory=dict)  # paths that are no entries, and their bytes
     expired: dict[str, int] = field(default_factory=dict)  # history's files, likewise
-    empty_directories: list[str] = field(default_factory=list)  # each is deleted only if it is still empty
     skipped: list[tuple[Entry, str]] = field(default_factory=list)  # with the reason
     conflicts: list[tuple[Entry, Entry]] = field(default_factory=list)
     failed: list[tuple[str, str]] = field(default_factory=list)  # path, cause
     notes: list[str] = field(default_factory=list)
     keeps_copy: bool = True  # what goes is packed first, so that `undo` can bring it back
-    is_logged: bool = True  # only a plan that keeps no copy can stay out of the log
     from_history: bool = False  # new entries are our own copies: put back as they were, damaged or not
     undoes: list[str] = field(default_factory=list)  # log records
     group: str | None = None  # one `undo` takes back all the latest operations of a group
     made_ns: int = field(default_factory=time.time_ns)
     applied: bool = False
+    empty_directories: list[str] = field(default_factory=list)  # each is deleted only if it is still empty
+    is_logged: bool = True  # only a plan that keeps no copy can stay out of the log
 
     @property
     def incoming(self) -> list[Entry]:

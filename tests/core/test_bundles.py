@@ -31,7 +31,7 @@ def test_every_release_survives_the_round_trip(corpus, tmp_path, name):
     cachectl("verify", "--root", tmp_path / "new")
 
 
-def test_g5_seeding_twice_equals_seeding_once(bundle, seeded):
+def test_seeding_twice_equals_seeding_once(bundle, seeded):
     once = tree(seeded)
     again = cachectl("import", bundle, "--root", seeded, "--json").json
     assert [again[count] for count in ("added", "replaced", "skipped", "conflicts")] == [0, 0, 73, 0]
@@ -58,7 +58,7 @@ def test_a_bundle_is_at_most_six_tenths_of_tar_with_zstd(corpus, tmp_path):
     assert done.file_size <= 0.6 * len(subprocess.check_output(["zstd", "-3"], input=tar))
 
 
-def test_e1_a_copied_triton_cache_is_pointed_at_itself(seeded, tmp_path):
+def test_a_copied_triton_cache_is_pointed_at_itself(seeded, tmp_path):
     copy = shutil.copytree(seeded, tmp_path / "copy")
     original = tree(seeded)
     problems = cachectl("verify", "--root", copy, "--json", code=3).json["problems"]
@@ -76,7 +76,7 @@ def test_e1_a_copied_triton_cache_is_pointed_at_itself(seeded, tmp_path):
             assert paths == {name: str(group.parent / name) for name in paths}
 
 
-def test_e1_a_group_that_is_a_plain_list_stays_one(root, tmp_path):
+def test_a_group_that_is_a_plain_list_stays_one(root, tmp_path):
     for group in root.glob("triton/*/__grp__*"):
         group.write_text(json.dumps({"child_paths": list(json.loads(group.read_text())["child_paths"])}))
     cachectl("verify", "--root", root)
@@ -121,7 +121,7 @@ def test_seed_finds_what_ci_hands_over(root, tmp_path, shape):
     assert "TRITON_CACHE_AUTOTUNING=1" in outcome.err
 
 
-def test_g5_age_comes_from_our_metadata_not_the_archives(seeded, tmp_path):
+def test_age_comes_from_our_metadata_not_the_archives(seeded, tmp_path):
     created = {entry.id: entry.created for entry in Store(seeded).ls()}
     stripped = shutil.copytree(seeded, tmp_path / "stripped", copy_function=shutil.copyfile)
     cachectl("seed", pack("zip", stripped), "--all", "--root", tmp_path / "new")
@@ -147,7 +147,7 @@ def test_export_leaves_damage_out_and_a_sound_entry_replaces_it(root, bundle, tm
     assert cachectl("import", bundle, "--root", root, "--json").json["replaced"] == 1
 
 
-def test_e2_export_says_which_cache_it_lacks(corpus, tmp_path):
+def test_export_says_which_cache_it_lacks(corpus, tmp_path):
     assert (
         "nothing of triton"
         in cachectl("export", "--root", corpus / "gpu-contended", "-o", tmp_path / "b").err
@@ -179,7 +179,7 @@ QUIET, BUSY = [0.01143, 0.03873], [0.01272, 0.04759]
         ("gpu-contended", "faster", QUIET, 2),
     ],
 )
-def test_g5_conflict_rules(corpus, tmp_path, here, rule, expected, replaced):
+def test_conflict_rules(corpus, tmp_path, here, rule, expected, replaced):
     root = shutil.copytree(corpus / here, tmp_path / "root")
     other = corpus / ("gpu-contended" if here == "gpu" else "gpu")
     done = cachectl("import", other, "--root", root, "--on-conflict", rule, "--json").json
@@ -212,7 +212,7 @@ def test_faster_trusts_no_time_from_another_gpu_or_a_busy_one(corpus, tmp_path, 
 
 
 @pytest.mark.slow
-def test_d2_a_merge_reports_conflicts_and_does_not_depend_on_order(corpus, tmp_path):
+def test_a_merge_reports_conflicts_and_does_not_depend_on_order(corpus, tmp_path):
     results = []
     for number, inputs in enumerate(permutations([corpus / "gpu", corpus / "gpu-contended"])):
         assert len(Store(tmp_path / str(number)).import_(inputs).conflicts) == 2
@@ -236,7 +236,7 @@ timings = st.floats(min_value=0) | st.just(math.nan)
 @pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(key=st.lists(values, min_size=1, max_size=4), value=values, stored=scalars, timing=timings)
-def test_d5_keys_and_values_survive_the_round_trip(key, value, stored, timing):
+def test_keys_and_values_survive_the_round_trip(key, value, stored, timing):
     with tempfile.TemporaryDirectory() as directory:
         old, new = Path(directory, "old"), Path(directory, "new")
         config = {"kwargs": {"VALUE": value}, "num_warps": 4}
@@ -267,7 +267,7 @@ def test_d5_keys_and_values_survive_the_round_trip(key, value, stored, timing):
         assert len(cachectl("ls", "--root", new, "--json").json) == 3
 
 
-def test_d5_text_rows_keep_their_types(corpus, tmp_path):
+def test_text_rows_keep_their_types(corpus, tmp_path):
     root = shutil.copytree(corpus / "history/flaggems-2.2", tmp_path / "root")
     key = (1, (2, 3), None, True, "größe")
     sql(database_of(root), "INSERT INTO mm_kernel VALUES (?, 'EVEN: False, num_warps: 4')", repr(key))

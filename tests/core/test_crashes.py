@@ -124,7 +124,7 @@ def prepare(root, name, material):
 
 @pytest.mark.parametrize("how", ["kill", "full disk"])
 @pytest.mark.parametrize("name", COMMANDS)
-def test_b4_nothing_is_lost_or_half_done(name, how, material, tmp_path, monkeypatch, request):
+def test_nothing_is_lost_or_half_done(name, how, material, tmp_path, monkeypatch, request):
     if name == "import without exchange":  # as on NFS
         monkeypatch.setattr(publishing, "exchange", lambda first, second: False)
     root, template = tmp_path / "root", tmp_path / "template"
@@ -174,7 +174,7 @@ def _read_all(state):
     return state.read(state.entries())
 
 
-def test_b4_staging_is_beside_the_target_and_a_killed_imports_is_swept(material, tmp_path, monkeypatch):
+def test_staging_is_beside_the_target_and_a_killed_imports_is_swept(material, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "unusable"))
     command = ["import", material / "base.parquet", "--root", tmp_path]
     assert in_child(lambda: (interrupt(30, "kill"), cachectl(*command))) is None

@@ -52,7 +52,7 @@ def table_of(entry):
 
 @pytest.mark.parametrize("mode", ["IMMEDIATE", "EXCLUSIVE"])
 @pytest.mark.slow
-def test_a7_a_held_database_is_busy_never_corrupt(seeded, mode):
+def test_a_held_database_is_busy_never_corrupt(seeded, mode):
     before = digests(seeded)
     table = table_of(one(seeded, "flaggems-timings", "mv_kernel"))
     unfinished = f"PRAGMA cache_size=1; BEGIN {mode}; DELETE FROM {table}"
@@ -65,7 +65,7 @@ def test_a7_a_held_database_is_busy_never_corrupt(seeded, mode):
     assert cachectl("invalidate", "bmm_kernel", "--root", seeded, "--json").json["removed"] == 4
 
 
-def test_a8_rows_that_are_only_in_the_wal(corpus, tmp_path):
+def test_rows_that_are_only_in_the_wal(corpus, tmp_path):
     root = shutil.copytree(corpus / "history/flaggems-3.x-wal", tmp_path / "root")
     path, table = database_of(root), table_of(one(root, "flaggems-config", "scale_kernel"))
     with held_by_another_process(path, f"INSERT INTO {table} VALUES ('(7,)', 'BLOCK: 7')"):
@@ -79,7 +79,7 @@ def test_a8_rows_that_are_only_in_the_wal(corpus, tmp_path):
     assert sql(path, "PRAGMA journal_mode") == [("wal",)]
 
 
-def test_a8_a_network_filesystem_is_warned_of(root, tmp_path, monkeypatch):
+def test_a_network_filesystem_is_warned_of(root, tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/home {root} nfs4 rw 0 0\n")
     monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
     assert "lies on nfs4" in cachectl("status", "--root", root).err

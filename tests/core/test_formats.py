@@ -111,7 +111,7 @@ def test_flaggems_winners(corpus, name):
     assert copy["signature"] == "64, 64, 2 x float16"
 
 
-def test_d5_a_failed_candidate_never_wins(corpus, tmp_path):
+def test_a_failed_candidate_never_wins(corpus, tmp_path):
     root = shutil.copytree(corpus / "history/triton-3.4.0", tmp_path / "root")
     tuning = one(root, "triton-autotune")
     shown = cachectl("show", tuning.id[:8], "--root", root, "--json").json

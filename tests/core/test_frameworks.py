@@ -34,7 +34,7 @@ def test_a_seeded_root_is_warm_and_invalidate_brings_back_exactly_that_work(ship
     assert again.timed == {name: cold.timed[name] for name in dropped}
 
 
-def test_b1_after_repair_tilelang_runs_again(shipped, tmp_path):
+def test_after_repair_tilelang_runs_again(shipped, tmp_path):
     cachectl("seed", shipped[1], "--root", tmp_path)
     Path(one(tmp_path, "tilelang-autotune").path, "best_config.json").write_text("")
     assert "double" in workloads.run(tmp_path, "double", swallow=True).errors
@@ -44,7 +44,7 @@ def test_b1_after_repair_tilelang_runs_again(shipped, tmp_path):
     cachectl("verify", "--root", tmp_path)
 
 
-def test_e1_after_repair_a_moved_triton_cache_hits(shipped, tmp_path):
+def test_after_repair_a_moved_triton_cache_hits(shipped, tmp_path):
     cachectl("seed", shipped[1], "--root", tmp_path / "old")
     (tmp_path / "old").rename(tmp_path / "new")
     cachectl("verify", "--repair", "--root", tmp_path / "new")

@@ -40,7 +40,7 @@ def test_exactly_that_kernel_goes(root, arguments, expected):
 @pytest.mark.parametrize("start", ["tilelang-autotune", "tilelang-kernel", "tilelang-binary"])
 @pytest.mark.parametrize("release", ["gpu", "history/tilelang-0.1.13"])
 @pytest.mark.slow
-def test_c5_every_copy_of_a_binary_goes(corpus, tmp_path, release, start):
+def test_every_copy_of_a_binary_goes(corpus, tmp_path, release, start):
     root = shutil.copytree(corpus / release, tmp_path / "root")
     tuning = Store(root).show(one(root, "tilelang-autotune").id)
     layers = {entry.kind: entry for entry in [tuning.entry, *tuning.related]}
@@ -54,7 +54,7 @@ def test_c5_every_copy_of_a_binary_goes(corpus, tmp_path, release, start):
     assert not any(cubin in data for data in tree(root).values() if data)
 
 
-def test_c5_a_binary_from_another_nvcc_run_is_still_found(root, corpus):
+def test_a_binary_from_another_nvcc_run_is_still_found(root, corpus):
     shutil.copytree(
         corpus / "gpu-contended/tilelang/0.1.16/cuda-binaries",
         root / "tilelang/0.1.16/cuda-binaries",
@@ -90,7 +90,7 @@ def test_a_list_of_roots_is_read_whole_and_written_first(root, corpus, monkeypat
     assert len(Store().ls("scale_rows")) == 5 and tree(later, own_files=True) == before
 
 
-def test_e6_only_recognised_entries_inside_the_root_are_deleted(root, corpus, tmp_path):
+def test_only_recognised_entries_inside_the_root_are_deleted(root, corpus, tmp_path):
     outside = shutil.copytree(corpus / "history/tilelang-0.1.16", tmp_path / "outside")
     strangers = [
         "notes.txt",
@@ -115,7 +115,7 @@ def test_e6_only_recognised_entries_inside_the_root_are_deleted(root, corpus, tm
     assert all((root / name).exists() for name in strangers) and (root / "tilelang/0.1.15").is_symlink()
 
 
-def test_e6_nothing_is_written_through_a_link(bundle, tmp_path):
+def test_nothing_is_written_through_a_link(bundle, tmp_path):
     (tmp_path / "outside").mkdir()
     (tmp_path / "root/tilelang").mkdir(parents=True)
     (tmp_path / "root/tilelang/0.1.16").symlink_to(tmp_path / "outside")

@@ -1,50 +1,139 @@
-"""Imports point one way, as `docs/architecture.md` draws it."""
+"""The package has the shape that `docs/architecture.md` describes."""
 
 import ast
+import re
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
 
-import pytest
-
+from cachectl import formats
+from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT
+from cachectl.locations import Locations
 from tests.support import REPOSITORY
 
 # Top first. A module may import from its own layer and from those below. All other modules are the model.
 LAYERS = [
     ("cli", "__main__"),
-    ("hooks", "warmup"),
-    ("api", "__init__"),
-    ("seeding",),
+    ("reports",),
+    ("benchmarking", "hooks.benchmark_plugin"),
+    ("hooks",),
+    ("api", ""),
+    ("warmup",),
+    ("operations",),
     ("sources",),
+    ("remote",),
+    ("runs",),
     ("store",),
+    ("bundle",),
+    ("state", "select", "locations", "unknown_kinds"),
     ("formats",),
+    ("machine",),
 ]
 ONLY_IN = {
-    "typer": "cli",
-    "rich": "cli",
-    "torch": "hooks",
-    "tilelang": "hooks",
-    "triton": "hooks",
-    "flag_gems": "hooks",
+    "typer": ("cli",),
+    "rich": ("reports",),
+    "torch": ("hooks",),
+    "tilelang": ("hooks.adapters.tilelang",),
+    "triton": ("hooks.adapters.triton",),
+    "flag_gems": ("hooks.adapters.flaggems",),
 }
 NEVER_AT_START_UP = {"pyarrow", "filelock"}
-MODULES = sorted((REPOSITORY / "cachectl").rglob("*.py"))
+FRAMEWORK_FOLDERS = [
+    f"{parent}.{name}" for parent in ("formats", "hooks.adapters") for name in formats.frameworks()
+]
+REGISTRIES = ["formats", "hooks.frameworks"]
+# These offer a public function that is about one framework: `hooks.compile` and `jit`, and `benchmark_timer`.
+RE_EXPORTERS = ["hooks", "benchmarking.plugin"]
+FRAMEWORK_NAME = re.compile("|".join([*formats.frameworks(), "flag_gems"]), re.IGNORECASE)
 
 
-def depth(part):
-    return next((number for number, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+@cache
+def modules():
+    """By name without `cachectl.`, so the package itself is the empty name."""
+    package = REPOSITORY / "cachectl"
+    return {
+        ".".join(path.relative_to(package).with_suffix("").parts)
+        .removesuffix("__init__")
+        .rstrip("."): ast.parse(path.read_text())
+        for path in package.rglob("*.py")
+    }
 
 
 def imports(nodes):
     for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, "relative imports would escape this check"
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            assert node.level == 0, "relative imports would escape these checks"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(REPOSITORY)))
-def test_imports_point_down(path):
-    part, module = path.relative_to(REPOSITORY).with_suffix("").parts[1], ast.parse(path.read_text())
-    for name in imports(ast.walk(module)):
-        assert ONLY_IN.get(name[0], part) == part, name
-        assert name[0] != "cachectl" or depth(name[1]) >= depth(part), name
-    assert not NEVER_AT_START_UP & {name[0] for name in imports(module.body)}
+@cache
+def own_imports(module):
+    """Also those inside functions, and those for type checking."""
+    names = [name for name in imports(ast.walk(modules()[module])) if name != "cachectl.__version__"]
+    inside = [name.removeprefix("cachectl.") for name in names if name.startswith("cachectl.")]
+    return {name if name in modules() else name.rpartition(".")[0] for name in inside}
+
+
+def is_in(module, folders):
+    return any(module == folder or (folder and module.startswith(f"{folder}.")) for folder in folders)
+
+
+def depth(module):
+    return next((number for number, layer in enumerate(LAYERS) if is_in(module, layer)), len(LAYERS))
+
+
+def test_imports_point_down():
+    assert [(a, b) for a in modules() for b in own_imports(a) if depth(b) < depth(a)] == []
+
+
+def test_no_modules_import_each_other():
+    assert own_imports("cli.commands.ls") >= {"api"}
+    TopologicalSorter({module: own_imports(module) for module in modules()}).prepare()  # raises on a cycle
+
+
+def test_libraries_are_imported_only_where_they_belong():
+    for module, tree in modules().items():
+        for library in {name.partition(".")[0] for name in imports(ast.walk(tree))} & ONLY_IN.keys():
+            assert is_in(module, ONLY_IN[library]), f"{module} imports {library}"
+        assert not NEVER_AT_START_UP & {name.partition(".")[0] for name in imports(tree.body)}, module
+
+
+def framework_names_in(tree):
+    """Names of frameworks and of their kinds that code could branch on. Sentences for people are not such."""
+    for node in ast.walk(tree):
+        text = (
+            node.value if isinstance(node, ast.Constant) else getattr(node, "attr", getattr(node, "id", None))
+        )
+        # Variables that start with FLAGGEMS_PERF_ are the settings of older scripts, which cachectl reads too.
+        is_name = isinstance(text, str) and " " not in text and not text.startswith("FLAGGEMS_PERF_")
+        if is_name and FRAMEWORK_NAME.search(text):
+            yield text
+
+
+def test_a_branch_on_a_frameworks_name_is_noticed():
+    code = """
+if entry.family == "tilelang" or kind.startswith("triton-") or cache.is_flaggems:
+    print("this is Triton's cache")
+"""
+    assert sorted(framework_names_in(ast.parse(code))) == ["is_flaggems", "tilelang", "triton-"]
+
+
+def test_only_a_frameworks_own_folders_know_its_name():
+    for module, tree in modules().items():
+        if not is_in(module, FRAMEWORK_FOLDERS) and module not in REGISTRIES:
+            assert list(framework_names_in(tree)) == [], module
+            if module not in RE_EXPORTERS:
+                assert [name for name in own_imports(module) if is_in(name, FRAMEWORK_FOLDERS)] == [], module
+
+
+def test_the_hooks_and_the_formats_agree_on_the_directories_of_a_root():
+    expected = {name: below and f"/kernels/{below}" for name, below in DIRECTORIES_IN_ROOT.items()}
+    assert Locations.resolve("/kernels").environment() == expected | {"CACHECTL_ROOT": "/kernels"}
+
+
+def test_no_two_classes_have_one_name():
+    classes = (node for tree in modules().values() for node in tree.body if isinstance(node, ast.ClassDef))
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, number in names.items() if number > 1] == []

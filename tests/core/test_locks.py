@@ -29,7 +29,7 @@ def holder(root, *options):
         process.communicate()
 
 
-def test_a3_a_stopped_holder_is_waited_for_named_and_never_broken(seeded, monkeypatch):
+def test_a_stopped_holder_is_waited_for_named_and_never_broken(seeded, monkeypatch):
     with holder(seeded) as process:
         process.send_signal(signal.SIGSTOP)
         for arguments in (["invalidate", "main"], ["prune", "main", "-y"], ["undo"]):
@@ -42,7 +42,7 @@ def test_a3_a_stopped_holder_is_waited_for_named_and_never_broken(seeded, monkey
         assert len(digests(seeded)) == 73  # readers take no lock
 
 
-def test_a3_a_holder_whose_pid_means_nothing_here_keeps_its_lock(seeded):
+def test_a_holder_whose_pid_means_nothing_here_keeps_its_lock(seeded):
     with holder(seeded) as process:
         for file in seeded.glob("*/.cachectl/locks"):
             file.write_text(file.read_text().replace(f'"pid": {process.pid},', '"pid": 99999999,')[:512])
@@ -72,7 +72,7 @@ def test_shared_holders_admit_each_other_but_no_change(seeded):
 
 @pytest.mark.parametrize("options", [[], ["--shared"]])
 @pytest.mark.slow
-def test_a4_a_cachectl_started_by_the_holder_passes(seeded, options):
+def test_a_cachectl_started_by_the_holder_passes(seeded, options):
     inner = [*COMMAND, "invalidate", "main", "--timeout", 0, "--root", seeded]
     cachectl(
         "lock",
@@ -109,7 +109,7 @@ def is_free(directory):
         return False
 
 
-def test_a4_a_forked_child_neither_keeps_nor_releases_the_lock(tmp_path):
+def test_a_forked_child_neither_keeps_nor_releases_the_lock(tmp_path):
     program = """if 1:
         import os, sys
         from cachectl.store import locks
@@ -130,7 +130,7 @@ def test_a4_a_forked_child_neither_keeps_nor_releases_the_lock(tmp_path):
         assert is_free(tmp_path)
 
 
-def test_a4_a_thread_can_enter_again_and_others_cannot(tmp_path):
+def test_a_thread_can_enter_again_and_others_cannot(tmp_path):
     with locks.hold(str(tmp_path), "key"), ThreadPoolExecutor(1) as pool:
         assert is_free(tmp_path)
         assert locks.holders(str(tmp_path))[0]["pid"] == os.getpid()
@@ -155,7 +155,7 @@ def test_many_keys_share_one_file_and_exclude_threads(tmp_path):
     assert counts == [4] * 50 and os.listdir(tmp_path) == ["locks"]
 
 
-def test_a5_without_locks_changes_go_on_and_say_so_but_lock_refuses(seeded, monkeypatch):
+def test_without_locks_changes_go_on_and_say_so_but_lock_refuses(seeded, monkeypatch):
     def unavailable(*arguments):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 

@@ -51,7 +51,7 @@ def as_user(uid, action, umask=0o077):
 
 
 @pytest.mark.slow
-def test_e3_a8_reading_a_read_only_cache_writes_nothing(public, corpus):
+def test_reading_a_read_only_cache_writes_nothing(public, corpus):
     root = shutil.copytree(corpus / "gpu", public / "root")
     wal = shutil.copytree(corpus / "history/flaggems-3.x-wal", public / "wal")
     table = table_of(one(wal, "flaggems-config", "scale_kernel"))
@@ -78,7 +78,7 @@ def test_e3_a8_reading_a_read_only_cache_writes_nothing(public, corpus):
 
 
 @pytest.mark.slow
-def test_e4_a_group_shares_a_cache_whatever_the_umask(public, bundle):
+def test_a_group_shares_a_cache_whatever_the_umask(public, bundle):
     root, source = public / "root", shutil.copy(bundle, public / "b.parquet")
     root.mkdir()
     os.chown(root, -1, GROUP if os.geteuid() == 0 else -1)

@@ -64,7 +64,7 @@ def test_a_budget_drops_the_least_recently_used_and_no_more(root):
     assert all(entry.created >= last_gone.created for entry in left if entry.id != oldest.id)
 
 
-def test_f3_use_is_what_hooks_recorded_and_looking_is_not_use(root, tmp_path):
+def test_use_is_what_hooks_recorded_and_looking_is_not_use(root, tmp_path):
     age(root, 90 * DAY)
     assert "no hooked run" in cachectl("prune", "--unused-for", "30d", "-y", "--root", root, code=1).err
     daily, idle = [entry for entry in Store(root).ls() if entry.kind == "tilelang-autotune"]
@@ -91,7 +91,7 @@ def test_stale_versions(root, corpus, monkeypatch):
     assert len(Store(root).ls()) == 73 + 6 + 4  # what names no version stays
 
 
-def test_a6_fresh_staging_is_left_alone(root):
+def test_fresh_staging_is_left_alone(root):
     kernel = Path(one(root, "triton-kernel").path)
     paths = [
         root / "tilelang/0.1.16/linux-x86_64/.staging/abc_1_2",
@@ -109,7 +109,7 @@ def test_a6_fresh_staging_is_left_alone(root):
     assert len(Store(root).ls()) == 73
 
 
-def test_a6_an_entry_used_or_rewritten_after_planning_stays(root):
+def test_an_entry_used_or_rewritten_after_planning_stays(root):
     rewritten, used = [entry for entry in Store(root).ls() if entry.kind == "tilelang-autotune"]
 
     def meanwhile(plan):
@@ -132,13 +132,13 @@ def test_history_expires_but_named_snapshots_keep_their_contents(seeded):
     assert digests(seeded, "kept") == digests(seeded) and len(digests(seeded)) == 39
 
 
-def test_f1_duplicates_are_counted_and_never_dropped(root):
+def test_duplicates_are_counted_and_never_dropped(root):
     status = cachectl("status", "--duplicates", "--root", root, "--json").json
     assert status["duplicates"]["entries"] == 3  # scale_rows: one source for three backends and two sizes
     assert pruned(root, "--max-size", status["size"])["removed"] == 0
 
 
-def test_f2_prune_needs_no_free_space(root):
+def test_prune_needs_no_free_space(root):
     def on_a_full_disk():
         real_open = os.open
 

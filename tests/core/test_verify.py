@@ -38,7 +38,7 @@ def problems(root, code=3):
 
 @pytest.mark.parametrize("pattern", FILES)
 @pytest.mark.slow
-def test_b1_damage_is_named_set_aside_and_can_be_brought_back(corpus, tmp_path, pattern):
+def test_damage_is_named_set_aside_and_can_be_brought_back(corpus, tmp_path, pattern):
     family = pattern.partition("/")[0]
     root = shutil.copytree(corpus / "gpu" / family, tmp_path / family).parent
     cachectl("verify", "--repair", "--root", root)
@@ -58,7 +58,7 @@ def test_b1_damage_is_named_set_aside_and_can_be_brought_back(corpus, tmp_path, 
     "pattern", [FILES[0], FILES[3], "triton/*/*.cubin", "triton/*/*.llir", "triton/*/__grp__*"]
 )
 @pytest.mark.slow
-def test_b2_a_missing_file_makes_the_whole_entry_go(seeded, pattern):
+def test_a_missing_file_makes_the_whole_entry_go(seeded, pattern):
     file = min(seeded.glob(pattern))
     file.unlink()
     assert [entry.path for entry in Store(seeded).ls() if entry.state == "incomplete"] == [str(file.parent)]
@@ -67,7 +67,7 @@ def test_b2_a_missing_file_makes_the_whole_entry_go(seeded, pattern):
     assert not file.parent.exists() and len(digests(seeded)) == 72
 
 
-def test_b2_a_binary_only_triton_entry_is_sound(seeded):
+def test_a_binary_only_triton_entry_is_sound(seeded):
     directory = Path(one(seeded, "triton-kernel").path)
     kept = {
         name: str(directory / name) for name in ("vector_add.cubin", "vector_add.json", "vector_add.source")
@@ -80,7 +80,7 @@ def test_b2_a_binary_only_triton_entry_is_sound(seeded):
 
 
 @pytest.mark.parametrize("pattern", ["triton/*/*.cubin", "tilelang/*/*/autotuner/*/executable.so"])
-def test_b3_a_swapped_binary_is_caught_only_where_checksums_were_recorded(root, seeded, pattern):
+def test_a_swapped_binary_is_caught_only_where_checksums_were_recorded(root, seeded, pattern):
     for each in (root, seeded):
         first, second, *_ = sorted(each.glob(pattern))
         shutil.copyfile(second, first)
@@ -89,7 +89,7 @@ def test_b3_a_swapped_binary_is_caught_only_where_checksums_were_recorded(root, 
     assert "structure checked only" in unrecorded and "does not match" not in unrecorded
 
 
-def test_b3_tilelangs_own_manifest_catches_a_swap_but_a_rebuild_is_no_damage(seeded, corpus):
+def test_tilelangs_own_manifest_catches_a_swap_but_a_rebuild_is_no_damage(seeded, corpus):
     tuning = one(seeded, "tilelang-autotune")
     shutil.rmtree(tuning.path)
     shutil.copytree(corpus / "gpu-contended/tilelang" / tuning.key, tuning.path)
@@ -135,7 +135,7 @@ def test_an_empty_database_is_mended_in_place(seeded):
 
 
 @pytest.mark.slow
-def test_a6_repair_spares_an_entry_that_is_still_being_written(corpus, tmp_path, monkeypatch):
+def test_repair_spares_an_entry_that_is_still_being_written(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(publishing, "QUIET_NS", 1_000_000_000)
     root = shutil.copytree(corpus / "history/tilelang-0.1.8", tmp_path / "root")
     whole, file = tree(root), min(root.glob("tilelang/*/params.pkl"))
@@ -150,7 +150,7 @@ def test_a6_repair_spares_an_entry_that_is_still_being_written(corpus, tmp_path,
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EBUSY, errno.ENOENT], ids=errno.errorcode.get)
 @pytest.mark.parametrize("call", ["open", "listdir", "rename"])
 @pytest.mark.slow
-def test_a5_passing_errors_are_retried(seeded, monkeypatch, call, number):
+def test_passing_errors_are_retried(seeded, monkeypatch, call, number):
     real, failed = getattr(os, call), set()
     victims = {entry.path for entry in Store(seeded).ls("scale_rows")}
 
@@ -167,7 +167,7 @@ def test_a5_passing_errors_are_retried(seeded, monkeypatch, call, number):
     assert failed == victims
 
 
-def test_a5_what_stays_unreadable_is_not_called_corrupt(seeded, monkeypatch):
+def test_what_stays_unreadable_is_not_called_corrupt(seeded, monkeypatch):
     real, victim = os.open, one(seeded, "triton-kernel").path
 
     def failing(path, *rest, **options):

@@ -94,8 +94,7 @@ def test_the_api_page_has_the_real_parameters_and_errors():
     for call in (calls := first_cells(page, "Methods")):
         name, _, shown = call.partition("(")
         assert re.findall(r"\w+", shown) == list(inspect.signature(getattr(Store, name)).parameters)[1:], call
-    documented = {call.partition("(")[0].rstrip("_") for call in calls}
-    assert set(COMMANDS) - documented == {"run", "report", "warmup"}
+    assert set(COMMANDS) <= {call.partition("(")[0].replace("_", "") for call in calls}
     for error in first_cells(page, "Errors"):
         assert issubclass(getattr(package, error), package.CachectlError)
 

@@ -64,9 +64,7 @@ def test_another_version_is_wrong_only_beside_an_installed_one(seed, machine, co
     assert seed(*roots, "-n")["reasons"] == {"made by tilelang 0.1.9, and 0.1.16 is installed": 7}
 
 
-def test_c1_builds_of_one_version_are_told_apart_by_content(
-    seed, machine, corpus, tmp_path, monkeypatch, here
-):
+def test_builds_of_one_version_are_told_apart_by_content(seed, machine, corpus, tmp_path, monkeypatch, here):
     library = tmp_path / "site/tilelang/lib/libtilelang.so"
     library.parent.mkdir(parents=True)
     library.write_bytes(b"first build")
@@ -124,7 +122,7 @@ def with_module(root, data, python=PYTHON):
     ],
 )
 @pytest.mark.slow
-def test_c2_a_library_that_cannot_load_here_is_incompatible_not_damaged(
+def test_a_library_that_cannot_load_here_is_incompatible_not_damaged(
     seed, machine, libraries, tmp_path, monkeypatch, here, through, library_path, python, cpu, reason
 ):
     machine.compilers, machine.cpu = {"triton": "3.6.0"}, cpu
@@ -159,7 +157,7 @@ def test_a_broken_library_is_unknown_and_no_crash(libraries):
             assert [needs.cpu for needs in elf.needs_of({"a.so": File(broken, "")})] == [CPU]
 
 
-def test_c3_another_sm_count_is_skipped_and_another_name_can_be_accepted(seed, machine, tmp_path, here):
+def test_another_sm_count_is_skipped_and_another_name_can_be_accepted(seed, machine, tmp_path, here):
     machine.plug_in((H200, "9.0"))
     pcie = tuned(tmp_path / "pcie", 64, gpu="NVIDIA H100 PCIe", sm_count=114)
     twin = tuned(tmp_path / "twin", 128, gpu=H100, sm_count=132)
@@ -175,7 +173,7 @@ def test_c3_another_sm_count_is_skipped_and_another_name_can_be_accepted(seed, m
     assert winner(here) == 128
 
 
-def test_c3_own_tunings_come_first_and_tell_the_sm_count(seed, machine, tmp_path, here):
+def test_own_tunings_come_first_and_tell_the_sm_count(seed, machine, tmp_path, here):
     machine.plug_in((H200, "9.0"))
     pcie = tuned(tmp_path / "pcie", 64, gpu="NVIDIA H100 PCIe", sm_count=114)
     twin = tuned(tmp_path / "twin", 128, 0.5, gpu=H100, sm_count=132)
@@ -247,7 +245,7 @@ def test_a_partition_takes_only_the_tunings_of_its_own_size(seed, tmp_path, monk
     assert seed(source)["added"] == 1
 
 
-def test_e5_a_noexec_mount_is_named_and_no_entry_is_blamed(seed, bundle, here, tmp_path, monkeypatch):
+def test_a_noexec_mount_is_named_and_no_entry_is_blamed(seed, bundle, here, tmp_path, monkeypatch):
     table = tmp_path / "mounts"
     table.write_text(f"root / ext4 rw 0 0\ntmpfs {here} tmpfs rw,nosuid,noexec 0 0\n")
     monkeypatch.setattr(mounts, "MOUNT_TABLE", str(table))

@@ -111,7 +111,7 @@ def test_what_a_cold_run_needs_is_all_that_a_strict_run_needs(cold, empty, tmp_p
     assert unused == {"clear", "offset", "single", "recorded-config"}
 
 
-def test_d1_validate_corrects_the_winner_on_disk_without_compiling(cold, validated):
+def test_validate_corrects_the_winner_on_disk_without_compiling(cold, validated):
     root, result = validated
     assert all(tunings(cold[0])[name].fact("contended") for name in TUNED)
     assert not result.compiled and set(result.winners.values()) == {256}
@@ -129,13 +129,13 @@ def test_d1_validate_corrects_the_winner_on_disk_without_compiling(cold, validat
     assert not Store(root).verify().problems
 
 
-def test_d4_a_tuning_without_checks_is_never_shown_as_validated(validated):
+def test_a_tuning_without_checks_is_never_shown_as_validated(validated):
     listed = cachectl("ls", "--root", validated[0], "--kind", "tilelang-autotune", "--json").json
     states = {entry["function"]: (entry["validated"], entry["config"]["block"]) for entry in listed}
     assert (states["unchecked"], states["double"]) == ((False, 256), (True, 256))
 
 
-def test_d1_noise_keeps_every_winner_and_one_undo_takes_the_run_back(root):
+def test_noise_keeps_every_winner_and_one_undo_takes_the_run_back(root):
     before = digests(root)
     workloads.run(root, *TUNED, mode="validate", fastest=256, gap=0.02, latency=2)
     for name in TUNED:
@@ -190,7 +190,7 @@ def test_a_running_program_switches_between_states(cold, validated, empty, tmp_p
     assert (markers(done), said(done)) == ([], [])
 
 
-def test_c4_every_tuner_falls_back_when_the_recorded_winner_does_not_compile(root):
+def test_every_tuner_falls_back_when_the_recorded_winner_does_not_compile(root):
     steps = ("double", "scale", "gems_copy")
     cachectl("invalidate", "--root", root, "double", "unchecked", "scale")
     cachectl("invalidate", "--root", root, "gems_copy", "--kind", "triton-kernel")
@@ -248,7 +248,7 @@ def test_a_damaged_binary_and_database_are_rebuilt(root):
     assert not Store(root).verify().problems and one(root, "flaggems-config").function == "gems_copy"
 
 
-def test_e3_a_read_only_cache_gives_one_warning_and_the_job_runs(root):
+def test_a_read_only_cache_gives_one_warning_and_the_job_runs(root):
     for directory in root.glob("tilelang/**/.staging"):  # as after `seed`
         directory.rename(directory.with_name("unknown"))
     steps = (*TUNED, "double:512", "scale:77", "gems_copy:77")

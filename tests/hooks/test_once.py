@@ -42,7 +42,7 @@ def waiter(root):
     return process
 
 
-def test_a1_eight_cold_processes_compile_and_tune_each_key_once(empty, gate):
+def test_eight_cold_processes_compile_and_tune_each_key_once(empty, gate):
     env = {"CACHECTL_RUN": "eight"}
     ranks = [
         workloads.start(
@@ -60,7 +60,7 @@ def test_a1_eight_cold_processes_compile_and_tune_each_key_once(empty, gate):
     assert (merged["processes"], merged["compiles"], merged["tunes"], merged["hits"]) == (8, 5, 1, 7 * 4)
 
 
-def test_a1_d2_eight_forked_processes_agree_in_every_framework(empty):
+def test_eight_forked_processes_agree_in_every_framework(empty):
     steps = ("double", "scale", "gems_copy")
     results = workloads.finish_all(workloads.start(empty, *steps, mode="track", fork=8))
     assert total(results, "compiled") == total(results, "timed") == dict.fromkeys(steps, 3)
@@ -71,7 +71,7 @@ def test_a1_d2_eight_forked_processes_agree_in_every_framework(empty):
     )  # on a slow machine the waits are announced
 
 
-def test_a1_other_keys_are_not_held_up(empty, gate):
+def test_other_keys_are_not_held_up(empty, gate):
     holder = stalled_compiler(empty, gate)
     other = workloads.run(empty, "single", "fill:77", mode="track")
     assert (other.compiled, said(other), holder.poll()) == ({"single": 1, "fill": 1}, [], None)
@@ -79,7 +79,7 @@ def test_a1_other_keys_are_not_held_up(empty, gate):
     assert workloads.finish(holder).compiled == {"fill": 1}
 
 
-def test_a2_a_killed_compilers_waiter_takes_over(empty, gate):
+def test_a_killed_compilers_waiter_takes_over(empty, gate):
     holder = stalled_compiler(empty, gate)
     waiting = waiter(empty)
     holder.send_signal(signal.SIGKILL)
@@ -89,7 +89,7 @@ def test_a2_a_killed_compilers_waiter_takes_over(empty, gate):
     assert workloads.run(empty, "fill").idle
 
 
-def test_a2_a_released_lock_is_no_success(empty, gate):
+def test_a_released_lock_is_no_success(empty, gate):
     holder = stalled_compiler(empty, gate, broken=512, swallow=True)
     waiting = waiter(empty)
     (gate / "go").touch()
@@ -97,7 +97,7 @@ def test_a2_a_released_lock_is_no_success(empty, gate):
     assert workloads.finish(waiting).compiled == {"fill": 1}
 
 
-def test_a3_a_waiter_past_its_timeout_names_the_holder_and_compiles(empty, gate):
+def test_a_waiter_past_its_timeout_names_the_holder_and_compiles(empty, gate):
     holder = stalled_compiler(empty, gate)
     result = workloads.run(empty, "fill", mode="track", env={"CACHECTL_LOCK_TIMEOUT": "0.1"})
     (warning,) = said(result)
@@ -142,7 +142,7 @@ def test_threads_that_miss_together_compile_once(empty):
     assert printed(script(empty, code, TRITON_PRELUDE, mode="track")) == [{"fill": 1}, 1]
 
 
-def test_a4_a_compile_may_fork_and_compile_again(empty):
+def test_a_compile_may_fork_and_compile_again(empty):
     code = """
         from cachectl.store import locks
         reader, writer = os.pipe()

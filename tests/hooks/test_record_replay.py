@@ -59,7 +59,7 @@ def test_records_survive_a_hard_exit_and_follow_the_op(empty):
     assert list(recorded(empty)[KERNEL]) == [KEY] and "8192" in str(recorded(empty, ".._second"))
 
 
-def test_d2_records_merge_whatever_their_order(empty, tmp_path):
+def test_records_merge_whatever_their_order(empty, tmp_path):
     ranks = [(("clear", "scale"), 64), (("clear", "scale:8192"), 256)]
     files = []
     for order in (ranks, ranks[::-1]):
@@ -107,7 +107,7 @@ def test_every_fallback_prints_its_marker_and_the_job_goes_on(warm, text, reason
     assert (markers(result), result.winners, report(warm)["fallbacks"]) == ([reason], {"scale": 128}, 1)
 
 
-def test_d3_an_unrecorded_shape_is_tuned_and_counted_or_refused(warm):
+def test_an_unrecorded_shape_is_tuned_and_counted_or_refused(warm):
     strict = workloads.run(warm, "scale:8192", mode="replay", env={"CACHECTL_STRICT": "1"}, swallow=True)
     assert strict.idle and "scale(8192, 2 x float32)" in strict.errors["scale:8192"]
     lenient = workloads.run(warm, "scale:8192", mode="replay")
@@ -115,7 +115,7 @@ def test_d3_an_unrecorded_shape_is_tuned_and_counted_or_refused(warm):
     assert [miss["reason"] for miss in report(warm)["misses"]] == ["key_missing", "new shape"]
 
 
-def test_c4_strict_replay_of_a_winner_that_left_the_list_names_kernel_and_key(warm, tmp_path):
+def test_strict_replay_of_a_winner_that_left_the_list_names_kernel_and_key(warm, tmp_path):
     edited = edited_workloads(tmp_path, "meter.py", "(64, 128, 256)", "(64, 256)")
     env = {"CACHECTL_STRICT": "1"}
     error = workloads.run(warm, "scale", mode="replay", env=env, directory=edited, swallow=True).errors[

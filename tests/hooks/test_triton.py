@@ -102,7 +102,7 @@ def test_another_models_winner_is_used_with_a_warning(warm):
     assert result.idle and "was tuned on Stub GPU, and this is Other GPU" in warning
 
 
-def test_c1_a_build_is_known_by_its_content(tmp_path, monkeypatch):
+def test_a_build_is_known_by_its_content(tmp_path, monkeypatch):
     found = []
     for number, content in enumerate([b"one build", b"one build", b"another"]):
         library = tmp_path / str(number) / "compiler_" / "libcompiler.so"
@@ -135,7 +135,7 @@ def test_a_moved_cache_is_named_as_the_cause(empty, tmp_path):
     assert miss["reason"] == "damaged" and "verify --repair" in miss["detail"]
 
 
-def test_d1_a_gap_within_noise_keeps_the_winner_and_updates_its_latency(warm):
+def test_a_gap_within_noise_keeps_the_winner_and_updates_its_latency(warm):
     result = workloads.run(warm, "scale", mode="validate", fastest=64, gap=0.02, latency=2)
     stored = tunings(warm)["scale"]
     assert (result.winners, block(stored), stored.latency_ms) == ({"scale": 128}, 128, pytest.approx(2.04))
@@ -180,7 +180,7 @@ def test_validate_holds_the_gpu_across_caches(warm, tmp_path):
     )
 
 
-def test_c4_a_stored_winner_that_no_longer_compiles_is_tuned_again_once(warm):
+def test_a_stored_winner_that_no_longer_compiles_is_tuned_again_once(warm):
     cachectl("invalidate", "--root", warm, "scale", "--kind", "triton-kernel")
     result = workloads.run(warm, "scale", mode="track", broken=128, fastest=256)
     (miss,) = [miss for miss in report(warm)["misses"] if miss["kind"] == "triton-autotune"]
@@ -188,7 +188,7 @@ def test_c4_a_stored_winner_that_no_longer_compiles_is_tuned_again_once(warm):
     assert workloads.run(warm, "scale", broken=128).idle
 
 
-def test_c4_a_changed_list_of_configs_is_tuned_again_once(warm, tmp_path):
+def test_a_changed_list_of_configs_is_tuned_again_once(warm, tmp_path):
     edited = edited_workloads(tmp_path, "meter.py", "(64, 128, 256)", "(64, 256)")
     assert workloads.run(warm, "scale", mode="track", directory=edited).timed == {"scale": 2}
     assert [miss["detail"] for miss in report(warm)["misses"]] == ["the list of configs differs"]
@@ -206,7 +206,7 @@ def test_a_fault_in_the_call_does_not_cost_the_stored_winner(warm):
     assert tunings(warm)["scale"].mark == before
 
 
-def test_d4_a_bad_winner_is_invalidated_by_its_config(warm):
+def test_a_bad_winner_is_invalidated_by_its_config(warm):
     workloads.run(warm, "scale:8192", mode="track", fastest=256)
     cachectl("invalidate", "--root", warm, "--config", "BLOCK=256")
     assert workloads.run(warm, "scale", "scale:8192", mode="track").timed == {"scale": 3}
@@ -230,7 +230,7 @@ def test_values_that_json_cannot_hold_are_tuned_recorded_and_replayed(empty):
     assert printed(script(empty, code, TRITON_PRELUDE, mode="replay")) == [128, 0]
 
 
-def test_d5_a_candidate_timed_as_nan_never_wins(empty):
+def test_a_candidate_timed_as_nan_never_wins(empty):
     code = """
         meter.slowdown = {64: float("nan"), 128: 2.0, 256: 1.0}.get
         print(json.dumps(steps("scale")))
@@ -239,7 +239,7 @@ def test_d5_a_candidate_timed_as_nan_never_wins(empty):
     assert workloads.run(empty, "scale").winners == {"scale": 256}
 
 
-def test_e2_the_cache_is_found_at_each_use(empty, tmp_path):
+def test_the_cache_is_found_at_each_use(empty, tmp_path):
     code = f"""
         steps("fill")
         os.environ["TRITON_CACHE_DIR"] = {str(tmp_path / "moved" / "triton")!r}
@@ -251,7 +251,7 @@ def test_e2_the_cache_is_found_at_each_use(empty, tmp_path):
     assert tunings(tmp_path / "moved")["scale"].gpu == "Stub GPU"
 
 
-def test_e3_strict_works_on_a_read_only_cache(warm):
+def test_strict_works_on_a_read_only_cache(warm):
     with read_only_copy(warm) as (root, stranger):
         run = [*stranger, *COMMAND, "run", "--strict", "--"]
         options = {"prefix": run, "env": {"HOME": None}, "check": False}
@@ -281,7 +281,7 @@ def test_a_full_disk_gives_one_warning(warm, error):
 
 
 @pytest.mark.parametrize(("options", "advice"), [("rw", "invalidate"), ("rw,noexec", "/ is mounted noexec")])
-def test_c2_e5_a_whole_entry_that_does_not_load_is_left_alone(warm, tmp_path, options, advice):
+def test_a_whole_entry_that_does_not_load_is_left_alone(warm, tmp_path, options, advice):
     (tmp_path / "mounts").write_text(f"disk / ext4 {options} 0 0\n")
     code = f"""
         import cachectl.filesystem, triton.runtime.build as build

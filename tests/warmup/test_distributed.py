@@ -59,7 +59,7 @@ def test_the_decorator_takes_its_group_later(job):
     assert job.compiles("decorator") == [0, 0, 1, 0]
 
 
-def test_d2_all_ranks_use_the_roots_winner(job):
+def test_all_ranks_use_the_roots_winner(job):
     assert job.results("tuning") == [[[5], 32]] * 4
     assert job.compiles("tuning") == [2, 0, 0, 0]
     assert job.each("tuning", "timed") == [2, 0, 0, 0]

@@ -61,7 +61,7 @@ def test_workers_compile_and_tune_each_kernel_once(shards):
     assert [phase["tests"]["failed"] for phase in report["phases"]] == [0, 0]
 
 
-def test_d1_validation_corrects_the_contended_winners_from_cached_binaries(shards):
+def test_validation_corrects_the_contended_winners_from_cached_binaries(shards):
     for shard in shards:
         assert not total(shard.seen, "compiled", "validate")
         winners = {(line["mode"], line["winner"]) for line in shard.seen if line["winner"]}
