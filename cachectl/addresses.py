@@ -1,4 +1,4 @@
-"""The ways of naming a source. Telling them apart loads nothing that fetches them."""
+"""Classifying and printing source addresses, without importing the code that downloads from them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-REMOTE_MARKER = "cachectl-remote-v"  # the version is in the name, so that racing writers make the same file
+# The version is part of the file name, so that concurrent writers create the same file.
+REMOTE_MARKER = "cachectl-remote-v"
 
 
 class ArtifactQuery(NamedTuple):
@@ -55,18 +56,19 @@ def is_remote(path: str) -> bool:
 
 
 def local_path(text: str) -> str | None:
-    """None for anything that is not on this machine."""
+    """The path that a plain path or `file://` URL names. None for other URLs and for CI sources."""
     if text.startswith("file://"):
         return unquote(text.removeprefix("file://").removeprefix("localhost"))
     return None if is_url(text) or is_ci(text) else text
 
 
 def shown(address: str) -> str:
-    """Without its password, and without its query, which may be a signature."""
+    """The address for printing: without credentials, and without the query, which may be a signature."""
     if not is_url(address):
         return address
     scheme, _, rest = address.partition("://")
-    # A password may hold a slash, and a path an @. Only a port's digits tell them apart.
+    # A password may contain a slash, and a path may contain an @. The two are told apart by what follows the
+    # colon: digits and a slash are a port, not a password.
     credentials = r"^([^/]*|[^/:]*:(?!\d+/).*)@"
     return f"{scheme}://{re.sub(credentials, '', re.split(r'[?#]', rest)[0])}"
 

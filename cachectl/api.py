@@ -1,4 +1,4 @@
-"""`Store`: the Python API. Each command of the command line calls one of its methods."""
+"""`Store`: the Python API, which the commands of the command line call."""
 
 from __future__ import annotations
 
@@ -46,15 +46,17 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 Selection = Selector | str | None  # a string is one name, glob or id prefix
-Confirm = Callable[[Plan], None]  # sees the plan first, and raises to stop it
+Confirm = Callable[[Plan], None]  # called with the plan before it is applied; raises to cancel it
 
 
 class Store:
-    """The caches under `root`, or without one, those that the frameworks would use in this environment.
+    """The caches under `root`, or by default the caches that the frameworks use in this environment.
 
-    Changing methods return the `Plan` that was carried out, or with `dry_run` the one that would be.
-    Its `failed` lists entries that could not be changed. Warnings go to `notify`. Without it they are
-    dropped, but a root that seems mistyped, or a `diff` of a mistyped name, gives a Python warning.
+    Methods that change the caches return the `Plan` that was applied, or with `dry_run` the plan that would
+    be. The plan's `failed` lists what could not be changed.
+
+    Warnings are passed to `notify`. Without `notify` they are dropped, except that a root that seems
+    mistyped, or a mistyped name in `diff`, gives a Python warning.
     """
 
     def __init__(
@@ -76,7 +78,10 @@ class Store:
 
     @contextmanager
     def open(self, state: Path = "live") -> Iterator[State]:
-        """`live`, a snapshot's name, or the path or URL of a bundle, archive, root, cache, file or remote."""
+        """Open `live`, a snapshot by name, or a path or URL.
+
+        The path or URL may name a bundle, archive, root, cache, file or remote.
+        """
         with ExitStack() as stack:
             opened = open_state(state, self.live(), stack)
             if unknown := opened.of_unknown_kinds():
@@ -92,7 +97,7 @@ class Store:
         return lambda entries: selector.apply(entries, used)
 
     def _selected(self, state: State, select: Selection) -> list[Entry]:
-        """A selector that matches nothing is an error."""
+        """The selected entries. Raises `NoMatch` if a selector is given and matches nothing."""
         everything = state.entries()
         entries = self.chooser(select)(everything)
         if not entries and _selector(select):
@@ -100,7 +105,7 @@ class Store:
         return entries
 
     def status(self, *, duplicates: bool = False) -> Status:
-        """The object that `cachectl status --json` prints. `duplicates` reads every kernel."""
+        """The object that `cachectl status --json` prints. With `duplicates`, every kernel is read."""
         from cachectl.operations.compatibility import mount_warnings
 
         for warning in mount_warnings(self.locations):
@@ -126,7 +131,7 @@ class Store:
                 self._warn(cause)
 
     def _require_recognised(self, state: State) -> None:
-        """Refuse a state without entries that holds other things, so that no check passes on it."""
+        """Refuse a state that has no entries but holds unrecognised data, or a check would wrongly pass."""
         if (unknown := state.of_unknown_kinds()) and not state.entries():
             raise NewerFormat(
                 f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
@@ -156,7 +161,10 @@ class Store:
             return details.details(opened, id)
 
     def env(self) -> dict[str, str | None]:
-        """Variables that point the frameworks at these caches, and turn the hooks on. None means: unset it."""
+        """Variables that point the frameworks at these caches and turn the hooks on.
+
+        A value of None means that the variable must be unset.
+        """
         variables = self.locations.environment() | {
             "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
         }
@@ -241,7 +249,10 @@ class Store:
         on_conflict: str = "keep",
         dry_run: bool = False,
     ) -> SeedPlan:
-        """Import what fits from paths, URLs, CI artifacts and remotes. `arch` and `gpu` describe the target."""
+        """Import the compatible entries from paths, URLs, CI artifacts and remotes.
+
+        `arch` and `gpu` describe the target machine.
+        """
         from cachectl.machine.target import Target
         from cachectl.operations import seed
 
@@ -265,7 +276,7 @@ class Store:
         on_conflict: str = "faster",
         dry_run: bool = False,
     ) -> Plan:
-        """Send a remote what it lacks. The plan's changes are the remote's."""
+        """Upload the entries that a remote lacks. The returned plan describes the changes to the remote."""
         from cachectl.remote.remote import Remote
 
         remote = Remote.at(url, self.notify, may_be_new=True)
@@ -278,7 +289,7 @@ class Store:
     def pull(
         self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
     ) -> Plan:
-        """Import from a remote. Of several GPU models' tunings, this machine's are preferred."""
+        """Import from a remote. If a tuning exists for several GPU models, this machine's is preferred."""
         from cachectl.remote.remote import Remote
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
@@ -315,14 +326,14 @@ class Store:
         return self.change(make_plan, dry_run, confirm)
 
     def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
-        """Without a name it is called after the time, and `prune` can expire it."""
+        """Take a snapshot. One without `name` is named after the current time, and `prune` can expire it."""
         self._explain_emptiness(live := self.live())
         if dry_run:
             return rehearse_snapshot(live, self.history, name)
         return take_snapshot(live, self.history, name, message, self.timeout, self.progress)
 
     def delete_snapshot(self, name: str, *, force: bool = False, dry_run: bool = False) -> Plan:
-        """`force` allows one that was taken of other caches."""
+        """Delete a snapshot. `force` allows deleting one that was taken of other caches."""
         expiry = Expiry.of_snapshot(self.history, snapshots.find(self.history, name), force)
         plan = Plan("delete", name, applied=not dry_run)
         (expiry.rehearse if dry_run else expiry.apply)(plan, self.timeout)
@@ -343,7 +354,11 @@ class Store:
         dry_run: bool = False,
         confirm: Confirm | None = None,
     ) -> Plan:
-        """`partial` does without contents that history has lost. `force` allows a snapshot of other caches."""
+        """Return the selected entries to their state in a snapshot.
+
+        `partial` skips entries whose contents history has lost. `force` allows a snapshot that was taken of
+        other caches.
+        """
         choose = self.chooser(select)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
@@ -361,7 +376,10 @@ class Store:
         dry_run: bool = False,
         confirm: Confirm | None = None,
     ) -> Plan:
-        """Take back the operation with this id, or else the last. `partial` and `force` are as for `restore`."""
+        """Undo the operation with this id, or by default the latest one.
+
+        `partial` and `force` are as for `restore`.
+        """
         if force and operation is None:
             raise UsageError("--force needs the id of the operation; `cachectl log` shows it")
         return self.change(
@@ -380,9 +398,10 @@ class Store:
         sources: bool = False,
         check: bool = False,
     ) -> diff.Diff:
-        """Compares what is current on each side, or two entries by id. `sources` adds the code's diff.
+        """Compare two states, ignoring superseded entries, or compare two entries by id.
 
-        With `check`, a name that matches nothing is an error rather than a warning.
+        `sources` adds a diff of the generated code. With `check`, a name that matches nothing is an error
+        rather than a warning.
         """
         with ExitStack() as stack:
             old: State
@@ -409,7 +428,7 @@ class Store:
             return result
 
     def _entries_with_ids(self, *words: Path) -> tuple[Entry, Entry] | None:
-        """A snapshot or a file of the same name comes first."""
+        """The two entries, if both words are entry ids. A snapshot or file of that name takes precedence."""
         ids = [word for word in words if isinstance(word, str) and is_id(word) and not os.path.exists(word)]
         if len(ids) < 2 or any({r.name, r.short_id} & set(ids) for r in self.history.records()):
             return None
@@ -430,7 +449,11 @@ class Store:
         dry_run: bool = False,
         confirm: Confirm | None = None,
     ) -> Plan:
-        """Delete for good. The selector and `stale` say which entries may go, and a budget how many of them."""
+        """Delete permanently, keeping no copy.
+
+        The selector and `stale` choose the entries that may be deleted. With `max_size` or `max_files`, the
+        least recently used of them are deleted until the rest fits.
+        """
         selector = _selector(select)
         request = prune.PruneRequest(selector, max_size, max_files, stale, leftovers)
         if not (request.is_about_entries or leftovers or history is not None):
@@ -468,7 +491,7 @@ class Store:
         repair: bool = False,
         dry_run: bool = False,
     ) -> Verification:
-        """`history` reads the store's own files instead of a state's entries."""
+        """Check a state's entries for damage, or with `history` the store's snapshots and undo records."""
         from cachectl.operations.compatibility import warnings_about
 
         if history:
@@ -487,7 +510,7 @@ class Store:
                 for warning in warnings_about(opened, result.sound(entries)):
                     self.notify(warning)
         if state == "live":
-            with suppress(BadInput):  # a newer store does not keep the caches from being checked
+            with suppress(BadInput):  # the caches can be verified even if a newer release wrote the store
                 self._warn_of_damaged_history()
         if repair:
             result.add_repair(
@@ -511,7 +534,10 @@ class Store:
         )
 
     def lock(self, *, shared: bool = False) -> AbstractContextManager[dict[str, str]]:
-        """Keep other processes' changing commands out. Yields the variables that let a child process in."""
+        """Block other processes' commands that change the caches.
+
+        Yields the environment variables that exempt a child process from this lock.
+        """
         return locks.user_lock(self.locations.caches, shared=shared, timeout=self.timeout, notify=self.notify)
 
     def lock_status(self) -> list[locks.LockHolder]:
@@ -531,7 +557,7 @@ class Store:
         return logged_runs(self.locations.store)
 
     def report(self, run: str = "last") -> RunReport:
-        """The report of a run, by its id or the start of its id."""
+        """The report of a run, by its id or a prefix of its id."""
         from cachectl.runs.report import report_of
 
         return report_of(self.locations.store, run)
@@ -571,7 +597,7 @@ class Store:
 
 
 def _warn_the_caller(text: str) -> None:
-    """The warning shows the line of the user's program, and so is given once for each."""
+    """Attribute the warning to the calling line in the user's program, so it is shown once per line."""
     frames = takewhile(lambda pair: pair[0].f_globals is globals(), traceback.walk_stack(sys._getframe()))
     warnings.warn(text, stacklevel=len(list(frames)) + 1)
 

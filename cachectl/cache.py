@@ -1,4 +1,4 @@
-"""One cache directory, and the standard directories that caches and the store lie in."""
+"""`Cache`, which describes one cache directory, and the default directories of the store and the index."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ class Cache(NamedTuple):
     file: str | None = None  # set when the cache is this one file in `path`
     writable: bool = True  # False for a fallback that the framework only reads
     unreachable: str | None = None  # why cachectl cannot manage it
-    label: str | None = None  # names a further writable cache of its family; new entries go to the first
+    # Set on a family's additional writable caches; new entries are written to the first cache.
+    label: str | None = None
     is_input: bool = False  # somebody else's directory, given to `import` or `--in`
 
     @property
@@ -24,7 +25,7 @@ class Cache(NamedTuple):
         return f"{self.family}:{self.label}" if self.label else self.family
 
     def shared(self, *names: str) -> str:
-        """A path among the locks, staging and facts that all users of this cache share."""
+        """A path in the cache's `.cachectl` directory, which holds locks, staging and facts for all users."""
         return os.path.join(self.path, SHARED_DIR, *names)
 
 

@@ -1,4 +1,4 @@
-"""The one model that every cache format is turned into."""
+"""`Entry`: the common model that every cache format is converted to."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from cachectl.names import KernelName
 
-# Kinds whose older entries name their function only in the fact `replay`. `formats.register` fills this.
+# Kinds whose older entries record their module and qualified name only in the fact `replay`.
+# `formats.register` fills this set.
 KINDS_NAMED_BY_REPLAY: set[str] = set()
 LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
 
@@ -19,7 +20,7 @@ LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
 class Entry(NamedTuple):
     """One thing that a framework compiled, tuned or measured. `None` means unknown.
 
-    A tuple, because a listing builds 100,000 of them and the index stores them as they are.
+    It is a tuple for speed: a listing builds 100,000 entries, and the index stores their fields directly.
     """
 
     id: str
@@ -38,29 +39,29 @@ class Entry(NamedTuple):
     created: float | None = None  # seconds since the epoch
     state: str = "ok"
     problem: str | None = None  # why `state` is not "ok"
-    links: tuple[str, ...] = ()  # layers of one kernel share a link; the first is the most exact
-    mark: str = ""  # cheap fingerprint of the content, which observed facts are tied to
+    links: tuple[str, ...] = ()  # shared by the related entries of one kernel; the first is the most specific
+    mark: str = ""  # cheap fingerprint of the contents; observed facts apply only while it matches
 
     # Observed facts, which the native files lack.
     function: str | None = None
     arguments: str | None = None
     last_used: float | None = None
-    facts: dict[str, Any] | None = None  # all the others, such as `contended` and `validated`
+    facts: dict[str, Any] | None = None  # all other observed facts, such as `contended` and `validated`
 
     # Known once the contents have been read.
     digest: str | None = None
     code: str | None = None
     stamp: str | None = None  # the files' sizes and times when they were read
-    points_to: str | None = None  # where its absolute paths lead, if not to itself
+    points_to: str | None = None  # the directory that its absolute paths name, if that is not its own
 
-    # Known from the other entries of its state: see `store/versions.py`.
+    # Set by comparing it with the other entries of its state: see `store/versions.py`.
     superseded: bool = False
 
-    # Why cachectl cannot tell whether it is sound. That is no damage, so `state` stays "ok".
+    # Why cachectl cannot tell whether the entry is intact. This is not damage, so `state` stays "ok".
     unknown: str | None = None
     is_unreadable: bool = False  # `unknown` is set because its files could not be read
-    is_unsafe: bool = False  # it looks crafted, so a source that holds it is refused as a whole
-    cache: str | None = None  # the label of its cache, where that is not its family's first
+    is_unsafe: bool = False  # it looks malicious, so the whole source that contains it is refused
+    cache: str | None = None  # the label of its cache, unless that is the family's first cache
 
     @property
     def family(self) -> str:
@@ -68,7 +69,7 @@ class Entry(NamedTuple):
 
     @property
     def cache_name(self) -> str:
-        """As `Cache.name`."""
+        """The `Cache.name` of the cache that holds this entry."""
         return f"{self.family}:{self.cache}" if self.cache else self.family
 
     @property
@@ -78,7 +79,7 @@ class Entry(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What to call it in front of a person."""
+        """The name to show to the user."""
         if self.function and self.arguments is not None:
             return f"{self.function}({self.arguments})"
         return self.function or self.name or "?"
@@ -108,7 +109,7 @@ class Entry(NamedTuple):
         return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else None
 
     def _replay_name(self) -> tuple[str | None, str | None]:
-        """Tunings that are older than the facts `module` and `qualname` may hold both in `replay`."""
+        """Module and qualified name from the fact `replay`, for tunings recorded without those two facts."""
         name = self.fact("replay") if self.kind in KINDS_NAMED_BY_REPLAY else None
         if not (isinstance(name, list) and name and isinstance(name[0], str) and name[0].isprintable()):
             return None, None
@@ -184,7 +185,10 @@ def fingerprint(data: bytes) -> str:
 
 
 def exact_digest(files: Files) -> str:
-    """Modes are left out: archives lose them, and no framework depends on them."""
+    """A digest of file names and contents.
+
+    Modes are left out: archives lose them, and no framework needs them.
+    """
     return text_digest("".join([f"{name}\0{files[name].sha256}\n" for name in sorted(files)]))
 
 

@@ -5,7 +5,7 @@ class CachectlError(Exception):
     exit_code = 1
 
     def __init__(self, *args: object, advice: str | None = None) -> None:
-        """`advice` is the next step. Pass it apart where a caller may replace it with its own."""
+        """`advice` is the next step. Pass it separately if a caller may want to replace it."""
         super().__init__(*args)
         self.advice = advice
 
@@ -22,7 +22,7 @@ class BadInput(CachectlError):
 
 
 class NewerFormat(BadInput):
-    """A file that a later release wrote. It is not damaged."""
+    """A file written by a later release of cachectl. It is not damaged."""
 
 
 class NoMatch(CachectlError):

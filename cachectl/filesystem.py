@@ -12,15 +12,15 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-# Network filesystems report these for a moment while another host renames something.
+# Network filesystems report these errors briefly while another host renames something.
 _PASSING = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
 _PAUSES = (0.002, 0.02, 0.2)
 TEMPORARY_PREFIX = ".cachectl-tmp-"
-MAX_NESTING = 12  # subdirectories inside one entry, so that any name fits into a path
+MAX_NESTING = 12  # levels of subdirectories in one entry, limited so that paths cannot get too long
 
 
 def retrying(action: Callable[[], T], path: str) -> T:
-    """Run `action` on `path`, trying again after an error that may pass."""
+    """Run `action`, which works on `path`, and retry it after a transient error."""
     for pause in _PAUSES:
         try:
             return action()
@@ -52,13 +52,16 @@ def parents_of(name: str) -> list[str]:
 
 
 def shared_access(directory: str) -> int:
-    """The mode bits that things made in a group's directory need whatever the umask; else 0."""
+    """The mode bits that new files need, whatever the umask, in a group-writable directory.
+
+    Returns 0 if the directory is not group-writable, or is sticky.
+    """
     mode = os.stat(directory).st_mode
     return mode & 0o2777 if mode & stat.S_IWGRP and not mode & stat.S_ISVTX else 0
 
 
 def make_directories(path: str) -> list[str]:
-    """Like `mkdir -p`, keeping a group's tree usable by the group. Returns what it created."""
+    """Like `mkdir -p`, but a group-writable tree stays group-writable. Returns the directories created."""
     if os.path.isdir(path):
         return []
     parent = os.path.dirname(path)
@@ -90,7 +93,7 @@ def write_file(path: str, data: bytes, mode: int = 0o644, access: int = 0) -> No
 
 
 def open_or_create(path: str, flags: int) -> int:
-    """A descriptor of a file that processes share. A new one gets its directory's `shared_access`."""
+    """Open a file that processes share. If it is created, it gets its directory's `shared_access` mode."""
     try:
         descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
     except FileExistsError:
@@ -102,7 +105,7 @@ def open_or_create(path: str, flags: int) -> int:
 
 
 def is_at(descriptor: int, path: str) -> bool:
-    """False once the open file has been replaced or deleted."""
+    """Whether the open file is still the one at `path`, and has not been replaced or deleted."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:
@@ -110,7 +113,7 @@ def is_at(descriptor: int, path: str) -> bool:
 
 
 def exists(path: str) -> bool:
-    """Like `os.path.exists`, but it raises where it cannot tell, so that a failure is not taken for absence."""
+    """Like `os.path.exists`, but raises on other errors, so that a failure is not mistaken for absence."""
     try:
         retrying(lambda: os.stat(path), path)
     except (FileNotFoundError, NotADirectoryError):
@@ -161,13 +164,13 @@ def replace_file(path: str, data: bytes) -> None:
 
 
 def replace_with_copy(path: str, source: BinaryIO, last_check: Callable[[], None] = lambda: None) -> None:
-    """Part the file at `path`, open as `source`, from its other hard links."""
+    """Replace the file at `path`, open as `source`, with a copy, to separate it from its other hard links."""
     import shutil
 
     with replacing(path) as temporary, open(temporary, "xb") as copy:
         shutil.copyfileobj(source, copy)
         copy.flush()
-        os.fsync(copy.fileno())  # now, so that little time passes after the check
+        os.fsync(copy.fileno())  # sync first, so that the rename follows the check quickly
         last_check()
 
 
@@ -220,7 +223,7 @@ def list_directory(path: str) -> list[os.DirEntry[str]]:
 class Usage(NamedTuple):
     size: int
     files: int
-    modified: float  # of the newest thing in it
+    modified: float  # the newest modification time in the tree
 
 
 def usage(path: str) -> Usage:

@@ -11,7 +11,7 @@ K = TypeVar("K")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """Groups and their items keep the order in which they came."""
+    """Group items by key. The groups, and the items in each, keep their input order."""
     groups: defaultdict[K, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

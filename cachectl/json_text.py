@@ -15,13 +15,13 @@ MAX_LINE_BYTES = 16 * 10**6
 
 
 class OverLimit(ValueError):
-    """It may be sound JSON, but is more than cachectl reads."""
+    """The JSON may be valid, but it is larger or more deeply nested than cachectl reads."""
 
 
 def parse_json(data: bytes | str, *, enclosing: int = 0) -> Any:
-    """`json.loads`, raising ValueError for anything that it cannot read or that is over a limit.
+    """`json.loads`, but raises ValueError for any input that is invalid or over a limit.
 
-    `enclosing` is how many levels cachectl itself has put around the values.
+    `enclosing` is the number of nesting levels that cachectl itself added, which do not count to the limit.
     """
     if len(data) > MAX_BYTES:
         raise OverLimit(f"larger than the limit of {MAX_BYTES // 10**6} MB")
@@ -42,6 +42,6 @@ def _too_deep() -> OverLimit:
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
-    """The lines of one of cachectl's logs, without any that is too long to be one, such as a run of zeros."""
+    """The lines of one of cachectl's logs, skipping data too long to be a line, such as a run of zeros."""
     pieces = iter(partial(file.readline, MAX_LINE_BYTES), b"")
     return (line for line in pieces if len(line) < MAX_LINE_BYTES)

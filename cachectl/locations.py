@@ -1,4 +1,4 @@
-"""Where the caches and the store lie. Each format knows the places of its own caches."""
+"""The locations of the caches and the store. Each format locates its own caches."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ class Locations(NamedTuple):
         return cls(tuple(caches), os.path.join(root, SHARED_DIR), root)
 
     def cache(self, name: str) -> Cache:
-        """The cache with this `Cache.name`. A family's name gives the cache that its new entries go to."""
+        """The cache with this `Cache.name`. A family's name gives the cache that receives its new entries."""
         return next(cache for cache in self.caches if cache.name == name)
 
     def environment(self) -> dict[str, str | None]:
-        """Variables that point the frameworks at these caches. None means: unset it."""
+        """Variables that point the frameworks at these caches. None means that a variable must be unset."""
         variables: dict[str, str | None] = {}
         for family, adapter in FORMATS.items():
             if caches := [cache for cache in self.caches if cache.name == family]:
@@ -46,6 +46,9 @@ class Locations(NamedTuple):
 
 
 def as_inputs(caches: Iterable[Cache]) -> Locations:
-    """For caches that are only read. Those that this user's own jobs use keep their trust."""
+    """Locations for reading these caches as a source.
+
+    Each is marked as untrusted input, unless this user's own jobs use it.
+    """
     own = {cache.path for cache in Locations.resolve().caches}
     return Locations(tuple(cache._replace(is_input=cache.path not in own) for cache in caches), store="")

@@ -1,4 +1,4 @@
-"""What a kernel is called: the names that find it, and the shortest that tells it from the others."""
+"""Kernel names: those that select a kernel, and the shortest one that distinguishes it from others."""
 
 from __future__ import annotations
 
@@ -11,36 +11,40 @@ _LOCALS = "<locals>"
 
 
 class KernelName(NamedTuple):
-    """All but `function` is known only from a hooked run."""
+    """A kernel's name and origin. All fields except `function` are known only from a hooked run."""
 
     function: str | None
     module: str | None = None
     qualname: str | None = None
     source: str | None = None  # file:line
-    twin: int = 0  # how many definitions of the same name precede it in its factory, as in an if and its else
+    # How many earlier definitions in the enclosing function have the same name, as in an if and its else.
+    twin: int = 0
 
     @property
     def identity(self) -> tuple[str | None, str | None, int]:
-        """What stays the same when the kernel is edited, or its project lies elsewhere."""
+        """The parts that stay the same when the kernel is edited or its project is moved."""
         return self._home, self.qualname or self.function, self.twin
 
     @property
     def _home(self) -> str | None:
-        """Its module. Every script is the module `__main__`, so there the file's name stands in."""
+        """The module's name.
+
+        Every script is the module `__main__`, so a script's file name is used instead.
+        """
         if self.module == "__main__" and self.source:
             return os.path.basename(self.source.rpartition(":")[0]).removesuffix(".py")
         return self.module
 
     @property
     def _functions(self) -> list[str]:
-        """The enclosing functions and classes, then its own name."""
+        """The names of the enclosing functions and classes, then the kernel's own name."""
         return [
             part for part in (self.qualname or self.function or "").split(".") if part not in (_LOCALS, "")
         ]
 
     @property
     def nested(self) -> str:
-        """As in `make_scale._func`."""
+        """The name with its enclosing functions, as in `make_scale._func`."""
         return ".".join(self._functions) or "?"
 
     def may_be(self, other: KernelName) -> bool:
@@ -54,14 +58,14 @@ class KernelName(NamedTuple):
         )
 
     def is_in(self, module: str) -> bool:
-        """Whether this is the name of its module, or a dotted tail of that."""
+        """Whether `module` is the name of the kernel's module, or a dotted suffix of that name."""
         return module in _tails((self._home or "").split(".")) and bool(module)
 
     def plain_names(self) -> set[str]:
         return {*self._functions, *filter(None, [self.function])}
 
     def qualified_names(self) -> set[str]:
-        """Every dotted tail that ends in it or in an enclosing function, and its place in its file."""
+        """Dotted names that end in the kernel or an enclosing function, and suffixes of its `file:line`."""
         if not self.qualname:
             return set()
         names = {f"{self.module}::{self.qualname}", *self._from_short_to_long()}
@@ -72,7 +76,10 @@ class KernelName(NamedTuple):
         return names | set(_tails(self.source.split("/"), "/") if self.source else ())
 
     def _from_short_to_long(self) -> list[str]:
-        """The last ones have the line, which alone tells twins apart."""
+        """The kernel's names, shortest first.
+
+        The last ones add the line number, which distinguishes twins.
+        """
         home = self._home.split(".") if self._home else []
         tails = list(_tails([*home, *self._functions])) if self.qualname else [self.function or "?"]
         line = self.source and self.source.rpartition(":")[2]
@@ -84,10 +91,11 @@ def _tails(parts: list[str], separator: str = ".") -> Iterator[str]:
 
 
 def short_names(kernels: Iterable[KernelName]) -> dict[KernelName, str]:
-    """For each, the shortest name that no other kernel among them has. A selector takes any of these."""
+    """For each kernel, the shortest name that none of the others has. Selectors accept all these names."""
     names = {kernel: kernel._from_short_to_long() for kernel in set(kernels)}
     owners = {(name, kernel.identity) for kernel, own in names.items() if kernel.source for name in own}
-    # One whose file is unknown may be any of its namesakes, so it counts only against others like it.
+    # A kernel whose file is unknown may be the same as any kernel of that name. So it is compared only with
+    # other kernels whose file is unknown.
     unplaced = {(name, kernel.identity) for kernel, own in names.items() if not kernel.source for name in own}
     counts = [Counter(name for name, _ in pairs) for pairs in (unplaced, owners)]
     return {

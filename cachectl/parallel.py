@@ -1,4 +1,7 @@
-"""Spreading a long loop over the cores. Only the command line turns this on: a library must not fork its host."""
+"""Running a long loop in forked worker processes.
+
+Only the command line enables this, because a library must not fork its host process.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def enable() -> None:
 
 
 def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:
-    """A container sees all of the host's cores, but may use only its quota."""
+    """The number of cores to use. A container sees all of the host's cores, but may use only its quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
@@ -48,9 +51,9 @@ def spread(
     max_workers: int = 8,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[R]:
-    """Like `map`, for a function that changes nothing that the caller will look at.
+    """Like `map`, but possibly in worker processes, so the caller must not rely on side effects.
 
-    `meanwhile` runs here while the workers begin, if there are any.
+    If workers are started, `meanwhile` runs in this process while they begin.
     """
     size = chunk_size or CHUNK_SIZE
     chunks = [items[start : start + size] for start in range(0, len(items), size)]
@@ -64,20 +67,22 @@ def spread(
             pipes.append(_start(function, chunks[number::workers], pipes, stack))
         meanwhile()
         for number, chunk in enumerate(chunks):
-            # Where a worker is missing or has died, its share is done here, and any error raised here.
+            # If a worker did not start or has died, its chunks run in this process, which also raises any
+            # error that the worker met.
             yield from _receive(pipes[number % workers]) or map(function, chunk)
 
 
 def _start(
     function: Callable[[T], Any], chunks: list[Sequence[T]], others: list[IO[bytes] | None], stack: ExitStack
 ) -> IO[bytes] | None:
-    import pickle  # only ever for what our own workers send
+    import pickle  # used only for data from our own workers
 
     reader, writer = os.pipe()
     with suppress(OSError, AttributeError):
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     try:
-        # A progress bar or pyarrow's allocator may have a thread. Workers wait for neither.
+        # Python warns about forking with threads, which a progress bar or pyarrow's allocator may have
+        # started. The workers never wait for those threads, so the fork is safe.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()

@@ -1,4 +1,4 @@
-"""Running the user's command as if no process stood between it and whoever sends signals."""
+"""Running the user's command as a child that receives signals as if it had been started directly."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from typing import Any
 
 from cachectl.errors import CachectlError
 
-# What people and schedulers send to a job. Faults, and the signals of job control, are each process's own.
+# The signals that users and schedulers send to a job. Faults and job-control signals concern a single
+# process, and are not forwarded.
 _NAMED = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU URG WINCH PWR".split()  # noqa: SIM905
 FOR_THE_JOB = frozenset(
     [*(getattr(signal, f"SIG{name}") for name in _NAMED), *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
 )
 
-# A signal does not say whether it was sent to us alone or to our whole group, as Ctrl-C and `scancel` are.
-# So an idle process stands in the group with those signals blocked, and says whether it got one too.
+# A signal sent to the whole process group, as by Ctrl-C or `scancel`, has already reached the child and must
+# not be forwarded. A signal does not say how it was sent, so an idle "witness" process joins the group with
+# these signals blocked, and reports whether it received the signal too.
 _WITNESS = """
 import os, signal
 while number := os.read(0, 1):
@@ -30,7 +32,7 @@ while number := os.read(0, 1):
 
 
 def run_to_the_end(command: Sequence[str], env: Mapping[str, str]) -> int:
-    """Returns its exit code, or 128 plus the signal that ended it."""
+    """Run the command. Returns its exit code, or 128 plus the number of the signal that killed it."""
     with started(command, FOR_THE_JOB, env=env, close_fds=False) as child:
         return exit_code(child.wait())
 
@@ -43,8 +45,9 @@ def exit_code(returncode: int) -> int:
 def started(
     command: Sequence[str], signals: Collection[int], **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a command. Until the block ends, each of these signals reaches it once, and does not end us."""
-    if threading.current_thread() is not threading.main_thread():  # only that one can handle signals
+    """Start a command. Inside the block, each of `signals` reaches it once and does not kill this process."""
+    # Only the main thread can install signal handlers.
+    if threading.current_thread() is not threading.main_thread():
         yield _start(command, options)
         return
     received: SimpleQueue[int | None] = SimpleQueue()
@@ -55,14 +58,15 @@ def started(
                 before = signal.signal(number, lambda number, frame: received.put(number))
                 stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 
-        # The command inherits what is ignored, as under `nohup`, only while it is still ignored here.
+        # The command inherits an ignored signal, as under `nohup`, only if the signal is still ignored here
+        # when the command starts. So those handlers are installed afterwards.
         ignored = {number for number in signals if signal.getsignal(number) == signal.SIG_IGN}
         catch(set(signals) - ignored)
         child = _start(command, options)
         catch(ignored)
         witness = _start_witness(stack)
         forwarder = threading.Thread(target=_forward, args=(received, child, witness), daemon=True)
-        with _blocked(signals):  # inherited by the thread, so that signals go on waking the main one
+        with _blocked(signals):  # the thread inherits this mask, so signals still wake the main thread
             forwarder.start()
         stack.callback(forwarder.join)
         stack.callback(received.put, None)
@@ -112,7 +116,10 @@ def _has_seen(witness: subprocess.Popen[bytes] | None, number: int) -> bool:
 
 
 class Descendants:
-    """A process's children and theirs. Once seen, one stays known even if its parent ends."""
+    """A process and all its descendants.
+
+    A descendant that was seen once is tracked even if its parent exits.
+    """
 
     def __init__(self, pid: int) -> None:
         self._known = {process for process in _processes() if process[0] == pid}
@@ -135,7 +142,7 @@ class Descendants:
 
 
 def _processes() -> dict[tuple[int, bytes], int]:
-    """The parent of each process, by its pid and start time, which tells it from a later one with that pid."""
+    """Maps each process's (pid, start time) to its parent's pid. The start time guards against pid reuse."""
     found = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:

@@ -13,7 +13,7 @@ from cachectl.filesystem import unique_name
 
 @contextmanager
 def scratch_directory() -> Iterator[str]:
-    """Like `tempfile.TemporaryDirectory`, but an interrupt during its removal does not leave the rest."""
+    """Like `tempfile.TemporaryDirectory`, but the removal is finished even if Ctrl-C interrupts it."""
     path = os.path.join(tempfile.gettempdir(), f"cachectl-{unique_name()}")
     os.mkdir(path, 0o700)
     try:

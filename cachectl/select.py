@@ -26,7 +26,7 @@ _LISTS = ("names", "kind", "producer", "arch", "gpu", "config")
 class Selector:
     """An entry must pass every field that is set, by matching any of that field's values.
 
-    `config` is the exception: all of its `K=V` pairs must hold. A lone string stands for a list of one.
+    `config` is the exception: all of its `K=V` pairs must match. A single string counts as a list of one.
     """
 
     names: Sequence[str] = ()  # names, globs and id prefixes
@@ -56,7 +56,7 @@ class Selector:
         return self != _EVERYTHING
 
     def __str__(self) -> str:
-        """As it would be typed."""
+        """The selector as it would be typed on the command line."""
         values = {
             name: value if name in _LISTS else [value]
             for name, value in vars(self).items()
@@ -110,12 +110,12 @@ _EVERYTHING = Selector()
 
 
 def is_id(text: str) -> bool:
-    """Whether it could be an entry's id, or enough of the start of one."""
+    """Whether the text could be an entry's id, or a long enough prefix of one."""
     return bool(_ID_PREFIX.fullmatch(text))
 
 
 def names_in(entries: Sequence[Entry]) -> set[str]:
-    """The names to offer a person: of symbols, of functions, and of the functions that enclose them."""
+    """The names to suggest to the user: symbols, functions, and their enclosing functions."""
     kernels = {entry.kernel for entry in entries}
     symbols = {entry.name for entry in entries if entry.name}
     return symbols.union(*(kernel.plain_names() for kernel in kernels))
@@ -144,7 +144,7 @@ def _kinds_named(text: str) -> list[str]:
 
 
 def _named(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
-    """A pattern means a name or a call, or else an id, or else a glob, or else a module."""
+    """Each pattern is tried as an exact name or call, then an id prefix, then a glob, then a module."""
     by_kernel = grouped(entries, lambda entry: (entry.name, entry.kernel))
     chosen: set[int] = set()
     for pattern in patterns:
@@ -167,7 +167,8 @@ def _matching(
     fits: Callable[[str, str], bool],
 ) -> list[Entry]:
     found = []
-    # `mm*` must not reach every kernel of the module `mm`, so only a pattern with a dot sees dotted names.
+    # `mm*` must not match every kernel of the module `mm`, so dotted names are compared only with patterns
+    # that contain a dot or a colon.
     is_qualified = not {".", ":"}.isdisjoint(pattern.partition("(")[0])
     for (symbol, kernel), own in by_kernel.items():
         names = kernel.plain_names() | (kernel.qualified_names() if is_qualified else set())

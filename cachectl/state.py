@@ -1,4 +1,4 @@
-"""A state is anything that entries can be read from."""
+"""`State`: anything that entries can be read from, such as the live caches, a bundle or a snapshot."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cachectl.formats import FORMATS
 
 T = TypeVar("T")
 
-# How much is in memory at once, and goes into one row group of a bundle.
+# The limits of one batch: what is held in memory at once, and written as one row group of a bundle.
 BATCH_BYTES = 16 << 20
 BATCH_ENTRIES = 10_000
 INSTRUCTIONS = (
@@ -19,7 +19,7 @@ INSTRUCTIONS = (
 )
 
 Batch = list[tuple[Entry, Files]]
-Done = tuple[list[Entry], T]  # a batch's entries as they were read, and what was made of their contents
+Done = tuple[list[Entry], T]  # a batch's entries as they were read, and the result of the work on the batch
 Notify = Callable[[str], None]  # shows the user one line
 
 
@@ -32,7 +32,7 @@ def no_progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
 
 
 def by_entry(progress: Progress, batches: Iterable[Done[T]], label: str, total: int) -> Iterable[Done[T]]:
-    """Progress through batches, counted in entries."""
+    """Iterate over batches, reporting progress in entries."""
     steps = (None if number else batch for batch in batches for number in range(len(batch[0])))
     return filter(None, progress(steps, label, total))
 
@@ -46,14 +46,17 @@ class State(ABC):
 
     @abstractmethod
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
-        """Contents, in any order, each with its entry and exact digest. Vanished entries are left out."""
+        """Each entry, with `digest` set, and its contents, in any order. Vanished entries are left out."""
 
     def of_unknown_kinds(self) -> list[Entry]:
-        """The entries of a later release's kinds. `entries` leaves them out, so no command touches them."""
+        """Entries of kinds that only a later release knows.
+
+        `entries` omits them, so no command changes them.
+        """
         return []
 
     def unreadable_parts(self) -> list[tuple[str, str]]:
-        """The paths of its own files that had to be left out, each with the problem."""
+        """The paths of this state's files that could not be read, each with the problem."""
         return []
 
     @property
@@ -61,11 +64,14 @@ class State(ABC):
         return True
 
     def each(self, work: Callable[[Entry, Files], T], entries: Sequence[Entry]) -> Iterator[tuple[Entry, T]]:
-        """`read`, with what `work` makes of the contents in their place. It may run in another process."""
+        """Like `read`, but yields `work(entry, files)` instead of the files.
+
+        `work` may run in another process.
+        """
         return ((entry, work(entry, files)) for entry, files in self.read(entries))
 
     def in_batches(self, work: Callable[[Batch], T], entries: Sequence[Entry]) -> Iterator[Done[T]]:
-        """`each`, for work on many entries at once."""
+        """Like `each`, but `work` is called with a batch of entries at a time."""
         return work_through(work, self.read(entries))
 
     def with_digests(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -97,13 +103,13 @@ def split(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def code_digest(entry: Entry, files: Files) -> str:
-    """Empty where the entry holds no generated code."""
+    """A digest of the entry's generated code, or an empty string if it has none."""
     text = FORMATS[entry.family].code(entry, files)
     return "" if text is None else text_digest(text)
 
 
 def code_digests(entry: Entry, files: Files) -> tuple[str, str | None]:
-    """`code_digest`, and one that is the same for equal code from another compiler."""
+    """`code_digest`, and a second digest that ignores which compiler generated the code."""
     instructions = FORMATS[entry.family].instructions(entry, files)
     return code_digest(entry, files), instructions and text_digest(instructions)[:32]
 

@@ -1,4 +1,4 @@
-"""Sizes, ages and configs as people type and read them."""
+"""Parsing and formatting of sizes, ages, latencies and configs."""
 
 from __future__ import annotations
 
@@ -61,6 +61,6 @@ def count(number: int, noun: str) -> str:
 
 
 def plain(text: object) -> str:
-    """With escape codes spelt out, so that it cannot act on a terminal."""
+    """The text with unprintable characters escaped, so that it cannot control a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

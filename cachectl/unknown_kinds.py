@@ -1,4 +1,4 @@
-"""Entries that a later release wrote, of kinds that this release does not know. They are skipped, and kept."""
+"""Entries of kinds that only a later release knows. Commands skip them and leave them in place."""
 
 from __future__ import annotations
 

@@ -30,10 +30,11 @@ def load(module: str = "") -> Any:
 
 
 def _import_without_numpy(name: str) -> Any:
-    """FlagGems pins NumPy 1, which new pyarrow refuses to start beside. It runs well without any.
+    """Import pyarrow with NumPy hidden: FlagGems pins NumPy 1, and new pyarrow needs NumPy 2 or none.
 
-    pyarrow looks in `sys.modules`, which all threads share. So for a moment that has two keys for NumPy: one
-    that only this thread finds, and one for all the others. At no step do the others find nothing.
+    pyarrow looks in `sys.modules`, which all threads share. During the import it therefore has two keys for
+    NumPy: one that only this thread matches, with the value None, and one that all other threads match. The
+    other threads can find NumPy at every step.
     """
     modules: dict[str, Any] = sys.modules
     numpy, here, elsewhere = modules.get("numpy"), _ThreadKey("numpy", True), _ThreadKey("numpy", False)
@@ -51,7 +52,7 @@ def _import_without_numpy(name: str) -> Any:
 
 
 class _ThreadKey(str):
-    """Equals its text only on the thread that made it, or only on the others."""
+    """A string that equals its text only on the thread that created it, or only on all other threads."""
 
     _thread: int
     _on_own_thread: bool

@@ -1,4 +1,4 @@
-"""A bundle's columns, and entries to and from them. `docs/formats.md` describes the format."""
+"""A bundle's columns, and conversion between them and entries. `docs/formats.md` describes the format."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from cachectl.json_text import parse_json
 VERSION = 1
 VERSION_KEY = b"cachectl.bundle.version"
 CONTENTS = "contents"
-IDENTITY = ("id", "kind", "key", "digest")  # by these a bundle is known when a tool has dropped its metadata
+# These columns identify a bundle whose metadata another tool has dropped.
+IDENTITY = ("id", "kind", "key", "digest")
 
-# History notes these about the place where an entry lay. They never travel.
+# Columns that describe an entry's location on this machine. Only history's manifests have them.
 LOCAL_COLUMNS = ("stamp", "points_to", "cache")
 _OPTIONAL = ("cache",)  # older manifests lack it
 _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
-_ORIGIN = ("module", "qualname", "source")  # likewise, and older bundles lack them
+_ORIGIN = ("module", "qualname", "source")  # also copied from facts; older bundles lack them
 
 
 @cache
@@ -73,10 +74,10 @@ def fields_to_read(local: bool, present: Collection[str]) -> list[Any]:
 
 
 def _converted(column: Any, field: Any) -> Any:
-    """Other tools write other types of text, list and time. Only a time may lose precision."""
+    """Cast a column that another tool wrote with a different type. Only timestamps may lose precision."""
     if column.type == field.type:
         return column
-    if column.null_count == len(column):  # pandas then has no type to keep
+    if column.null_count == len(column):  # pandas loses the type of an all-null column
         return arrow.load().chunked_array([arrow.load().nulls(len(column), field.type)])
     return arrow.load("compute").cast(column, field.type, safe=field.name not in _TIMES)
 

@@ -1,7 +1,7 @@
-"""What a Parquet file's footer says of its row groups, checked against itself.
+"""Reading the row groups' sizes and positions from a Parquet footer, and checking their consistency.
 
 pyarrow offers these numbers too, but asking it about a damaged column chunk aborts the process. No checksum
-covers a footer, so it is believed only if its counts, names and positions agree with each other.
+covers a footer, so it is trusted only if its counts, names and positions agree with each other.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     size: int  # unpacked, with eight bytes of bookkeeping for each value
     start: int
     end: int
-    has_dictionary: bool  # this and the next are true only of text and bytes
+    has_dictionary: bool  # this and `shares_prefixes` are set only for text and binary columns
     shares_prefixes: bool
 
 
@@ -52,7 +52,7 @@ def require_parquet(source: Any) -> None:
 
 
 def row_groups(source: Any, columns: Collection[str]) -> list[RowGroup]:
-    """Those that have rows, of a file that pyarrow has opened. Raises ValueError for a damaged footer."""
+    """The non-empty row groups of a file that pyarrow has opened. Raises ValueError for a damaged footer."""
     length = int.from_bytes(source.read_at(4, source.size() - 8), "little")
     start = source.size() - 8 - length
     data = source.read_at(length, start)

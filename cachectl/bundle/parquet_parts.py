@@ -1,7 +1,7 @@
-"""Joining small Parquet files into one, without unpacking them.
+"""Joining small Parquet files into one, without decompressing them.
 
-pyarrow compresses a file's row groups one after another, and cannot take one that is compressed already.
-So workers each write a file of their own. Pages hold no positions: only the footers need changing.
+pyarrow compresses a file's row groups one after another, and cannot append an already compressed one. So each
+worker writes a separate file. Pages contain no file offsets, so only the footers need changing.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _PAGE_OFFSETS = (9, 10, 11, 14)  # of its metadata
 
 
 def join(sink: IO[bytes], parts: Iterable[bytes]) -> None:
-    """There must be at least one part. All have the same schema, and none has a page index."""
+    """There must be at least one part. All parts must have the same schema and no page index."""
     position, rows = sink.write(MAGIC), 0
     groups: list[Struct] = []
     for part in parts:

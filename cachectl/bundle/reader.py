@@ -21,10 +21,10 @@ from cachectl.unknown_kinds import split_by_known_kind
 
 MAX_ENTRIES = 5_000_000
 MAX_UNPACKED = 500 * 10**9
-MAX_GROUP_UNPACKED = 2 * 10**9  # what is in memory at once
+MAX_GROUP_UNPACKED = 2 * 10**9  # the most that is unpacked in memory at once
 
-_LARGEST_ARRAY = 2**31  # of pyarrow: an entry at the limit fits, with its file names
-_LEAST_ENTRY_BYTES = 8  # an id alone has 32 that do not compress
+_LARGEST_ARRAY = 2**31  # pyarrow's limit, which has room for the largest entry and its file names
+_LEAST_ENTRY_BYTES = 8  # an id alone has 32 incompressible bytes
 _READ_AT_ONCE = 4 * BATCH_BYTES
 _OUR_WRITER = "parquet-cpp-arrow"
 
@@ -44,7 +44,10 @@ class Bundle(State):
         opener: Callable[[], Any] | None = None,
         local: bool = False,
     ) -> None:
-        """`opener` gives a pyarrow file where `path` is not on this machine. `local` is for history's own files."""
+        """`opener` returns a pyarrow file, if `path` is not a local file.
+
+        Set `local` for history's own files.
+        """
         self.path, self.name = path, name or path
         self._opener = opener or (lambda: arrow.load().OSFile(os.fsencode(path)))
         self._local = local
@@ -89,14 +92,15 @@ class Bundle(State):
         for field in layout.fields_to_read(self._local and CONTENTS not in found.names, found.names):
             if found.names.count(field.name) != 1:
                 raise self._refusal(f"lacks the column {field.name}", "write it again with all its columns")
-        # No checksum covers the types, and a wrong one would read as other values. Other tools may change them.
+        # No checksum covers the column types, and a corrupt type would yield wrong values. Check them only in
+        # files that cachectl wrote, because other tools may change them.
         if list(metadata) == [layout.VERSION_KEY] and file.metadata.created_by.startswith(_OUR_WRITER):
             for field in layout.schema(True, True):
                 if field.name in found.names and found.field(field.name) != field:
                     raise ValueError(f"the column {field.name} has the wrong type")
 
     def _within_limits(self, groups: list[RowGroup], source: Any) -> list[RowGroup]:
-        """Judged from the footer. Returns the groups with the sizes that their columns really unpack to."""
+        """Check the footer's sizes against the limits. Returns the groups with their real unpacked sizes."""
         rows = sum(group.rows for group in groups)
         if rows > MAX_ENTRIES:
             raise self._refusal(f"holds more than the limit of {MAX_ENTRIES:,} entries", "export it in parts")
@@ -109,7 +113,8 @@ class Bundle(State):
             measured.append(group._replace(chunks=chunks))
             size, contents = measured[-1].size(), measured[-1].size(CONTENTS)
             total += size
-            # Contents can be read an entry at a time, so only what repeats in them counts for the group.
+            # Contents can be read one entry at a time, so they count towards the group's limit only by the
+            # size that decoding repeated values adds.
             if size - group.size(CONTENTS) > MAX_GROUP_UNPACKED or contents > group.rows * _LARGEST_ARRAY:
                 raise self._too_large(MAX_GROUP_UNPACKED)
             if total > MAX_UNPACKED:
@@ -169,9 +174,10 @@ class Bundle(State):
         return self.take(by_digest(entries))
 
     def take(self, wanted: ByDigest) -> Iterator[tuple[Entry, Files]]:
-        """Yield the contents found here, checked against their checksums, and strike them from `wanted`.
+        """Yield the wanted contents found here, with checksums verified, and remove them from `wanted`.
 
-        History's own files may hold the only copy, so they yield their sound row groups before they raise.
+        History's own files may hold the only copy, so they yield all intact row groups before raising an
+        error.
         """
         if not wanted:
             return
@@ -237,7 +243,7 @@ class _Opened(NamedTuple):
         return digests
 
     def contents(self, group: RowGroup) -> Iterator[Any]:
-        """Other tools write a whole bundle as one group, which need not fit into memory."""
+        """Each row's contents. Other tools may write one huge row group, which is then read row by row."""
         if group.size(CONTENTS) <= _READ_AT_ONCE:
             yield from self.columns(group, [CONTENTS])[CONTENTS]
             return
@@ -251,7 +257,11 @@ def _parquet_file(source: Any, **options: Any) -> Any:
 
 
 def _unpacked_size(chunk: Chunk, group: RowGroup, source: Any) -> int:
-    """Another writer's encoding stores a repeated value once, so the footer understates its size."""
+    """A chunk's unpacked size.
+
+    Dictionary and prefix encodings, which other tools use, store a repeated value once, so the footer
+    understates the size.
+    """
     if not (chunk.has_dictionary or chunk.shares_prefixes) or chunk.size > MAX_GROUP_UNPACKED:
         return chunk.size
     worst = chunk.size * chunk.values

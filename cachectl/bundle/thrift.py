@@ -9,7 +9,7 @@ from typing import Any
 _TRUE, _FALSE, _BYTE, _I16, _I32, I64, _DOUBLE, _BINARY, LIST, _SET, _MAP, STRUCT = range(1, 13)
 _FIXED_SIZES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8}
 
-# By field number, a type and a value. The value of a list is its items' type and the items.
+# Maps a field number to [type, value]. The value of a list is (item type, items).
 Struct = dict[int, list[Any]]
 
 

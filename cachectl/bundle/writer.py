@@ -15,7 +15,8 @@ from cachectl.units import format_size, plain
 
 MAX_ENTRY_BYTES = 2 * 10**9  # with the rest of its batch, it must fit into one array and one page of 2 GiB
 
-# zstd finds what similar kernels share only within a page, and within its window of 4 MB at this level.
+# zstd exploits the similarity of kernels only within one page, and within its window, which is 4 MB at this
+# level.
 _LEVEL = 9
 _LISTING_LEVEL = 3
 _PAGE_BYTES = 2 * BATCH_BYTES  # so that a group's contents are one page
@@ -42,9 +43,10 @@ def _require_size(entry: Entry, size: int) -> None:
 
 
 def packing_order(entries: Iterable[Entry], *, with_files: bool = True) -> list[Entry]:
-    """Similar kernels side by side, and each tuning or device binary next to the kernel that repeats it.
+    """Sort entries so that they compress well.
 
-    Every writer starts here, so this also refuses what is too large, before any contents are read.
+    Similar kernels end up together, and each tuning or device binary next to the kernel with the same code.
+    Entries that are too large for a bundle are refused here, before any contents are read.
     """
 
     def likeness(entry: Entry) -> tuple[Any, ...]:
@@ -74,7 +76,7 @@ def pack(batch: Batch) -> bytes:
 
 
 def write_packed(path: str, parts: Iterable[bytes]) -> None:
-    empty = pack([])  # also loads pyarrow, once for all workers
+    empty = pack([])  # also imports pyarrow before the workers fork
     with open(path, "wb") as sink:
         parquet_parts.join(sink, chain([empty], parts))
     reader.Bundle(path, name="the new bundle").check_footer()  # names and facts count towards the limits too
@@ -127,7 +129,7 @@ def _table(group: Batch) -> Any:
 
 
 def _binary_array(values: list[bytes]) -> Any:
-    """In one copy, where `pyarrow.array` would grow its buffer again and again."""
+    """Build the array with one copy. `pyarrow.array` would grow its buffer repeatedly."""
     pa = arrow.load()
     offsets = pa.array(accumulate(map(len, values), initial=0), pa.int32()).buffers()[1]
     return pa.Array.from_buffers(pa.binary(), len(values), [None, offsets, pa.py_buffer(b"".join(values))])

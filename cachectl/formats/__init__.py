@@ -1,4 +1,4 @@
-"""The registry of cache formats. To add one, subclass `Format` in a folder of its own and register it here."""
+"""The registry of cache formats. To add one, subclass `Format` in its own folder and register it here."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ FORMATS: dict[str, Format] = {}  # by family
 KINDS: dict[str, Kind] = {}  # by name
 TUNING_KINDS: set[str] = set()  # their contents depend on the GPU model that they were measured on
 TIMING_KINDS: set[str] = set()
-CURATED_KINDS: set[str] = set()  # people keep these, so a command removes them only if --kind names them
+CURATED_KINDS: set[str] = set()  # maintained by hand, so removed only if --kind names them
 
-# What a snapshot covers if its record lists no kinds, as those of release 0.1 do not.
+# The kinds that a snapshot covers if its record lists none, as in snapshots taken by release 0.1.
 FIRST_RELEASE_KINDS = frozenset(
     [
         *("tilelang-kernel", "tilelang-autotune", "tilelang-binary"),
@@ -41,7 +41,7 @@ def unregister(family: str) -> None:
 
 
 def frameworks() -> list[str]:
-    """The families whose caches a framework fills. People keep the files of the others."""
+    """The families whose caches a framework fills, as opposed to families of files that users maintain."""
     return [family for family, each in FORMATS.items() if not all(kind.is_curated for kind in each.kinds)]
 
 

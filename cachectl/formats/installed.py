@@ -24,11 +24,12 @@ def installed_versions() -> dict[str, str]:
 
 
 def is_other_version(producer: str | None, installed: dict[str, str]) -> bool:
-    """True only where it is known: that compiler is installed, in a version that did not make the entry."""
+    """True only if the entry's compiler is installed, and its version is known to differ from `producer`."""
     compiler, _, version = (producer or "").partition(" ")
     if compiler not in installed or not version:
         return False
-    # FlagGems names only `3.6`, Triton leaves out its local part, and tilelang writes `+` and `.` in it as `_`.
+    # Compare only the common parts: FlagGems records just `3.6`, Triton omits the local version, and tilelang
+    # writes `+` and `.` in the local version as `_`.
     made, have = (re.split(r"[.+_-]", text) for text in (version, installed[compiler]))
     shared = min(len(made), len(have))
     return made[:shared] != have[:shared]
@@ -49,7 +50,7 @@ def installed_build(compiler: str) -> str | None:
 
 
 def _remembered_hash(path: str) -> str:
-    """The library can weigh hundreds of megabytes, so it is read once for as long as it looks the same."""
+    """The library can be hundreds of megabytes, so its hash is cached until the file changes."""
     status = os.stat(path)
     look = f"{path} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     note = os.path.join(index_directory(), f"build-{text_digest(look)[:_DIGITS]}")

@@ -1,4 +1,4 @@
-"""Reading ELF files without loading them: their sections, and what a shared library needs from the machine."""
+"""Reading ELF files without loading them: their sections, and the requirements of a shared library."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Section(NamedTuple):
 
 
 def sections(binary: bytes, start: int = 0) -> list[Section]:
-    """Of the little-endian 64-bit image at `start`. The ValueError for a damaged one completes a sentence."""
+    """The sections of the little-endian 64-bit ELF image at offset `start`.
+
+    For a damaged image, raises a ValueError whose message reads well after a file name.
+    """
     if len(binary) < start + 64:
         raise ValueError("is cut short")
     programs, table, program_count, count, names_index = struct.unpack_from("<32xQQ8xH2xHH", binary, start)
@@ -67,13 +70,13 @@ class Needs(NamedTuple):
 
 
 def needs_of(files: Files) -> list[Needs]:
-    """One for each of an entry's libraries."""
+    """The requirements of each shared library among an entry's files."""
     found = (_needs(name, file.data) for name, file in sorted(files.items()) if name.endswith(".so"))
     return [needs for needs in found if needs]
 
 
 def needs_from_json(value: Any) -> list[Needs]:
-    """Anything malformed is unknown."""
+    """Parse stored requirements. Malformed data gives an empty list, which means unknown."""
     try:
         return [
             Needs(

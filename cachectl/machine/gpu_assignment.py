@@ -9,7 +9,10 @@ from cachectl.machine import nvidia_smi
 
 
 def listed_gpus() -> list[str] | None:
-    """Values for CUDA_VISIBLE_DEVICES, one per GPU or partition. None if neither it nor nvidia-smi can tell."""
+    """Values for CUDA_VISIBLE_DEVICES, one per GPU or partition, from that variable or nvidia-smi.
+
+    Returns None if the variable is unset and nvidia-smi fails.
+    """
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = []
         for gpu in map(str.strip, visible.split(",")):
@@ -22,12 +25,12 @@ def listed_gpus() -> list[str] | None:
         return None
     if not any(card.partitions for card in cards):
         return [card.number for card in cards]
-    # Beside partitions, CUDA's numbers are not those of nvidia-smi.
+    # With MIG partitions, CUDA's device numbers differ from nvidia-smi's, so use UUIDs.
     return [uuid for card in cards for uuid in [each.uuid for each in card.partitions] or [card.uuid]]
 
 
 def gpu_of_each_worker(gpus: Sequence[str], workers: int) -> list[str]:
-    """Every GPU or partition gets a worker, the largest first, and further workers go by size."""
+    """Give each GPU or partition one worker, largest first, then share out the rest in proportion to size."""
     cards = nvidia_smi.cards() if any(gpu.startswith("MIG-") for gpu in gpus) else None
     slices = {partition.uuid: partition.slices for card in cards or () for partition in card.partitions}
     sizes = [slices.get(gpu, nvidia_smi.WHOLE_CARD_SLICES) for gpu in gpus]

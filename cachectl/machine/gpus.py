@@ -16,7 +16,7 @@ class Gpu(NamedTuple):
     uuid: str = ""
 
     def is_called(self, name: str | None) -> bool:
-        """FlagGems' file names spell a space as an underscore."""
+        """Whether this is the GPU's name. FlagGems' file names use underscores for spaces."""
         return name is not None and name.replace("_", " ") == self.name.replace("_", " ")
 
 
@@ -41,7 +41,11 @@ def detect() -> list[Gpu]:
 
 
 def is_model(name: str, wanted: str) -> bool:
-    """A full name must match in full. Without the vendor, "H100" stands for every whole H100."""
+    """Whether a GPU name matches `wanted`.
+
+    With a vendor, `wanted` must match in full. Without one, "H100" matches every H100 model, but not a MIG
+    partition.
+    """
     words, wanted_words = _words(name), _words(wanted)
     if wanted_words[:1] in (["nvidia"], ["amd"], ["tesla"]):
         return words == wanted_words

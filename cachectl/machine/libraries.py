@@ -14,7 +14,7 @@ from functools import cached_property
 
 from cachectl.machine.elf import Needs
 
-# A container gets these when it starts, so their absence from an image build says nothing.
+# Driver libraries are mounted when a container starts, so their absence during an image build means nothing.
 _DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-", "libamdhip64.so", "libhsa-runtime", "libascend_hal.so")
 # Wheels bring their own libraries, and load them before any kernel.
 _IN_PACKAGES = ("*/lib", "*.libs", "nvidia/*/lib")
@@ -25,7 +25,10 @@ class Libraries:
         self._answers: dict[tuple[str, ...], str | None] = {}
 
     def missing(self, needs: Needs) -> str | None:
-        """The first library or symbol version that is not here. None also if that cannot be told."""
+        """The first library or symbol version that this machine lacks.
+
+        None if there is none, or if unknown.
+        """
         for library, versions in needs.libraries.items():
             question = (library, *versions, "", *needs.directories)
             if question not in self._answers:

@@ -1,4 +1,4 @@
-"""The filesystem that a path lies on."""
+"""Finding the mounted filesystem that contains a path."""
 
 from __future__ import annotations
 

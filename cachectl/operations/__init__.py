@@ -1,1 +1,1 @@
-"""What each command decides. An operation that changes something makes a `Plan` for the executor."""
+"""The logic of the commands. An operation that changes the caches makes a `Plan` for the executor."""

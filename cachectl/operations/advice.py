@@ -1,4 +1,4 @@
-"""What else the frameworks need before they use the entries that were imported."""
+"""Notes on what the user must still do before the frameworks use imported entries."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What cannot work, or should not be trusted, on a machine. Whatever is unknown counts as fitting."""
+"""Finding entries that cannot work, or should not be trusted, on a machine. Anything unknown is accepted."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from cachectl.units import count
 
 @dataclass
 class CompatibilityCheck:
-    """`known` entries are evidence of how many SMs the target's GPU model has."""
+    """Checks entries against a target. The `known` entries can reveal the SM count of the target's GPU."""
 
     target: Target
     known: Sequence[Entry] = ()
-    other_models: set[str] = field(default_factory=set)  # turned down for their name alone
+    other_models: set[str] = field(default_factory=set)  # GPU models rejected only because of their name
 
     def __post_init__(self) -> None:
         self._installed = installed_versions()
@@ -40,9 +40,10 @@ class CompatibilityCheck:
         self._is_among = cache(lambda name, models: any(gpus.is_model(name, model) for model in models))
 
     def objections(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
-        """The entries that do not fit, each with the reason."""
+        """The incompatible entries, each with the reason."""
         reasons = [(entry, self._by_description(entry)) for entry in entries if entry.state == "ok"]
-        # From timings alone FlagGems picks a winner without measuring, so they share their winner's fate.
+        # FlagGems picks a winner from stored timings without measuring, so timings are rejected with their
+        # winner.
         refused = {link: reason for entry, reason in reasons if reason and entry.gpu for link in entry.links}
         for at, (entry, reason) in enumerate(reasons):
             if entry.kind in TIMING_KINDS and not (reason or entry.gpu):
@@ -51,7 +52,7 @@ class CompatibilityCheck:
         return objections + self.unloadable(state, [entry for entry, reason in reasons if not reason])
 
     def unloadable(self, state: State, entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
-        """Those whose libraries this machine could not load, each with the reason."""
+        """The entries whose libraries this machine could not load, each with the reason."""
         listed = {(entry.id, entry.gpu): entry for entry in entries if KINDS[entry.kind].holds_libraries}
         described: Iterable[tuple[Entry, list[Needs]]]
         if isinstance(state, Remote):
@@ -105,7 +106,8 @@ class CompatibilityCheck:
     def _by_library(self, entry: Entry, needs: Needs) -> str | None:
         if reason := _by_cpu(needs.cpu):
             return reason
-        if entry.family not in self._installed:  # then this is not the environment that will load it
+        # Without the framework, this is not the environment that will load the entry.
+        if entry.family not in self._installed:
             return None
         python = f"{sys.implementation.cache_tag}{sys.abiflags}"
         if needs.python not in (None, python):
@@ -129,7 +131,7 @@ def _sm_count(entry: Entry) -> int | None:
 
 
 def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
-    """Why sound entries may still fail to load here."""
+    """Warnings about intact entries that may still fail to load on this machine."""
     by_reason: dict[str, list[Entry]] = {}
     for entry, reason in CompatibilityCheck(Target()).unloadable(live, entries):
         by_reason.setdefault(reason, []).append(entry)
@@ -141,7 +143,7 @@ def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
 
 
 def mount_warnings(locations: Locations) -> list[str]:
-    """The loader's own complaint, "failed to map segment", reads as if the entry were damaged."""
+    """Warn about noexec mounts. The loader's error, "failed to map segment", looks like a damaged entry."""
     with_libraries = [c for c in locations.caches if any(k.holds_libraries for k in FORMATS[c.family].kinds)]
     mounts = (mount_of(cache.path) for cache in with_libraries)
     return [

@@ -21,7 +21,7 @@ class Details(NamedTuple):
 
     @property
     def margin(self) -> float | None:
-        """How much slower than the winner the best of the others is: 0.1 is 10%."""
+        """How much slower the runner-up is than the winner: 0.1 means 10%."""
         others = [c.latency_ms for c in self.candidates if c.latency_ms and c.config != self.entry.config]
         return others[0] / self.entry.latency_ms - 1 if others and self.entry.latency_ms else None
 

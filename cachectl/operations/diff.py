@@ -36,7 +36,7 @@ class Diff:
     removed: list[Entry] = field(default_factory=list)
     changed: list[Changed] = field(default_factory=list)  # worst first
     same: int = 0
-    sources: dict[str, str] = field(default_factory=dict)  # by B's id, where they were asked for
+    sources: dict[str, str] = field(default_factory=dict)  # source diffs by B's id, if they were requested
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
@@ -57,7 +57,7 @@ class Diff:
 
 
 def differences(a: Entry, b: Entry, threshold: float = DEFAULT_THRESHOLD) -> list[str]:
-    """Code digests are needed only where the exact ones differ."""
+    """The aspects in which two entries differ. `code` must be set only if their exact digests differ."""
     what = []
     if a.digest != b.digest and ((a.code and b.code and a.code != b.code) or a.state != b.state):
         what.append("code")

@@ -1,4 +1,4 @@
-"""Telling an empty root from a mistyped one, and a selector that finds nothing from one that finds no fault."""
+"""Catching typos: a root that only seems empty, and a name that passes a check by matching nothing."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from cachectl.store.live import Live
 
 
 def why_empty(live: Live) -> str | None:
-    """For caches without entries, where a mistake may be the cause."""
+    """For caches without entries: the likely mistake, such as a wrong root, or None."""
     root = live.locations.root
     return f"the root {root} does not exist" if root and not os.path.exists(root) else _unrecognised(live)
 
 
 def require_recognised(live: Live) -> None:
-    """For caches without entries. Empty and missing ones pass, but not those that hold other things."""
+    """For caches without entries: raise if they hold unrecognised files. Empty or missing caches pass."""
     if cause := _unrecognised(live):
         raise BadInput(cause)
 
@@ -42,7 +42,7 @@ def _unrecognised(live: Live) -> str | None:
 
 
 def _is_no_root(locations: Locations) -> bool:
-    """A directory of other things is a root once cachectl or a framework has used it as one."""
+    """Whether the root is a file, or a directory of unrelated files that was never used as a root."""
     root = locations.root
     if not root or not os.path.isdir(root):
         return bool(root and os.path.exists(root))
@@ -54,7 +54,7 @@ def _is_no_root(locations: Locations) -> bool:
 def require_matches(
     selector: Selector, entries: list[Entry], choose: Callable[[Selector], list[Entry]]
 ) -> None:
-    """For a check. Each name counts by itself, or a mistyped one would pass behind the others."""
+    """Raise unless each name matches something. Otherwise a check would silently skip a mistyped name."""
     for part in [dataclasses.replace(selector, names=[name]) for name in selector.names] or [selector]:
         if part and not choose(part):
             raise no_match(part, entries)

@@ -35,7 +35,7 @@ def export(
     with_files: bool = True,
     progress: Progress = no_progress,
 ) -> Export:
-    """`path` is replaced in one step, or not at all."""
+    """Write the entries to a bundle. `path` is replaced atomically."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise CachectlError(f"{path} is not a file; name the bundle to write, as in -o kernel-cache.parquet")

@@ -1,4 +1,4 @@
-"""Planning the removal of a kernel from every layer that could bring it back."""
+"""Planning the removal of a kernel's entries, and of the related entries that could bring the kernel back."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cachectl.units import count
 
 
 def related(chosen: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
-    """The other layers of the chosen entries: those of another kind that share a link with one."""
+    """The entries of other kinds that share a link with a chosen entry, such as a tuning's kernel."""
     by_link: dict[str, dict[tuple[object, ...], Entry]] = {}
     for entry in chosen:
         for link in entry.links:
@@ -31,7 +31,7 @@ def related(chosen: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _is_layer_of(entry: Entry, other: Entry) -> bool:
-    """The links of rows hold only the kernel's bare name, which a kernel of another module may have too."""
+    """The links of rows contain only the kernel's bare name, so rows must also belong to the same kernel."""
     return entry.kind != other.kind and bool(entry.files or entry.kernel.may_be(other.kernel))
 
 
@@ -39,7 +39,8 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
     plan = Plan("invalidate", f"{selector} --only tuning" if only_tuning else str(selector))
     curated = [entry for entry in matched if entry.kind in CURATED_KINDS - selector.kinds]
     matched = [entry for entry in matched if entry.kind not in CURATED_KINDS - selector.kinds]
-    # What matched goes last, so that after a kill the same selector still finds the rest.
+    # The matched entries are removed last, so that after a kill the same selector still finds the related
+    # ones.
     layers = related(matched, live.entries()) + matched
     layers = [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
     own = [entry for entry in live.every_copy(layers) if live.cache_of(entry).writable]
@@ -66,7 +67,7 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
 
 
 def covers_several_kernels(plan: Plan, selector: Selector) -> bool:
-    """Whether one name stands for different kernels, as `main` and `_func` often do."""
+    """Whether one name matches several different kernels, as `main` and `_func` often do."""
     for name in selector.names:
         named = [e for e in plan.remove if name == e.name or name in e.kernel.plain_names()]
         identities = {e.kernel.identity for e in named if e.qualname}

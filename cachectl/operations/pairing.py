@@ -1,4 +1,4 @@
-"""Which entry of one state stands for which entry of another. Nothing is paired by guess."""
+"""Pairing each entry of one state with its counterpart in another. Ambiguous entries stay unpaired."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ def pair(
     partners = _match(dict(enumerate(a)), dict(enumerate(b)), _IDENTITIES)
     taken = set(partners.values())
     added = {j: entry for j, entry in enumerate(b) if j not in taken}
-    # Where a side has several current versions of one call, those that were used last stand for each other.
+    # If a side has several current versions of one call, pair the most recently used version of each side.
     unpaired = {i: entry for i, entry in enumerate(a) if i not in partners}
     for i, j in _match(_latest_in_each_slot(unpaired), _latest_in_each_slot(added), [version_slot]).items():
         partners[i] = j
         del added[j]
-    # What no hooked run has made is never marked as superseded, so B may hold it beside its successor.
+    # An entry that no hooked run created is never marked as superseded, so B may hold both it and its
+    # successor. In that case, pair A's entry with the successor.
     kept = {i: a[i] for i, j in partners.items() if added and a[i].id == b[j].id and not _has_versions(b[j])}
     for i, j in _match(kept, added, (_by_call, _by_kernel)).items():
         if _succeeds(b[j], b[partners[i]]):
@@ -44,7 +45,8 @@ def _latest_in_each_slot(side: Positions) -> Positions:
 
 
 def _has_versions(entry: Entry) -> bool:
-    return bool(version_slot(entry) and entry.fact("target"))  # only the run that made it notes the target
+    # `target` is recorded only by the run that built it.
+    return bool(version_slot(entry) and entry.fact("target"))
 
 
 def _succeeds(new: Entry, old: Entry) -> bool:
@@ -70,7 +72,8 @@ def _by_kernel(entry: Entry) -> Hashable:
     return (entry.kind, entry.name, entry.signature, entry.gpu, base_arch(entry.arch)) if known else None
 
 
-# Tried in this order. Hashes differ between releases, so keys alone would pair nothing there.
+# Tried in this order. Keys are hashes that differ between releases, so keys alone cannot pair across
+# releases.
 _IDENTITIES: tuple[Identity, ...] = (
     lambda entry: (entry.id, entry.gpu),
     lambda entry: entry.id,
@@ -100,7 +103,7 @@ def _match(a: Positions, b: Positions, identities: Iterable[Identity]) -> dict[i
 
 
 def _unique(entries: Positions, identity: Identity) -> dict[Hashable, int]:
-    """Positions of the entries that nothing else on their side could be mistaken for."""
+    """The positions of the entries whose identity is unique on their side, by identity."""
     positions: dict[Hashable, int] = {}
     for position, entry in entries.items():
         value = identity(entry)

@@ -1,4 +1,4 @@
-"""Planning what to delete for good: entries and leftovers."""
+"""Planning the permanent deletion of entries and leftovers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.units import count, parse_size
 
-# Anything younger may belong to a compile that is still running.
+# In seconds. A younger leftover may belong to a compile that is still running.
 LEFTOVER_AGE = 3600
 
 
@@ -46,7 +46,7 @@ class PruneRequest:
         return self.has_budget or self.stale or bool(self.selector)
 
     def __str__(self) -> str:
-        """As it would be typed."""
+        """The request as it would be typed on the command line."""
         flags = {
             "--max-size": self.max_size,
             "--max-files": self.max_files,
@@ -85,7 +85,10 @@ def stale(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def over_budget(entries: Sequence[Entry], max_size: int | None, max_files: int | None) -> list[Entry]:
-    """The least recently used entries that must go for the rest to fit. Rows free no space, so they stay."""
+    """The least recently used entries to delete so that the rest fits.
+
+    Rows free no space, so they are kept.
+    """
     inodes = _Inodes(entries if max_files is not None else ())
     entries = [entry for entry in entries if entry.files]
     size, excess = sum(entry.size for entry in entries), []
@@ -99,14 +102,15 @@ def over_budget(entries: Sequence[Entry], max_size: int | None, max_files: int |
 
 
 class _Inodes:
-    """What a quota counts for some entries: their files, and the directories that hold them inside a cache."""
+    """Counts inodes as a quota would: the entries' files, and their directories inside the cache."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._own = {e.path: e.files + _own_directories(e) for e in entries if e.files}
         self._sharers = Counter(filter(None, map(_shared_directory, entries)))
         databases = {entry.path for entry in entries if not entry.files}
         above = {directory for entry in entries for directory in _directories_above(entry)}
-        # Such as tilelang's `.staging`, which comes with the directories above its entries.
+        # Empty directories such as tilelang's `.staging` are created along with the entries' parents, and
+        # count too.
         beside = {child.path for path in above - self._sharers.keys() for child in list_directory(path)}
         empty = sum(map(_empty_directories, beside - above - self._own.keys()))
         self.total = sum(self._own.values()) + len(databases) + len(above) + empty

@@ -1,4 +1,4 @@
-"""`seed`: an import that finds its own inputs, and leaves out what does not fit here."""
+"""`seed`: an import that fetches its sources, and skips entries that are incompatible with the target."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ from cachectl.store.plan import Plan
 
 @dataclass
 class SeedPlan(Plan):
-    sources: list[str] = field(default_factory=list)  # those that were found; a CI artifact's run and commit
-    incompatible: int = 0  # of the skipped entries
+    # The sources found; for a CI artifact, with its run and commit.
+    sources: list[str] = field(default_factory=list)
+    incompatible: int = 0  # how many of the skipped entries were incompatible
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"sources": self.sources, "incompatible": self.incompatible}
 
 
 def check_request(sources: Sequence[str], wanted: ArtifactQuery) -> None:
-    """Before anything is fetched, so that `--optional` never hides a mistake in the command."""
+    """Check the arguments before fetching, so that `--optional` never hides a mistake in the command."""
     from_ci = any(map(addresses.is_ci, sources))
     if from_ci and not wanted.name:
         raise UsageError("say what to take with --artifact NAME; for GitLab, that is the job's name")
@@ -77,7 +78,7 @@ def _open(source: str, wanted: ArtifactQuery, stack: ExitStack, live: Live, hint
     if not found.states:
         raise NotFound(f"{found.origin} holds no bundle or cache{hint}")
     for state in found.states:
-        if isinstance(state, Remote):  # listed now, while its failure can still be passed over
+        if isinstance(state, Remote):  # list it now, so that `--optional` can still skip it if that fails
             state.require_readable()
     return found
 

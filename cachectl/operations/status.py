@@ -129,7 +129,10 @@ def _sum(parts: Sequence[Totals]) -> Totals:
 
 
 def _duplicates(live: Live) -> Totals:
-    """Kernels whose code another key holds too. Frameworks ask by key, so each of them is needed."""
+    """Totals of the kernels whose code is also stored under another key.
+
+    Frameworks look kernels up by key, so every duplicate is still needed.
+    """
     seen: Counter[tuple[str, str | None]] = Counter()
     repeated = []
     for entry in live.with_code([entry for entry in live.entries() if KINDS[entry.kind].role is Role.KERNEL]):

@@ -1,4 +1,7 @@
-"""What a check of live caches could not judge. None of it is damage, and none of it has passed."""
+"""The parts of the live caches that verification could not check.
+
+They count as neither damaged nor intact.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,17 @@ from cachectl.store.live import Live
 
 
 class Unchecked(NamedTuple):
-    entry: Entry | None  # None for a path that is listed as no entry
+    entry: Entry | None  # None for a path that is not listed as an entry
     path: str
     reason: str  # follows the path in a sentence
     is_unreadable: bool  # otherwise its files or its layout are unknown
 
 
 def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whole: bool) -> list[Unchecked]:
-    """`read` holds the ids of those `asked` for that reading gave. `whole` adds the paths that are no entries."""
+    """The entries in `asked` that are unreadable or of unknown layout.
+
+    `read` holds the `copy_id` of each entry that was read. `whole` adds the paths that are not entries.
+    """
     found = []
     for entry in asked:
         if entry.copy_id in read:

@@ -32,14 +32,14 @@ class Problem(NamedTuple):
 @dataclass
 class Verification:
     checked: int = 0
-    structure_only: int = 0  # of those, the ones that no checksum covers
+    structure_only: int = 0  # how many of the checked entries no checksum covers
     problems: list[Problem] = field(default_factory=list)
     repair: Plan | None = None
-    unknown: list[Problem] = field(default_factory=list)  # could not be judged, which is no damage
+    unknown: list[Problem] = field(default_factory=list)  # could not be checked; this is not damage
     # By a problem's path, the snapshots and operations that it affects.
     affects: dict[str, list[str]] = field(default_factory=dict)
-    mended: list[str] = field(default_factory=list)  # what a repair of history does
-    remaining: list[Problem] = field(default_factory=list)  # what a repair leaves
+    mended: list[str] = field(default_factory=list)  # descriptions of the steps of a history repair
+    remaining: list[Problem] = field(default_factory=list)  # the problems that a repair did not fix
 
     def sound(self, entries: Sequence[Entry]) -> list[Entry]:
         damaged = {problem.entry.id for problem in self.problems if problem.entry}
@@ -69,7 +69,7 @@ class Verification:
 
 
 def verify(state: State, entries: list[Entry], progress: Progress, *, whole: bool) -> Verification:
-    """`whole` adds the checks that belong to no one entry, such as SQLite's own."""
+    """Check entries for damage. `whole` adds the cache-wide checks, such as SQLite's integrity check."""
     result = Verification()
     live = state if isinstance(state, Live) else None
     if live:
@@ -126,7 +126,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
 
 
 def plan_repair(live: Live, problems: list[Problem]) -> Plan:
-    """Point moved entries at themselves, and set the others aside."""
+    """Plan to correct the absolute paths in moved entries, and to set the damaged entries aside."""
     plan = Plan("repair", source=live)
     for entry in (problem.entry for problem in problems if problem.entry):
         if not live.cache_of(entry).writable:

@@ -1,7 +1,7 @@
-"""A remote as a state. `docs/remotes.md` describes its files.
+"""`Remote`: a shared directory or bucket, read as a `State`. `docs/remotes.md` describes its files.
 
-Each push adds one pack, and then the manifest that lists it, under a name of its own. No file ever
-changes, so writers need no lock, and readers agree on each entry's version from the manifests alone.
+Each push adds one pack, and then the manifest that lists it, under a unique name. No file ever changes, so
+writers need no lock, and readers agree on each entry's version from the manifests alone.
 """
 
 from __future__ import annotations
@@ -40,9 +40,10 @@ class Remote(State):
         self.name, self._storage, self._notify = storage.name, storage, notify
         self._unreadable: list[tuple[str, str]] = []
         self._unknown: list[Entry] = []
-        # By push and id. Manifests hold these, so that a library which cannot load here is not downloaded.
+        # Each entry's library requirements, by push and id. Manifests record them, so that an entry whose
+        # library cannot load here is not downloaded.
         self._needs: dict[tuple[str, str], Any] = {}
-        self._unlisted: list[str] = []  # packs without a manifest, and files that are neither
+        self._unlisted: list[str] = []  # packs without a manifest, and unrelated files
         names = storage.sizes().keys()
         versions = remote_versions(names)
         if newer := sorted(versions - {VERSION}):
@@ -70,7 +71,7 @@ class Remote(State):
         return remote
 
     def require_readable(self) -> None:
-        """A push that cannot be read is left out. A remote that has no other must not pass for an empty one."""
+        """Raise if the remote has files but no readable push, so that it is not mistaken for empty."""
         if not (self._current or self._unknown) and (self._unreadable or self._unlisted):
             cause = (
                 min(self._unreadable)[1]
@@ -108,7 +109,8 @@ class Remote(State):
 
     @cached_property
     def _current(self) -> dict[Slot, Version]:
-        # Manifests are listed first: the pack of each is then certain to be there already.
+        # List manifests before packs. A push writes its pack first, so every listed manifest's pack is listed
+        # too.
         files = [name for name, size in self._storage.sizes(_MANIFESTS).items() if size is not None]
         manifests, packs = set(filter(_is_ours, files)), self._storage.sizes(_PACKS)
         self._unlisted = [name for name in (*files, *packs) if name not in manifests and name[0] != "."]
@@ -120,10 +122,15 @@ class Remote(State):
         return best_versions(versions)
 
     def _listed_in(self, name: str, has_pack: bool) -> list[Version]:
-        """One bad push must not stop the fleet. What it held counts as missing, so the next push mends it."""
+        """The versions that one manifest lists.
+
+        A damaged push is skipped, so that it cannot break every machine's pull. Its entries count as missing,
+        so the next push uploads them again.
+        """
         path = f"{self.name}/{_MANIFESTS}/{name}"
         problem = f"{path} has lost its pack; {_MEND}"
-        # NFS may serve an old listing. A bucket does not, and may refuse a question about a missing file.
+        # NFS may serve a stale listing, so check the file itself. A bucket's listing is current, and a bucket
+        # may deny a request for a missing file.
         if has_pack or (self._storage.is_local and self._storage.is_file(f"{_PACKS}/{name}")):
             data = self._storage.read(f"{_MANIFESTS}/{name}")
             try:
@@ -147,7 +154,10 @@ class Remote(State):
     def publish(
         self, state: State, entries: Sequence[Entry], is_sound: ContentCheck, progress: Progress
     ) -> tuple[list[Entry], list[Entry]]:
-        """Add these entries in place of the versions seen here. Returns those sent, and those not sound."""
+        """Upload entries, superseding the versions listed so far.
+
+        Returns the sent and the damaged entries.
+        """
         listed: list[Entry] = []
         damaged: list[Entry] = []
 
@@ -172,7 +182,8 @@ class Remote(State):
 
     def _as_listed(self, entry: Entry, code: str, needs: list[Needs]) -> Entry:
         old = self._current.get(slot_per_gpu(entry))
-        # A better version wins by its rank alone. A higher revision would also beat a still better concurrent push.
+        # Increase the revision only if the new version would not win by rank. Otherwise it would also beat a
+        # still better version from a concurrent push.
         revision = old and old.revision + (rank(entry) >= rank(old.entry))
         extra = {"revision": revision, "needs": needs}
         facts = (entry.facts or {}) | {name: value for name, value in extra.items() if value}
@@ -180,7 +191,7 @@ class Remote(State):
 
 
 def _pack_sound(is_sound: ContentCheck, batch: Batch) -> tuple[bytes, dict[int, tuple[str, list[Needs]]]]:
-    """The pack's part, and by position in the batch, each packed entry's code digest and needs."""
+    """The packed batch, and each packed entry's code digest and library needs, by its index in the batch."""
     sound = {at: pair for at, pair in enumerate(batch) if is_sound(*pair)}
     learnt = {at: (code_digest(entry, files), needs_of(files)) for at, (entry, files) in sound.items()}
     return pack(list(sound.values())), learnt

@@ -1,4 +1,4 @@
-"""A directory or a bucket's prefix, in which files appear whole or not at all."""
+"""A directory or a bucket prefix, in which files are published atomically."""
 
 from __future__ import annotations
 
@@ -42,7 +42,11 @@ class Storage:
             return bool(self._files.get_file_info(self._path(name)).is_file)
 
     def is_single_file(self) -> bool:
-        """Whether the address itself is a file. A bucket's policy may allow only `PATH/*`, or only `PATH`."""
+        """Whether the address itself is a file.
+
+        Both a listing and the file are tried, because a bucket's policy may allow only `PATH/*`, or only
+        `PATH`.
+        """
         if self.is_local:
             return self.is_file()
         failure = None
@@ -59,17 +63,17 @@ class Storage:
         return False
 
     def sizes(self, directory: str = "") -> dict[str, int | None]:
-        """A directory's children, with None for those that are no files."""
+        """The size of each child of a directory, or None for a child that is not a file."""
         selector = arrow.load("fs").FileSelector(self._path(directory), allow_not_found=True)
         sizes = {}
         with self._reporting("read"):
             for info in self._files.get_file_info(selector):
-                with suppress(UnicodeDecodeError):  # a name that is not UTF-8 is none of ours
+                with suppress(UnicodeDecodeError):  # cachectl writes only UTF-8 names
                     sizes[info.base_name] = info.size
         return sizes
 
     def open(self, name: str) -> Any:
-        """A file that is fetched in the ranges that are read."""
+        """Open a file for random access. Only the ranges that are read are downloaded."""
         with self._reporting("read"):
             return self._files.open_input_file(self._path(name))
 
@@ -98,7 +102,7 @@ class Storage:
                 with stream:
                     shutil.copyfileobj(file, stream, _CHUNK)
             except KeyboardInterrupt:
-                # pyarrow cannot abandon an upload: closing has published what was written so far.
+                # pyarrow cannot abort an upload: closing the stream has published a partial file.
                 with suppress(OSError):
                     self._files.delete_file(path)
                 raise
@@ -127,7 +131,7 @@ def _object_store(url: str) -> tuple[Any, str]:
         options = dict(parse_qsl(parts.query))
         if parts.scheme == "s3":
             return _s3(parts, options)
-        if parts.scheme in ("gs", "gcs"):  # which would otherwise go on trying for 15 minutes
+        if parts.scheme in ("gs", "gcs"):  # by default, pyarrow would retry for 15 minutes
             url = parts._replace(query=urlencode({"retry_limit_seconds": "30", **options})).geturl()
         files, path = fs.FileSystem.from_uri(url)
     except (ValueError, NotImplementedError, ImportError):
@@ -138,7 +142,7 @@ def _object_store(url: str) -> tuple[Any, str]:
 
 
 def _s3(parts: Any, options: dict[str, Any]) -> tuple[Any, str]:
-    """pyarrow by itself passes over the region and proxy variables that AWS's own tools go by."""
+    """Connect to S3, honouring the region and proxy variables that AWS's tools use and pyarrow ignores."""
     from urllib.request import getproxies, proxy_bypass
 
     fs, env = arrow.load("fs"), os.environ

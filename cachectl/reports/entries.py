@@ -35,7 +35,7 @@ def winner(entry: Entry) -> str:
 
 
 def label_of(entry: Entry, names: ShortNames) -> str:
-    """`Entry.label`, with the kernel's name as `names_of` gave it."""
+    """Like `Entry.label`, but with the kernel's short name from `names_of`."""
     name = names[entry.kernel]
     return f"{name}({entry.arguments})" if entry.function and entry.arguments is not None else name
 
@@ -45,7 +45,7 @@ def names_of(entries: Iterable[Entry]) -> ShortNames:
 
 
 def print_entries(entries: Sequence[Entry], prefix: str = "", names: ShortNames | None = None) -> None:
-    """One line an entry. A winner, a problem, or a signature that does not fit goes on the next."""
+    """Print one line per entry. A winner, a problem or an overlong signature gets an extra line."""
     if not entries:
         return
     names = names or names_of(entries)

@@ -1,4 +1,4 @@
-"""`Entry.to_json` as text, several times faster than encoding its dictionary: `ls --json` prints 100,000."""
+"""`Entry.to_json` as text, several times faster than encoding the dictionary, for a large `ls --json`."""
 
 from __future__ import annotations
 

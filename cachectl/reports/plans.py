@@ -14,7 +14,7 @@ from cachectl.units import count, format_size
 
 
 def print_plan(plan: Plan, limit: int | None = None) -> None:
-    """Before it is applied, with the entries themselves; afterwards, with their number by kind."""
+    """Print a plan: its entries if it is not applied yet, and otherwise their counts by kind."""
     steps = (
         ("Added", "add", "+ ", plan.add),
         ("Replaced", "replace", "~ ", [new for _, new in plan.replace]),

@@ -1,6 +1,7 @@
 """Printing. Results go to stdout; notes, errors and progress go to stderr.
 
-Text from caches and bundles passes through `plain`, so it can never act as an escape code or markup.
+Text from caches and bundles must pass through `plain`, so that it cannot act as an escape code. `say`,
+`table`, `note` and `error` do that; callers of `write` and `log` must do it themselves.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _ADVICE = {
 
 
 def length(text: str) -> int:
-    """In terminal cells."""
+    """The text's width in terminal cells."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -97,7 +98,7 @@ def short_path(path: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    """In pieces, because `dumps` would hold several times the text of a large diff."""
+    """Print JSON in pieces, because `dumps` would need several times the memory of a large diff's text."""
     pieces = json.JSONEncoder(indent=2, allow_nan=False).iterencode(value)
     while text := "".join(islice(pieces, 10_000)):
         sys.stdout.write(text)
@@ -105,7 +106,7 @@ def print_json(value: Any) -> None:
 
 
 def print_json_array(items: Iterable[str]) -> None:
-    """One encoded item a line, and in pieces, so that 100,000 are never in memory as one text."""
+    """Print one encoded item per line, in pieces, so that a long list is never in memory as one string."""
     items, separator = iter(items), ""
     sys.stdout.write("[")
     while piece := ",\n".join(islice(items, 1000)):
@@ -123,7 +124,7 @@ def note(text: str) -> None:
 
 
 def log(line: str) -> None:
-    """A line on stderr. That nobody can read it is no reason to stop the work."""
+    """Write a line to stderr. A broken stderr must not stop the work."""
     try:
         print(line, file=sys.stderr, flush=True)
     except OSError:
@@ -131,14 +132,14 @@ def log(line: str) -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Send the rest of a broken stream nowhere, or Python complains about it when it exits."""
+    """Redirect a broken stream to /dev/null, or Python would report an error at exit."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, stream.fileno())
     os.close(nowhere)
 
 
 class Notes:
-    """Says each thing once, and only so many things."""
+    """Prints each distinct note once, up to `limit` notes."""
 
     def __init__(self, limit: int = 20) -> None:
         self._said: set[str] = set()

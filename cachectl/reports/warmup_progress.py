@@ -25,7 +25,7 @@ def counts_of(phase: Phase) -> str:
 
 
 class ProgressLog:
-    """Progress for a CI log: a line as a phase starts, and now and then."""
+    """Progress for a CI log: one line when a phase starts, and then one at intervals."""
 
     def __init__(self) -> None:
         self._shown: Phase | None = None
@@ -60,9 +60,8 @@ class ProgressBar:
         stack.callback(self._bar.stop)
 
     def print(self, line: str) -> None:
-        self._bar.console.out(
-            line.rstrip("\r").rpartition("\r")[2], highlight=False
-        )  # of tqdm, its last state
+        # tqdm redraws a line with carriage returns, so show only its last state.
+        self._bar.console.out(line.rstrip("\r").rpartition("\r")[2], highlight=False)
 
     def show(self, phase: Phase) -> None:
         if self._task is None:

@@ -1,1 +1,4 @@
-"""Hooked runs: their settings, logs and reports, and starting one. Hooked processes import this at start-up."""
+"""Hooked runs: their settings, logs and reports, and launching one.
+
+Hooked processes import this package at start-up.
+"""

@@ -1,4 +1,4 @@
-"""One line of a run log as an event whose fields have the types that its readers count on."""
+"""Parsing one line of a run log into an event whose fields have the types that readers expect."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _INTEGERS = frozenset({"format", "twin", "miss"})
 
 
 def parse_event(line: bytes) -> Event | None:
-    """None for a line that was cut short by a kill or a full disk, or is still being written.
+    """Parse a line. Returns None if it was cut short by a kill or a full disk, or is still being written.
 
-    A damaged field is dropped and its event kept, so that a miss still fails a strict check.
+    A damaged field is dropped and its event kept, so that a cache miss still fails a strict check.
     """
     try:
         stored = parse_json(line)

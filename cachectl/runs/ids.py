@@ -1,11 +1,15 @@
-"""What every hooked interpreter needs to join a run, apart from `runs` because that is slower to import."""
+"""Run ids and log locations, which every hooked interpreter needs.
+
+They are separate from `logs`, which is slower to import.
+"""
 
 import os
 import time
 
 FORMAT = 1
 SUFFIX = ".jsonl"
-# Set by `cachectl run`: stores to log in, one a line. Every process then logs its start in the first it can.
+# Set by `cachectl run` and the warm-up to the stores to log in, one per line. Each process then logs its
+# start in the first store that it can write to.
 LOG_STORES = "CACHECTL_LOG_STORES"
 
 
@@ -14,11 +18,11 @@ def new_run_id() -> str:
 
 
 def group_of(run: str) -> str:
-    """What the changes that a run's hooks make are called in the history."""
+    """The name of the history group for the changes that a run's hooks make."""
     return f"run {run}"
 
 
 def directory_of(store: str, run: str) -> str:
-    """Any text can name a run, so it is quoted as in a URL."""
+    """A run's log directory. Any text can name a run, so the name is percent-encoded."""
     spelt = (chr(b) if bytes([b]).isalnum() or b in b"-_" else f"%{b:02X}" for b in os.fsencode(run))
     return os.path.join(store, "runs", "".join(spelt))

@@ -1,4 +1,4 @@
-"""Running a command with the hooks on, and judging what they saw."""
+"""Running a command with the hooks on, and checking its report for cache misses."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ NOT_HOOKED = "no process was hooked; cachectl must be installed for the Python t
 
 
 class RunResult(NamedTuple):
-    code: int  # the command's
+    code: int  # the command's exit code
     report: RunReport
     strict_failure: str | None
-    kept: bool  # whether `report` can show it again
+    kept: bool  # whether all logs are in the store, so that `cachectl report` can show the run again
 
 
 def run_hooked(
@@ -48,7 +48,7 @@ def run_hooked(
         earlier = set(_logs(stores, run))
         env = logs.child_environment(locations, mode, run, strict) | {LOG_STORES: "\n".join(stores)}
         code = run_to_the_end(command, env)
-        fold(locations, group_of(run))  # for processes that could not do it at their end
+        fold(locations, group_of(run))  # for processes that could not merge their records at exit
         paths = [path for path in _logs(stores, run) if path not in earlier]
         report = summarise(run, logs.read_events(paths))
         kept = not _logs(stores[1:], run)
@@ -64,13 +64,13 @@ def _logs(stores: Sequence[str], run: str) -> list[str]:
 
 
 def _remove_if_empty(directory: str) -> None:
-    # Another node may be about to log the same run. It makes the directory again.
+    # Another node may be about to log the same run. This is safe, because it creates the directory again.
     with suppress(OSError):
         os.rmdir(directory)
 
 
 def strict_failure(report: RunReport) -> str | None:
-    """Why this run does not prove that nothing is compiled or tuned."""
+    """Why the run fails a strict check, or None if it proves that nothing was compiled or tuned."""
     if misses := report["misses"]:
         first = f"{kernel_of(misses[0]).nested} ({misses[0]['reason']})"
         more = f" and {count(len(misses) - 1, 'other')}" if len(misses) > 1 else ""

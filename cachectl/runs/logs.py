@@ -1,6 +1,7 @@
 """Run logs: `runs/RUN/HOST-PID-RANDOM.jsonl` in the store, one JSON event per line.
 
-Each process appends to a file of its own, so ranks never queue, and one that is killed leaves all it did.
+Each process appends to its own file, so ranks never wait for each other, and the events of a killed process
+are kept.
 """
 
 from __future__ import annotations
@@ -37,7 +38,8 @@ def _last_written(store: str) -> dict[str, float]:
     times = {}
     for child in list_directory(os.path.join(store, "runs")):
         run = unquote(child.name, errors="surrogateescape")
-        # Pruned meanwhile, another user's, or empty. After any other error, "last" could be the wrong run.
+        # Skip a run that was just pruned, is another user's, or is empty. Any other error must propagate, or
+        # "last" could name the wrong run.
         with suppress(FileNotFoundError, PermissionError, ValueError):
             times[run] = max(map(os.path.getmtime, log_files(store, run)))
     return times
@@ -54,7 +56,7 @@ def logged_runs(store: str) -> list[LoggedRun]:
 
 
 def resolve_run(store: str, run: str) -> str:
-    """The id of a run, from that id, a unique start of it, or "last"."""
+    """The id of a run, given that id, a unique prefix of it, or "last"."""
     if run != "last" and log_files(store, run):
         return run
     times = _last_written(store)
@@ -89,7 +91,7 @@ def _read(path: str) -> list[Event]:
 
 
 def needed_by(store_dir: str, run: str) -> set[str]:
-    """Ids of the entries that make this run start warm: no losing candidate of a stored tuning."""
+    """The ids of the entries that this run needs to start warm, without losing tuning candidates."""
     events = read_events(log_files(store_dir, resolve_run(store_dir, run)))
     return {
         event["id"]

@@ -1,4 +1,4 @@
-"""A run's report, summed up from its events. `cachectl report --json` prints it as it is."""
+"""A run's report, summarised from its events. `cachectl report --json` prints it unchanged."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class KernelFields(TypedDict):
 class ReportedMiss(KernelFields):
     reason: str
     detail: str | None
-    nearest: str | None  # the id of the entry that it was compared with
+    nearest: str | None  # the id of the cached entry that the miss was compared with
     candidate: bool
     refused: bool
     seconds: float | None

@@ -1,4 +1,4 @@
-"""What the environment asks of the hooks."""
+"""The hooks' settings, read from environment variables."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", 
 
 
 class Settings:
-    """With no modes, the hooks are off. A bad value other than the mode is noted and has its default."""
+    """With no modes, the hooks are off.
+
+    An invalid mode raises; other invalid values are listed in `problems` and take their defaults.
+    """
 
     modes: frozenset[str] = frozenset()
     strict = False
@@ -30,7 +33,7 @@ class Settings:
     def read(cls, mode: str | None = None, env: Mapping[str, str] = os.environ) -> Settings:
         self = cls()
         self.modes = self._with_legacy(_parse_modes(mode or env.get("CACHECTL_MODE") or "track"), env)
-        # A check must not be lost to a typing error, so anything but a clear "off" turns it on.
+        # A typo must not disable the strict check, so any value but a clear "off" enables it.
         self.strict = _SWITCH.get(env.get("CACHECTL_STRICT", "").strip().lower() or "0", True)
         self.wait = self._choice(env, "CACHECTL_WAIT", _SWITCH, cls.wait)
         self.only_pending = self._choice(env, "CACHECTL_VALIDATE", {"all": False, "pending": True}, False)
@@ -41,7 +44,7 @@ class Settings:
         return self
 
     def _with_legacy(self, modes: set[str], env: Mapping[str, str]) -> frozenset[str]:
-        """The variables of the older scripts add their mode, unless its opposite was asked for by name."""
+        """Add the modes that legacy variables request, unless a conflicting mode was given explicitly."""
         if not modes & {"warmup", "validate"}:
             if _SWITCH.get(env.get("TILEOPS_WARMUP_VALIDATE", "").lower()):
                 modes.add("validate")
@@ -83,6 +86,6 @@ def _parse_modes(text: str) -> set[str]:
 
 
 def current_op() -> str | None:
-    """The stem of the file of recorded configs. Test runners change it while a process runs."""
+    """The current operator, which names the file of recorded configs. Test runners change it mid-process."""
     names = (os.environ.get(name, "").strip() for name in ("CACHECTL_OP", "FLAGGEMS_PERF_CURRENT_OP"))
     return next(filter(None, names), None)

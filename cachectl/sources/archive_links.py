@@ -1,6 +1,6 @@
-"""An archive's links. None is ever made as a symbolic link, so nothing unpacked can lead outside.
+"""Unpacking an archive's links without creating symbolic links, which could lead outside the directory.
 
-A link is resolved among the archive's own names, and what it leads to gets a second name by a hard link.
+Each link is resolved among the archive's own members, and becomes a hard link to its target.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ class Links:
         self.add_hard(name, posixpath.join(posixpath.dirname(name), target))
 
     def add_hard(self, name: str, target: str) -> None:
-        if posixpath.normpath(target) != name:  # tar stores a file that it was given twice in that way
+        if posixpath.normpath(target) != name:  # tar stores a file added twice as a link to itself
             self._targets[name] = target
-            with suppress(OSError):  # of two members with one name, the later counts
+            with suppress(OSError):  # if two members have the same name, the later one wins
                 os.unlink(self._path(name))
 
     def second_names(self) -> Iterator[tuple[str, str]]:
-        """Pairs of an unpacked file and a new name for it. Make each before asking for the next."""
+        """Pairs of an unpacked file and a hard link to create for it. Create each before taking the next."""
         resolved = {n: self._resolve(n) for n in self._targets if not os.path.exists(self._path(n))}
         directories = {}
         for name, target in resolved.items():
@@ -41,7 +41,8 @@ class Links:
                 yield target, name
             elif target and not name.startswith(f"{target}/"):  # a link to its own parent adds nothing
                 directories[name] = target
-        # All are listed before any is filled, or links to each other's parents would multiply.
+        # List all target directories before filling any, or links to each other's parents would multiply the
+        # files.
         files = {target: self._files_in(target) for target in set(directories.values())}
         for name, target in directories.items():
             yield from ((f"{target}/{file}", f"{name}/{file}") for file in files[target])

@@ -1,4 +1,7 @@
-"""Unpacking zip, tar and compressed files. Only plain files and directories come out, and only inside."""
+"""Unpacking zip, tar and compressed files.
+
+Only regular files and directories are created, inside the target.
+"""
 
 from __future__ import annotations
 
@@ -53,19 +56,20 @@ def is_archive(start: bytes) -> bool:
 
 
 def is_compressed(start: bytes) -> bool:
-    return start.startswith(tuple(_DECOMPRESSORS)) and not _is_tar(start)  # a tar starts with any name
+    # A tar starts with a file name, which can look like any magic number.
+    return start.startswith(tuple(_DECOMPRESSORS)) and not _is_tar(start)
 
 
 def _is_tar(start: bytes) -> bool:
     try:
         tarfile.TarInfo.frombuf(start, "utf-8", "surrogateescape")  # the oldest format has only its checksum
     except tarfile.HeaderError:
-        return start[257:262] == b"ustar"  # a damaged one
+        return start[257:262] == b"ustar"  # a tar with a damaged header
     return True
 
 
 def is_from_macos(name: str) -> bool:
-    """What its Finder, tar and zip add beside the real files."""
+    """Whether this is a metadata file that macOS's Finder, tar or zip adds beside the real files."""
     return name.startswith("._") or name in (".DS_Store", "__MACOSX")
 
 
@@ -97,7 +101,8 @@ def _explaining(name: str) -> Iterator[None]:
             raise BadInput(
                 f"{name} needs a zstd window over the limit of 128 MiB; unpack it with `zstd -d --long=31`"
             ) from None
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a wild offset
+        # EINVAL comes from a corrupt offset.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise BadInput(
             f"{name} is cut short or damaged ({str(error) or 'it ends early'}); get it again, or do without it"
@@ -111,18 +116,21 @@ def refusal(name: str, why: str) -> BadInput:
 
 
 class Unpacked(NamedTuple):
-    lost_links: list[str]  # these lead out of the archive or to nothing, and were left out
-    escaping: list[str]  # members whose path leaves the archive, which were put inside all the same
+    lost_links: list[str]  # links that lead out of the archive or to nothing, and were skipped
+    escaping: list[str]  # members whose path leaves the archive; they were unpacked inside it anyway
 
 
 class Unpacker:
-    """One for each source, so that archives inside archives share the limits."""
+    """Use one instance per source, so that nested archives count towards the same limits."""
 
     def __init__(self) -> None:
         self._size = self._members = 0
 
     def unpack(self, path: str, name: str, directory: str) -> Unpacked:
-        """A compressed file that is no tar comes out under its name without the last suffix."""
+        """Unpack an archive.
+
+        A compressed file that is not a tar gets its own name without the last suffix.
+        """
         self._name, self._directory = name, directory
         self._room = self._size + shutil.disk_usage(directory).free
         self._links = Links(directory)
@@ -142,7 +150,7 @@ class Unpacker:
         return Unpacked(self._links.lost, self._escaping)
 
     def _admit(self, member: str, size: int) -> str | None:
-        """Where a member goes, or None if it is left out."""
+        """Count a member towards the limits. Returns its relative path, or None if it is skipped."""
         self._members += 1
         if self._members > MAX_MEMBERS:
             raise refusal(self._name, f"holds more than the limit of {MAX_MEMBERS:,} files")
@@ -178,14 +186,15 @@ class Unpacker:
     def _unzip(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
-            # A wrong length makes zipfile take the following members for this one's comment.
+            # A corrupt length field makes zipfile read the following members as this member's comment.
             if any(_ZIP_MEMBER in info.comment + info.extra for info in members):
                 raise zipfile.BadZipFile("its list of files is garbled")
             # Windows PowerShell writes backslashes.
             places = [self._admit(info.filename.replace("\\", "/"), info.file_size) for info in members]
             for info, place in zip(members, places, strict=True):
                 mode = info.external_attr >> 16
-                # Directories are opened too. That compares their two headers, and a damaged name shows.
+                # Open directories too: zipfile then compares a member's two headers, which reveals a damaged
+                # name.
                 with archive.open(info) as source:
                     if not place or (info.filename.endswith(("/", "\\")) and not info.file_size):
                         continue
@@ -197,7 +206,8 @@ class Unpacker:
     def _untar(self, file: Any) -> None:
         stream: Any = _Bounded(file)
         end_of_members = 0
-        # With `ignore_zeros` it reads to the very end: joined tars, and a compressed stream's checksum.
+        # `ignore_zeros` makes tarfile read to the very end, including concatenated tars and a compressed
+        # stream's checksum.
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all in memory
@@ -228,7 +238,7 @@ class Unpacker:
 
 
 class _CheckedHeader(tarfile.TarInfo):
-    """By itself, tarfile passes over a damaged header without a word."""
+    """Raises on a damaged header, which tarfile would otherwise skip silently."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:

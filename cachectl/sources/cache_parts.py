@@ -1,4 +1,7 @@
-"""A directory inside a cache, such as `tilelang/0.1.16`. Its entries' keys start above it."""
+"""Reading a directory inside a cache, such as `tilelang/0.1.16`.
+
+Keys stay relative to the enclosing cache.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _MAX_KEY_PARTS = 4  # VERSION/OS-MACHINE/kernels/HASH
 
 
 class CachePart(Live):
-    """One cache, limited to what lies at or below `path`."""
+    """One cache, limited to the entries at or below `path`."""
 
     def __init__(self, cache: Cache, path: str, notify: Callable[[str], None]) -> None:
         super().__init__(as_inputs([cache]), name=cache.source, notify=notify)
@@ -36,7 +39,7 @@ class CachePart(Live):
 
 
 def part_of_a_cache(path: str, name: str, notify: Callable[[str], None]) -> Live | None:
-    """`path` must be free of links."""
+    """The part of an enclosing cache at `path`, or None. `path` must not contain symbolic links."""
     parts = (CachePart(cache, path, notify) for cache in _caches_above(path, name))
     return next((part for part in parts if part.entries()), None)
 
@@ -52,7 +55,7 @@ def _caches_above(path: str, name: str) -> Iterator[Cache]:
 
 
 def _sample_entries(path: str, depth: int) -> Iterator[tuple[DirectoryFormat, str]]:
-    """One path that is named by a hash, from each directory that has any."""
+    """One hash-named path from each directory that has any."""
     if adapter := _format_of_hash(path):
         yield adapter, path
     elif depth and os.access(path, os.R_OK):
@@ -70,7 +73,10 @@ def _format_of_hash(path: str) -> DirectoryFormat | None:
 
 
 def _top_of_cache(adapter: DirectoryFormat, entry: str) -> str:
-    """The longest key wins, because a bare hash is a key too, of the oldest layout."""
+    """The top directory of the cache that holds `entry`.
+
+    The longest valid key wins, because a bare hash is also a valid key in tilelang's oldest layout.
+    """
     parts = entry.split("/")
     lengths = (n for n in range(_MAX_KEY_PARTS, 1, -1) if adapter.kinds_at("/".join(parts[-n:])))
     return "/".join(parts[: -next(lengths, 1)]) or "/"

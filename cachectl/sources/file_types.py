@@ -1,4 +1,4 @@
-"""Telling the files that a search should read from those that only lie beside them."""
+"""Deciding which files a search for caches and bundles should read, and which it should ignore."""
 
 from __future__ import annotations
 
@@ -40,12 +40,15 @@ def start_of(path: str) -> bytes:
 
 
 def is_parquet(path: str, start: bytes) -> bool:
-    """By its name too, so that a broken bundle is told what is wrong with it."""
+    """The name counts too, so that a damaged bundle is reported with its real problem."""
     return start.startswith(MAGIC) or path.endswith(".parquet")
 
 
 def is_another_table(path: str) -> bool:
-    """A Parquet file that cannot be read is not: it may be a damaged bundle, and is reported as one."""
+    """Whether this is a readable Parquet file that is not a bundle.
+
+    An unreadable file may be a damaged bundle, and is reported as one.
+    """
     pa = arrow.load()
     try:
         with pa.OSFile(os.fsencode(path)) as file:
@@ -57,7 +60,7 @@ def is_another_table(path: str) -> bool:
 
 
 def is_worth_unpacking(path: str, start: bytes) -> bool:
-    """An archive is, unless it is a wheel, a checkpoint or a compressed log."""
+    """Whether this is an archive that may hold caches, unlike a wheel, a checkpoint or a compressed log."""
     if not archives.is_compressed(start):
         return archives.is_archive(start) and not path.endswith(_ZIPS_OF_OTHER_THINGS)
     if is_named_like_a_source(path) or _COMPRESSED_JSON.search(path):

@@ -17,7 +17,8 @@ from cachectl.sources.http import Client, token_from
 from cachectl.state import Notify
 
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
-# The listing's order is not promised, but reading all of a busy repository's would use up the hourly limit.
+# GitHub does not promise an order, so artifacts are sorted here. That is done in batches, because listing all
+# artifacts of a busy repository would use up the hourly rate limit.
 _SORTED_TOGETHER = 1000
 # Runs of other events, such as `issue_comment` and `workflow_run`, are listed under the default branch,
 # although they often check out a fork's code.
@@ -26,7 +27,7 @@ _STARTED_BY = "started by "
 
 
 def fetch(repository: str, wanted: ArtifactQuery, path: str, notify: Notify) -> str:
-    """Download it to `path`, and say which run and commit it is of."""
+    """Download the artifact to `path`. Returns a description of its run and commit."""
     repository = repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not re.fullmatch(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", repository, re.ASCII):
         raise UsageError("name the repository as github:OWNER/REPO, or set GITHUB_REPOSITORY")
@@ -76,7 +77,7 @@ def _objection(artifact: dict[str, Any], run: dict[str, Any], wanted: ArtifactQu
 
 
 def _run_objection(client: Client, actions: str, run: dict[str, Any], wanted: ArtifactQuery) -> str | None:
-    """An artifact is listed as soon as it is uploaded, whatever becomes of its run."""
+    """Why the artifact's run cannot be trusted, or None. GitHub lists artifacts even if their run fails."""
     query = urlencode({"status": "success", "head_sha": run["head_sha"], "per_page": 100})
     runs = client.items(f"{actions}/runs?{query}", "workflow_runs")
     listed = next((other for other in runs if other.get("id") == run["id"]), {})

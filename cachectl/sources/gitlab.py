@@ -22,7 +22,7 @@ _JOB_TOKEN_HINT = f"{_TOKEN_HINT}, since CI_JOB_TOKEN may download artifacts onl
 
 
 def fetch(project: str, wanted: ArtifactQuery, path: str, notify: Notify) -> str:
-    """Download it to `path`, and say which run and commit it is of."""
+    """Download the artifacts to `path`. Returns a description of their pipeline and commit."""
     project = project or os.environ.get("CI_PROJECT_PATH") or os.environ.get("CI_PROJECT_ID", "")
     if not re.fullmatch(r"\d+|[\w.-]+(/[\w.-]+)+", project, re.ASCII):
         raise UsageError("name the project as gitlab:GROUP/PROJECT, or set CI_PROJECT_PATH")
@@ -47,7 +47,7 @@ def _secret() -> dict[str, str]:
 
 
 class _Search:
-    """Each way of looking downloads what it finds and says where that came from, or returns None."""
+    """Each search method downloads the artifacts that it finds and returns their origin, or returns None."""
 
     def __init__(self, client: Client, url: str, project: str, wanted: ArtifactQuery, path: str) -> None:
         self.client, self.url, self.project, self.wanted, self.path = client, url, project, wanted, path
@@ -72,7 +72,7 @@ class _Search:
         for pipeline in pipelines:
             if origin := self._from(pipeline):
                 return origin
-        # Child pipelines are not listed, but GitLab looks into them when it is asked by branch.
+        # Child pipelines are not listed, but a download by branch searches them too.
         return self._by_branch("GitLab does not say which one")
 
     def _from(self, pipeline: dict[str, Any]) -> str | None:
@@ -89,7 +89,7 @@ class _Search:
             return None
         if self._may_be_a_fork(ref):
             return self._pass_over("from a fork")
-        # The expiry date is no guide: GitLab keeps each branch's latest artifacts beyond it.
+        # Ignore the expiry date: GitLab keeps each branch's latest artifacts beyond it.
         if not self._download(f"jobs/{job.get('id')}/artifacts"):
             return self._pass_over("expired or out of reach")
         return self.wanted.found(self.project, f"pipeline {number}", pipeline.get("sha"), ref)

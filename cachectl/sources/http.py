@@ -1,4 +1,4 @@
-"""Downloads with bounded retries, which keep a token to its own host and secrets out of messages."""
+"""HTTP downloads with limited retries. A token is sent only to its own host, and messages omit secrets."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 MAX_REDIRECTS = 8
 MAX_PAGES = 100
 TIMEOUT = (10, 60)  # seconds to connect, and between two reads
-SECONDARY_LIMIT_PAUSE = 60  # GitHub asks for at least a minute when it names no time
+SECONDARY_LIMIT_PAUSE = 60  # GitHub asks clients to wait at least a minute if it gives no retry time
 _LATER = "try again later"
 
 
@@ -49,7 +49,7 @@ class _TryAgain(Exception):
 
 
 class Client:
-    """`secret` headers go to `home`'s scheme, host and port, and nowhere else."""
+    """An HTTP client that sends the `secret` headers only to the scheme, host and port of `home`."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Client:
         return self._get(url, _parse_json)[0]
 
     def items(self, url: str, field: str | None = None) -> Iterator[dict[str, Any]]:
-        """The objects of a paged listing, fetched as they are asked for."""
+        """The objects of a paginated listing. Pages are fetched on demand."""
         for _ in range(MAX_PAGES):
             body, following = self._get(url, _parse_json)
             page = body.get(field) if field and isinstance(body, dict) else body
@@ -97,7 +97,7 @@ class Client:
                 for chunk in response.iter_content(1 << 20):
                     digest.update(chunk)
                     file.write(chunk)
-            # urllib3 1.x does not compare these itself.
+            # urllib3 1.x does not check Content-Length itself.
             promised = response.headers.get("Content-Length", "")
             if promised.isdigit() and response.raw.tell() < int(promised):
                 raise _cut_short(url)
@@ -107,7 +107,10 @@ class Client:
         self._get(url, save, {"Accept-Encoding": "identity"})
 
     def _get(self, url: str, use: Callable[[Response], T], headers: Mapping[str, str] | None = None) -> T:
-        """Every try starts at `url` again, because the signed address behind it soon expires."""
+        """GET with retries.
+
+        Each retry starts at `url`, because the signed URL that it redirects to soon expires.
+        """
         failures = 0
         while True:
             try:
@@ -156,7 +159,7 @@ class Client:
         raise Refused(f"{_host(url)} redirected more than {MAX_REDIRECTS} times; check the address")
 
     def _sign(self, request: PreparedRequest) -> PreparedRequest:
-        # As `auth`, so that an entry in ~/.netrc cannot replace the token.
+        # Passed to requests as `auth`, so that an entry in ~/.netrc cannot replace the token.
         request.headers.update(self._secret)
         return request
 
@@ -193,7 +196,7 @@ def fetch_url(url: str, path: str, sha256: str | None, notify: Notify) -> None:
 def token_from(*variables: str) -> str | None:
     for variable in variables:
         if token := os.environ.get(variable, "").strip():
-            # Caught here, since the HTTP library's complaint would quote the token.
+            # Check it here, because the HTTP library's error message would quote the token.
             if not re.fullmatch(r"[!-~]+", token):
                 raise UsageError(f"{variable} holds characters that no token has; set it again")
             return token
@@ -232,7 +235,10 @@ def _parse_json(response: Response) -> tuple[Any, str | None]:
 
 
 def _rate_limit_pause(response: Response) -> float | None:
-    """None if this is no rate limit: GitHub also answers 403 to a token that lacks a permission."""
+    """The seconds to wait, or None if this is not a rate limit.
+
+    GitHub also answers 403 to a token that lacks a permission.
+    """
     if response.status_code not in (403, 429):
         return None
     if (asked := _asked(response)) is not None:

@@ -36,7 +36,7 @@ class _Place(NamedTuple):
     path: str
     name: str  # for messages
     depth: int = 0
-    nesting: int = 0  # how many archives it came out of
+    nesting: int = 0  # how many archives enclose it
 
     def child(self, name: str) -> _Place:
         return _Place(
@@ -47,9 +47,10 @@ class _Place(NamedTuple):
 def find_states(
     path: str, stack: ExitStack, notify: Callable[[str], None], name: str | None = None
 ) -> list[State]:
-    """Archives are unpacked into temporary directories that last as long as `stack`. `name` is for messages.
+    """The states in a file or directory. `name` is used in messages.
 
-    No states means that the source is empty. One that holds only other files raises `Unrecognised`.
+    Archives are unpacked into temporary directories that last as long as `stack`. An empty source gives no
+    states. A source that holds only unrelated files raises `Unrecognised`.
     """
     name = name or path
     if not os.path.exists(path):
@@ -68,7 +69,7 @@ def find_states(
 
 
 def _is_recognised(state: State) -> bool:
-    """A bundle or a remote says that it is empty. A directory without entries could be anything."""
+    """A bundle or remote is recognised even when empty. A directory without entries could be anything."""
     return not isinstance(state, Live) or bool(state.entries())
 
 
@@ -81,8 +82,8 @@ class _Finder:
         self._stack, self._notify = stack, notify
         self._unpacker = archives.Unpacker()
         self._seen: set[tuple[int, int]] = set()  # by device and inode, so that links add nothing twice
-        self.other_files: list[str] = []  # looked at, and not ours
-        self.passed_over: dict[str, list[str]] = {}  # could be ours, by the reason for not reading them
+        self.other_files: list[str] = []  # files that were examined and are unrelated
+        self.passed_over: dict[str, list[str]] = {}  # possible sources that were skipped, by reason
 
     def given(self, place: _Place) -> list[State]:
         if os.path.isdir(place.path):
@@ -104,7 +105,7 @@ class _Finder:
     def _single_file(self, place: _Place) -> State:
         path, name = place.path, place.name
         adapters = [adapter for adapter in FORMATS.values() if isinstance(adapter, SharedFileFormat)]
-        # By name as a last resort, so that a broken file is told what is wrong with it.
+        # Fall back to the suffix, so that a damaged file is reported with its real problem.
         for adapter in [a for a in adapters if a.recognises(path)] or [
             a for a in adapters if path.endswith(a.suffix)
         ]:
@@ -140,7 +141,8 @@ class _Finder:
             raise Unrecognised(
                 f"{place.name} lies inside more archives than the limit of {MAX_NESTING}; unpack them first"
             )
-        outer, self._seen = self._seen, set()  # a removed file's inode is used again
+        # Start a new set, because inodes of deleted temporary files are reused.
+        outer, self._seen = self._seen, set()
         with ExitStack() as own:
             top = _Place(own.enter_context(scratch_directory()), place.name, place.depth, place.nesting + 1)
             unpacked = self._unpacker.unpack(place.path, place.name, top.path)
@@ -148,7 +150,7 @@ class _Finder:
                 _refuse_escaping(place, unpacked)
             states = self._in_directory(top)
             self._report_lost_links(top, unpacked.lost_links, states)
-            if states:  # an unrelated archive is not judged, and takes no room
+            if states:  # an unrelated archive is deleted at once, and its paths are not checked
                 _refuse_escaping(place, unpacked)
                 self._stack.enter_context(own.pop_all())
         self._seen = outer
@@ -195,7 +197,8 @@ class _Finder:
         elif _inode(place) in self._seen:
             pass
         elif os.path.isfile(place.path):
-            if states := self._in_file(place):  # else it may be known by another of its names
+            # Otherwise it may still be recognised under another link's name.
+            if states := self._in_file(place):
                 self._seen.add(_inode(place))
             return states
         elif not os.path.isdir(place.path):
@@ -214,7 +217,7 @@ class _Finder:
         return []
 
     def _in_root(self, place: _Place, caches: tuple[Cache, ...]) -> list[State]:
-        """Exactly what `--root` would read. A bundle that was exported into the root is not part of it."""
+        """Read exactly what `--root` would read. A bundle that was exported into the root is not included."""
         own = {cache.path for cache in caches}
         for child in (
             place.child(c.name) for c in list_directory(place.path) if not file_types.is_ignored(c.name)
@@ -228,7 +231,7 @@ class _Finder:
         return [self._naming_strangers(self._live(caches, place), place)]
 
     def _naming_strangers(self, live: Live, place: _Place) -> Live:
-        """Caches are not searched any further, so what their scan does not know is named."""
+        """Report the files that the caches' scans do not recognise, since caches are not searched further."""
         for cache in live.locations.caches:
             for stranger in (
                 place.child(os.path.relpath(path, place.path)) for path in _strangers(live, cache)
@@ -240,9 +243,12 @@ class _Finder:
         return live
 
     def _unmarked_cache(self, place: _Place) -> list[State] | None:
-        """A cache with no sound entry to know it by, such as an emptied one. None if it holds anything foreign."""
+        """Read a directory as a cache although no intact entry identifies it, as with an emptied cache.
+
+        Returns None if it holds any unrecognised file.
+        """
         named = Locations.of_root(os.path.dirname(place.path), place.name).caches
-        # A scan of a cache with a subdirectory sees nothing else, so it cannot show that nothing is foreign.
+        # A format with a `subdirectory` scans only that, so it cannot rule out unrelated files elsewhere.
         families = [c.family for c in named if c.path == place.path and not FORMATS[c.family].subdirectory]
         of_directories = [
             family for family, adapter in FORMATS.items() if isinstance(adapter, DirectoryFormat)

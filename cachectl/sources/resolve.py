@@ -18,11 +18,11 @@ from cachectl.store.live import Live
 
 class Found(NamedTuple):
     states: list[State]
-    origin: str  # fit for a log: no password, no signature
+    origin: str  # safe to log: no password and no URL signature
 
 
 def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> State:
-    """`live`, a snapshot's name, a path or a URL. It can be read for as long as `stack` lasts."""
+    """Open `live`, a snapshot by name, a path or a URL. The state is readable as long as `stack` lasts."""
     if spec == "live":
         return live
     text, history = os.fspath(spec), History(live.locations)

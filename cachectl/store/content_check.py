@@ -14,7 +14,7 @@ ContentCheck = Callable[[Entry, Files], bool]
 
 
 def problem_with_place(entry: Entry, files: Files) -> str | None:
-    """Why writing these files could touch something other than the entry."""
+    """Why writing these files could change something outside the entry, or None."""
     adapter = FORMATS[entry.family]
     if not all(map(is_nested_name if adapter.has_subdirectories else is_plain_name, files)):
         return "holds a file name that leaves it"
@@ -22,7 +22,7 @@ def problem_with_place(entry: Entry, files: Files) -> str | None:
 
 
 def problem_with(entry: Entry, files: Files) -> str | None:
-    """Why contents from outside must not be used."""
+    """Why these untrusted contents must not be used, or None."""
     return (
         problem_with_place(entry, files)
         or entry.problem

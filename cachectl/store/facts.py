@@ -1,6 +1,7 @@
-"""What was observed about entries and is not in their files: Python name, GPU, last use, checksums.
+"""Facts: what was observed about entries and is not in their files, such as Python name, GPU and last use.
 
-A fact is tied to an entry's id and `mark`, so it does not pass to other contents under the same key.
+Facts are stored under an entry's id and `mark`, so they never apply to other contents under the same key. The
+checksums of entries' files are recorded here too.
 """
 
 from __future__ import annotations
@@ -23,15 +24,15 @@ from cachectl.store import journal
 from cachectl.store.journal_lookup import Lookup
 
 FACTS = "facts.jsonl"
-CHECKSUMS = "checksums.jsonl"  # apart, because listings never need them
+CHECKSUMS = "checksums.jsonl"  # a separate file, because listings never need checksums
 _TEXTS = ("function", "arguments", "gpu")
 _TIMES = ("created", "last_used")
 _CHECKSUM_DIGITS = 16
 _SLASH_IN_NAME = "\t"  # a slash separates the checksums, and no file name holds a tab
-_PLACE = "entry"  # its kind and key, by which an entry is found from its facts. They never travel
+_PLACE = "entry"  # the fact with an entry's kind and key, to find the entry from its facts; never exported
 
 Facts = dict[str, dict[str, Any]]
-Checksums = tuple[str, str]  # what they are tied to, and the files' sums
+Checksums = tuple[str, str]  # the journal key, and the checksums of the entry's files
 
 
 def _subject(entry: Entry) -> str:
@@ -42,13 +43,13 @@ def _tie(entry: Entry) -> str:
     return f"{_subject(entry)}/{entry.mark}"
 
 
-_lookup = lru_cache(maxsize=32)(Lookup)  # each keeps up with its file by itself
+_lookup = lru_cache(maxsize=32)(Lookup)  # safe to cache: each `Lookup` notices changes to its file
 
 
 class Reader:
-    """Asked about one entry, as by hooks, it does not read the whole file.
+    """Reads facts and checksums. A lookup of one entry, as hooks make, does not read the whole file.
 
-    A failed read raises, since a plan, a copy or a check made without the file would be wrong.
+    A failed read raises, because a plan, copy or check made without the file would be wrong.
     """
 
     def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
@@ -59,14 +60,14 @@ class Reader:
             except PermissionError:
                 if os.access(cache.path, os.W_OK):
                     raise
-                return {}  # somebody else's cache can be listed without them, and nothing in it can be lost
+                return {}  # another user's cache can be listed without facts, and we cannot change it anyway
 
     def checksums(self, cache: Cache, entries: Sequence[Entry]) -> Facts:
         with _naming_failure(path := cache.shared(CHECKSUMS)):
             return _about(path, [entry for entry in entries if entry.files])
 
     def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
-        """The keys of some entries that have, or had, this value as a fact of `journal.INDEXED`."""
+        """The keys of some entries that have, or had, this value in a fact of `journal.INDEXED`."""
         lookup = _lookup(cache.shared(FACTS))
         for tie in filter(str.isascii, lookup.keys_with(value)):
             if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
@@ -92,7 +93,7 @@ def _naming_failure(path: str) -> Iterator[None]:
 
 
 def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The kind and key of the entry that these facts are about, if they say."""
+    """The kind and key of the entry that these facts describe, if they were recorded."""
     place = values.get(_PLACE)
     is_pair = isinstance(place, list) and len(place) == 2 and all(isinstance(part, str) for part in place)
     return (place[0], place[1]) if place and is_pair and place[1].isprintable() else None
@@ -103,14 +104,14 @@ def _with_place(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
-    """Add to what is known. `function`, `arguments`, `gpu`, `created` and `last_used` become entry fields."""
+    """Add facts to entries. `function`, `arguments`, `gpu`, `created` and `last_used` become entry fields."""
     journal.append(
         cache.shared(FACTS), ((_tie(entry), _with_place(entry, seen)) for entry, seen in observations)
     )
 
 
 def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
-    """Make the facts that these entries carry the only ones known of them."""
+    """Replace the recorded facts of these entries with the facts that the `Entry` values carry."""
 
     def updates() -> Iterator[tuple[str, dict[str, Any] | None]]:
         for entry in entries:
@@ -140,12 +141,12 @@ def with_facts(entry: Entry, facts: Facts) -> Entry:
     for name, value in known.items():
         if name not in _FIELDS:
             others[name] = value
-        elif not (name == "gpu" and entry.gpu):  # what the files say wins
+        elif not (name == "gpu" and entry.gpu):  # the GPU named in the entry's files wins
             position, checked = _FIELDS[name]
             row[position] = checked(value)
     others.pop(_PLACE, None)
     row[_OTHERS] = others or None
-    # Once a kernel has been edited, FlagGems' tables do not say which timings are a winner's.
+    # After a kernel is edited, FlagGems' tables no longer show which timings belong to a winner.
     if entry.latency_ms is None and "latency_ms" in known:
         row[_LATENCY] = measured(known["latency_ms"])
     # Some entries, such as Triton's tunings, do not name their compiler in their files.
@@ -165,13 +166,14 @@ _OTHERS, _PRODUCER, _LATENCY = map(Entry._fields.index, ("facts", "producer", "l
 
 
 def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
-    """Checksums of an entry that lies, or is staged, at `path`.
+    """Checksums of an entry that is stored or staged at `path`.
 
-    Builds are not reproducible, so they are tied to this one publication: a rebuild is not damage.
+    Builds are not reproducible, so the checksums apply only to this write of the entry (see
+    `Format.publication`), and a rebuild is not reported as damage.
     """
     adapter = FORMATS[entry.family]
     publication = adapter.publication(path, files)
-    mark = adapter.commit_mark(files)  # only a list of the others, which may be shortened
+    mark = adapter.commit_mark(files)  # only a list of the other files, which may be shortened
     # One string, because a dictionary for each of 100,000 entries would take a hundred megabytes.
     sums = "/".join(
         f"{file.sha256[:_CHECKSUM_DIGITS]} {name.replace('/', _SLASH_IN_NAME)}"
@@ -182,7 +184,7 @@ def checksums_of(entry: Entry, files: Files, path: str) -> Checksums | None:
 
 
 def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]:
-    """The first digits of each file's SHA-256, if they were recorded for this publication of the entry."""
+    """The first digits of each file's SHA-256, if they were recorded for this write of the entry."""
     if not recorded:
         return {}
     publication = FORMATS[entry.family].publication(entry.path, files)
@@ -200,7 +202,7 @@ def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:
 
 
 def subjects_of_unknown_kinds(cache: Cache) -> set[bytes]:
-    """The entries that a later release has recorded facts about, and that no scan of this release finds."""
+    """The journal subjects of entries whose kinds only a later release knows, so that no scan finds them."""
     known = "|".join(map(re.escape, KINDS))
     unknown_place = re.compile(rf'"{_PLACE}":\["(?!(?:{known})")'.encode())
     with suppress(FileNotFoundError), open(cache.shared(FACTS), "rb") as file:

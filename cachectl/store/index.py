@@ -1,4 +1,4 @@
-"""The index: each cache's last scan, kept under XDG_CACHE_HOME. It only ever makes things faster."""
+"""The index: each cache's last scan, kept under XDG_CACHE_HOME to speed up listing. It is safe to delete."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from cachectl.entry import Entry, text_digest
 from cachectl.filesystem import TEMPORARY_PREFIX, unique_name, write_file
 from cachectl.formats.common.memo import Known, Memo
 
-# Below this many entries a scan is about as quick as the index, and temporary caches leave nothing behind.
+# Smaller caches get no index: a scan is about as quick, and temporary caches then leave no index files
+# behind.
 MINIMUM_ENTRIES = 200
 _REWRITE_SHARE = 0.02
 _REPEATED = ("kind", "name", "signature", "producer", "arch", "gpu", "state", "unknown")
-_REVISION = 2  # raise it when the same files come to be described differently
+_REVISION = 2  # increase this whenever the formats describe the same files differently
 _LAYOUT = f"{__version__} {_REVISION} {sys.version_info[:2]} columns {Entry._fields}".encode()
 
 
@@ -37,7 +38,7 @@ def _checksum(payload: bytes) -> bytes:
 def load(cache: Cache) -> Known:
     with suppress(OSError, ValueError, EOFError), open(_path(cache), "rb", buffering=0) as file:
         stated, payload = file.read(4), file.read()
-        # `marshal` is quick but trusting, so it sees only whole files that this user wrote.
+        # `marshal` is fast but unsafe on bad input, so load only intact files that this user owns.
         if os.fstat(file.fileno()).st_uid == os.geteuid() and stated == _checksum(payload):
             return {path: (seen, _entries(columns)) for path, seen, columns in marshal.loads(payload)}
     return {}
@@ -48,7 +49,7 @@ def save(cache: Cache, memo: Memo, entries: int) -> None:
     if outdated <= entries * _REWRITE_SHARE:
         return
     if entries < MINIMUM_ENTRIES:
-        if memo.previous():  # or an emptied cache would go on loading all that it once held
+        if memo.previous():  # delete the old index, or an emptied cache would keep loading it
             with suppress(OSError):
                 os.unlink(_path(cache))
         return
@@ -68,7 +69,7 @@ def _count(known: Known) -> int:
 
 
 def _columns(entries: list[Entry]) -> list[Any]:
-    """A list of values for each field, or a tuple of the one value that all entries have."""
+    """One column per field: a list of values, or a 1-tuple if all entries have the same value."""
     shared: dict[Any, Any] = {}  # equal values become one object, which `marshal` then stores and loads once
     columns: list[Any] = []
     for field, column in zip(Entry._fields, zip(*entries, strict=True), strict=False):

@@ -1,10 +1,10 @@
-"""An append-only file of JSON Lines that many processes share, so that facts cost one inode.
+"""An append-only file of JSON Lines that many processes share, so that all facts need only one inode.
 
 The first line is a header. Each other line is `[key, values]`, which updates that key, or `[key, null]`,
-which drops it. A line torn by a kill or a full disk is passed over.
+which deletes it. A line cut short by a kill or a full disk is skipped.
 
 Compaction writes an index and then one line for each key, both sorted, so that `journal_lookup` can answer
-without reading the whole file. What was appended since is the tail.
+without reading the whole file. The lines appended since the last compaction are called the tail.
 """
 
 from __future__ import annotations
@@ -31,11 +31,12 @@ _SLACK = 1 << 20
 _LINES_AT_ONCE = 5000
 _HEADER_BYTES = 200
 
-# A key starts with its subject, an entry's id.
+# A key starts with its subject: the first digits of an entry's id.
 SUBJECT_LENGTH = 32
 SUBJECT = slice(2, 2 + SUBJECT_LENGTH)
 
-# Values by which keys can be found. An index line is `["VALUE/KEY", null]`, which other readers pass over.
+# The fields by whose values keys can be looked up. An index line is `["VALUE/KEY", null]`, which has no
+# effect on a reader that does not know about the index.
 INDEXED = ("series", "call")
 KEYS_PER_VALUE = 16
 
@@ -49,8 +50,8 @@ class Layout(NamedTuple):
     index_start: int
     rows: int
     tail: int
-    swept: int  # its size when the keys of vanished entries were last dropped
-    nonce: int = 0  # tells it from an earlier file at its path, whose inode number it may have
+    swept: int  # the file's size when the keys of deleted entries were last dropped
+    nonce: int = 0  # distinguishes this file from an earlier one with the same path and inode number
 
     @classmethod
     def read(cls, descriptor: int) -> Layout:
@@ -60,7 +61,8 @@ class Layout(NamedTuple):
             return cls(True, 0, 0, 0, 0)
         header = {name: value for name, value in stated.items() if type(value) is int and value >= 0}
         index = len(first) + 1
-        # Without an index it was compacted by a release that did not sort.
+        # A file without an index was compacted by a release that did not sort, so all of it counts as the
+        # tail.
         tail = index + header.get("compacted", 0) if "index" in header else index
         if tail > os.fstat(descriptor).st_size:  # the file was cut, or its header is damaged
             tail = index
@@ -70,9 +72,9 @@ class Layout(NamedTuple):
 
 
 def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Values]:
-    """Everything, or only what is said of these subjects, which spares parsing the rest.
+    """The values of all keys, or only of the keys of `subjects`, which avoids parsing the other lines.
 
-    A missing file holds nothing. One that cannot be read raises OSError.
+    A missing file counts as empty. An unreadable file raises OSError.
     """
 
     def read() -> dict[str, Values]:
@@ -123,7 +125,7 @@ def append(path: str, updates: Iterable[tuple[str, Values | None]]) -> None:
 
 
 def _stop_sharing(path: str) -> None:
-    """After `cp -al` two caches have the same file. Compacting it gives this cache one of its own."""
+    """After `cp -al`, two caches share this file. Compaction replaces it, which separates them."""
     with suppress(FileNotFoundError), ExitStack() as stack:
         if os.lstat(path).st_nlink > 1:
             with suppress(locks.LocksUnavailable):
@@ -132,7 +134,10 @@ def _stop_sharing(path: str) -> None:
 
 
 def _lock_for_append(directory: str, stack: ExitStack) -> bool:
-    """Appends to a local file are atomic, so only those to a network's file wait for a busy lock."""
+    """Try to take the lock.
+
+    Local appends are atomic, so wait for a busy lock only on a network filesystem.
+    """
     try:
         try:
             stack.enter_context(locks.hold(directory, LOCK, timeout=0))
@@ -146,7 +151,7 @@ def _lock_for_append(directory: str, stack: ExitStack) -> bool:
 
 
 def _append_lines(path: str, lines: bytes) -> tuple[Layout, int]:
-    """Returns the file's layout, and the size that it had."""
+    """Append lines. Returns the file's layout, and its size before the append."""
     while True:
         descriptor = open_or_create(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
         try:
@@ -155,7 +160,7 @@ def _append_lines(path: str, lines: bytes) -> tuple[Layout, int]:
                 return layout, 0
             header = b"" if status.st_size else _header()
             write_all(descriptor, header + b"\n" + lines)  # the newline ends a torn line
-            if is_at(descriptor, path):  # else a compaction has replaced the file
+            if is_at(descriptor, path):  # otherwise a compaction replaced the file, so append again
                 return layout, status.st_size
         finally:
             os.close(descriptor)
@@ -172,16 +177,21 @@ def has_outgrown_its_sweep(path: str) -> bool:
 
 
 def compact(path: str, survivors: Callable[[], Collection[bytes]] | None = None) -> None:
-    """The caller holds the lock. With `survivors`, the keys of all other subjects are dropped."""
+    """Rewrite the journal with one line per key. The caller must hold the lock.
+
+    `survivors` returns the subjects to keep. If it is given, the keys of all other subjects are dropped.
+    """
     with open(path, "rb") as old:
         layout = Layout.read(old.fileno())
         if not layout.is_readable:
             return
-        # From the start, not from where a damaged header may say. Replaying passes over the header and the index.
+        # Read from the start, because a damaged header may state wrong offsets. `replay` ignores the header
+        # and the index lines.
         lines = list(lines_of(old))
         unfinished = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""  # it is copied below
         copied = old.tell() - len(unfinished)
-        # Asked after reading, so that the entry of every line that was read has been published.
+        # Call `survivors` after reading, so that every line read describes an entry that is already
+        # published.
         kept = survivors() if survivors else None
         lines = sorted(
             (line for line in lines if line.strip() and (kept is None or line[SUBJECT] in kept)), key=_subject

@@ -1,7 +1,7 @@
-"""Small questions to a journal, at a cost that does not grow with it.
+"""Lookups in a journal without reading the whole file.
 
-The sorted part of the file is searched where it lies. Only the tail is kept in memory, and each question
-first reads what has been appended to it. No descriptor stays open, since a program may close them all.
+The sorted part of the file is binary-searched on disk. Only the tail is kept in memory, and each lookup first
+reads any newly appended lines. No descriptor stays open, since the host program may close them all.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ _OVERLAP_BYTES = 64
 
 
 class _NewerRelease(OSError):
-    """Its journal is neither read nor changed."""
+    """The journal was written by a newer release, so it is neither read nor changed."""
 
 
 class Lookup:
-    """Threads may share one. A missing file holds nothing."""
+    """Looks up keys in one journal, and can be shared by threads. A missing file counts as empty."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -57,7 +57,7 @@ class Lookup:
         return []
 
     def sample(self, count: int) -> list[Values]:
-        """The values on some lines from all over the file."""
+        """The values on up to `count` lines, spread evenly over the file."""
         with suppress(OSError), open(self._path, "rb") as file:
             start, end = Layout.read(file.fileno()).rows, os.fstat(file.fileno()).st_size
             lines = [_line_from(file, start + (end - start) * step // count) for step in range(count)]
@@ -78,16 +78,23 @@ class Lookup:
 
 
 class _Tail:
-    """Takes no lock, which a fork could leave held: threads that catch up together store the same lines."""
+    """The lines appended since the last compaction.
+
+    There is no lock, because a fork could leave it held. Threads that read at the same time store the same
+    lines.
+    """
 
     def __init__(self, identity: object, start: int) -> None:
         self.identity = identity
-        self._read = (start, b"")  # up to where, and the last bytes there
+        self._read = (start, b"")  # the offset read up to, and the last bytes before it
         self._by_subject: dict[bytes, dict[int, bytes]] = {}
         self._by_value: dict[bytes, dict[int, bytes]] = {}
 
     def is_still_in(self, file: BinaryIO) -> bool:
-        """For a file without a nonce, or one that was cut short."""
+        """Whether the bytes read last are unchanged.
+
+        Detects truncation, and replacement of a file without a nonce.
+        """
         end, last = self._read
         return os.pread(file.fileno(), len(last), end - len(last)) == last
 
@@ -134,7 +141,7 @@ def _line_from(file: BinaryIO, position: int) -> bytes:
 
 
 def _starting_with(file: BinaryIO, start: int, end: int, prefix: bytes) -> list[bytes]:
-    """Among the sorted lines from `start` to `end`."""
+    """The lines that start with `prefix`, by binary search of the sorted lines from `start` to `end`."""
 
     def is_reached(position: int) -> bool:
         line = _line_from(file, position)

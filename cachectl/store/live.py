@@ -1,4 +1,4 @@
-"""Native caches, where they lie, as a state."""
+"""`Live`: the frameworks' own caches on disk, read as a `State`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from cachectl.store import facts, index
 
 T = TypeVar("T")
 
-_RUN_ENTRIES = 20_000  # whose facts and checksums are in memory at once
+_RUN_ENTRIES = 20_000  # the most entries whose facts and checksums are in memory at once
 _MAX_READERS = 4  # each holds a batch of contents, and perhaps its compressed form
 
 
 class Live(State):
-    """Scans each cache once, so make a new one to see later changes."""
+    """Scans each cache once, so create a new instance to see later changes."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Live(State):
         return self._observed.facts(cache, entries) if self._use_facts else {}
 
     def entries(self) -> list[Entry]:
-        """Of an entry that several caches hold, only the first copy is listed."""
+        """All entries. If several caches hold the same entry, only the first copy is listed."""
         entries: list[Entry] = []
         for cache in self.locations.caches:
             found = self.scan(cache).entries
@@ -79,13 +79,13 @@ class Live(State):
         return entries
 
     def own_entries(self) -> list[Entry]:
-        """The entries that can be changed, with every copy."""
+        """The entries of the writable caches, including every copy of an entry that several of them hold."""
         return [
             entry for cache in self.locations.caches if cache.writable for entry in self.scan(cache).entries
         ]
 
     def every_copy(self, entries: Sequence[Entry]) -> list[Entry]:
-        """These entries, and before them their copies in the further writable caches."""
+        """The other copies of these entries in the additional writable caches, followed by the entries."""
         ids, given = {entry.id for entry in entries}, {(entry.id, entry.cache) for entry in entries}
         further = (entry for c in self.locations.caches if c.label for entry in self.scan(c).entries)
         return [e for e in further if e.id in ids and (e.id, e.cache) not in given] + list(entries)
@@ -103,7 +103,10 @@ class Live(State):
         return facts.with_facts(entry._replace(cache=cache.label), self._facts(cache, [entry]))
 
     def find_by_fact(self, cache: Cache, name: str, value: str) -> Iterator[Entry]:
-        """Some of the entries with this fact, one of `journal.INDEXED`, without listing the cache."""
+        """Some entries whose fact `name`, one of `journal.INDEXED`, has this value.
+
+        Does not list the cache.
+        """
         entries = (self.find(cache.name, key) for key in self._observed.keys_with(cache, value))
         return (entry for entry in entries if entry and entry.fact(name) == value)
 
@@ -141,7 +144,7 @@ class Live(State):
                 yield _Run(cache, some, self._facts(cache, some), self._observed.checksums(cache, some))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
-        """The listed entries that have been written or used since then."""
+        """Those of the entries that have been written or used since `time_ns`."""
         for cache in self.locations.caches:
             own = [entry for entry in entries if self.cache_of(entry) == cache]
             known = self._facts(cache, own) if own else {}
@@ -168,7 +171,8 @@ class _Run(NamedTuple):
             entry, before = facts.with_facts(entry, self.known), listed[entry.id]
             if self.cache.label:
                 entry = entry._replace(cache=self.cache.label)
-            if entry.signature is None and entry.mark == before.mark:  # learnt from related entries
+            # The scan derived the signature from related entries.
+            if entry.signature is None and entry.mark == before.mark:
                 entry = entry._replace(signature=before.signature)
             if entry.state == "ok" and (
                 problem := adapter.check(entry, files) or self._mismatch(entry, files)
@@ -200,12 +204,18 @@ class _Run(NamedTuple):
 
 
 def _has_directories(cache: Cache) -> bool:
-    """Rows and records are not divided: a file is read once, so that all are of the same moment."""
+    """Whether reading can be split up.
+
+    A file of rows or records is read in one go, to get a consistent view.
+    """
     return isinstance(FORMATS[cache.family], DirectoryFormat)
 
 
 def _sharing_values(read: Entry, listed: Entry) -> Entry:
-    """What comes from a worker is all copies, which would double the memory of a large listing."""
+    """Reuse the listed entry's equal values.
+
+    A worker's results are copies, which would double the memory use.
+    """
     return Entry._make([old if old == new else new for old, new in zip(listed, read, strict=True)])
 
 

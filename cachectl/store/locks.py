@@ -1,9 +1,11 @@
-"""Named locks, all of one directory in one file.
+"""Named locks, with one lock file per directory.
 
-Each name is one byte of that file under a POSIX record lock. The kernel frees it when its holder
-dies, a forked child does not inherit it, it works over NFS, and nothing is ever broken by pid or age.
-So that messages can name it, a holder also locks one record at the start of the file and writes its
-user, host and pid there.
+Each name maps to one byte of that file, which is locked with a POSIX record lock. The kernel frees such a
+lock when its holder dies, a forked child does not inherit it, and it works over NFS. So a lock never has to
+be broken by pid or age.
+
+A holder also locks one record at the start of the file and writes its user, host and pid there, so that
+messages can name it.
 """
 
 from __future__ import annotations
@@ -94,7 +96,10 @@ class _LockFile:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN, length, offset)
 
     def _try_first_lock(self, offset: int, shared: bool) -> bool:
-        """A lock counts only on the file that is at the path now. While one is held, that file stays."""
+        """Take this process's first lock in the file, and reopen the file if it has been replaced.
+
+        A lock counts only on the file now at the path, which is never replaced while a lock in it is held.
+        """
         self._stop_sharing()
         locked = self.try_lock(offset, shared)
         if is_at(self.descriptor, self.path):
@@ -105,9 +110,9 @@ class _LockFile:
         return self.try_lock(offset, shared)
 
     def _stop_sharing(self) -> None:
-        """After `cp -al` two caches have the same file. If nobody holds a lock in it, this one lets go of it.
+        """Unlink a lock file that `cp -al` has shared between two caches, if nobody holds a lock in it.
 
-        Not on a network, where another host may go on finding the old file under its name.
+        This is skipped on a network filesystem, where another host may keep finding the old file by its name.
         """
         if os.fstat(self.descriptor).st_nlink < 2 or ((mount := mount_of(self.path)) and mount.is_network):
             return
@@ -138,7 +143,7 @@ class _LockFile:
         text = json.dumps(holder)
         if len(text) >= _RECORD_SIZE:
             text = json.dumps(holder | {"command": "", "name": holder["name"][:100]})
-        with suppress(OSError):  # on a full disk the lock holds without a name
+        with suppress(OSError):  # on a full disk the lock still works, but its holder is not recorded
             for record in range(0, _MAX_HOLDERS * _RECORD_SIZE, _RECORD_SIZE):
                 if record not in self.own_records and self.try_lock(record, shared=False):
                     self.own_records.add(record)
@@ -163,11 +168,14 @@ class _LockFile:
 
 
 def _open(path: str) -> tuple[int, int | None]:
-    """A descriptor, and the error number if it is only for reading, which is enough for a shared lock."""
+    """Open a lock file, read-only if necessary, which is enough for a shared lock.
+
+    Returns the descriptor, and the errno that prevented opening it for writing, if any.
+    """
     make_directories(os.path.dirname(path))
     try:
         return open_or_create(path, os.O_RDWR | os.O_NOFOLLOW), None
-    except FileNotFoundError:  # it went between the two attempts to open it
+    except FileNotFoundError:  # it was deleted between the two opens in `open_or_create`
         return open_or_create(path, os.O_RDWR | os.O_NOFOLLOW), None
     except OSError as error:
         if not os.path.exists(path):
@@ -319,10 +327,14 @@ def _who_holds(directory: str, name: str) -> str:
 
 
 def user_lock_directories(caches: Iterable[Cache]) -> list[str]:
-    """Where the user's lock is still to be taken, in the order that everybody takes it."""
+    """The directories in which the user lock (`cachectl lock`) must still be taken.
+
+    They are sorted, so that all processes lock them in the same order.
+    """
     tokens = _own_tokens | set(filter(None, os.environ.get(HELD_VARIABLE, "").split(":")))
     directories = sorted({os.path.realpath(cache.shared()) for cache in caches if cache.writable})
-    # A process that outlives the holder that started it has to wait like any other.
+    # A token exempts a process only while its lock is held. A child that outlives the holder must wait like
+    # any other process.
     return [
         d
         for d in directories
@@ -334,7 +346,7 @@ def user_lock_directories(caches: Iterable[Cache]) -> list[str]:
 def user_lock(
     caches: Iterable[Cache], *, shared: bool, timeout: float | None, notify: Callable[[str], None]
 ) -> Iterator[dict[str, str]]:
-    """`cachectl lock`. Yields the variables with which a child process passes this lock."""
+    """Hold the lock of `cachectl lock`. Yields the variables that exempt a child process from it."""
     token, caches = unique_name(), list(caches)
     with ExitStack() as stack:
         for directory in user_lock_directories(caches):

@@ -14,7 +14,10 @@ from cachectl.unknown_kinds import UNKNOWN_KIND, unknown_kinds_note
 
 @dataclass
 class Plan:
-    """An entry to replace or remove that has its `digest` set is touched only while it still has that digest."""
+    """The changes of one operation.
+
+    If an entry to replace or remove has its `digest` set, it is changed only if it still has that digest.
+    """
 
     operation: str
     detail: str = ""  # for the log: a selector, a file, a snapshot's name
@@ -22,18 +25,19 @@ class Plan:
     add: list[Entry] = field(default_factory=list)
     replace: list[tuple[Entry, Entry]] = field(default_factory=list)  # old, new
     remove: list[Entry] = field(default_factory=list)
-    leftovers: dict[str, int] = field(default_factory=dict)  # paths that are no entries, and their bytes
-    expired: dict[str, int] = field(default_factory=dict)  # history's files, likewise
+    # The size of each path to delete that is not an entry.
+    leftovers: dict[str, int] = field(default_factory=dict)
+    expired: dict[str, int] = field(default_factory=dict)  # the bytes freed for each expired history file
     empty_directories: list[str] = field(default_factory=list)  # each is deleted only if it is still empty
     skipped: list[tuple[Entry, str]] = field(default_factory=list)  # with the reason
     conflicts: list[tuple[Entry, Entry]] = field(default_factory=list)
     failed: list[tuple[str, str]] = field(default_factory=list)  # path, cause
     notes: list[str] = field(default_factory=list)
-    keeps_copy: bool = True  # what goes is packed first, so that `undo` can bring it back
+    keeps_copy: bool = True  # copy outgoing entries to history first, so that `undo` can restore them
     is_logged: bool = True  # only a plan that keeps no copy can stay out of the log
-    from_history: bool = False  # new entries are our own copies: put back as they were, damaged or not
-    undoes: list[str] = field(default_factory=list)  # log records
-    group: str | None = None  # one `undo` takes back all the latest operations of a group
+    from_history: bool = False  # new entries are history's own copies, restored as they were, even if damaged
+    undoes: list[str] = field(default_factory=list)  # the ids of the log records that this plan undoes
+    group: str | None = None  # one `undo` reverts all the latest operations of a group
     made_ns: int = field(default_factory=time.time_ns)
     applied: bool = False
 

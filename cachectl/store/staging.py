@@ -23,13 +23,17 @@ def _owner_lock(directory: str) -> Any:
 
 @contextmanager
 def staging_directory(cache: Cache) -> Iterator[str]:
-    """It exists only while its lock is held, so that others can tell a running import from a killed one."""
+    """Yield a new staging directory.
+
+    It is locked while in use, so that other processes can tell a running import from a killed one.
+    """
     directory = cache.shared("staging", unique_name())
     with ExitStack() as stack:
         created = make_directories(os.path.dirname(directory))
         stack.callback(_remove_unused, created)
         stack.callback(_discard, directory + _LOCK)
-        with suppress(OSError, NotImplementedError):  # without locks it is left for `prune --leftovers`
+        # Without a lock, only `prune --leftovers` cleans up after a kill.
+        with suppress(OSError, NotImplementedError):
             stack.enter_context(_owner_lock(directory).acquire())
         stack.callback(_discard, directory)
         make_directories(directory)
@@ -37,7 +41,7 @@ def staging_directory(cache: Cache) -> Iterator[str]:
 
 
 def _remove_unused(created: list[str]) -> None:
-    """After refused input, a cache that did not exist still does not."""
+    """Remove the empty directories that staging created, so that refused input does not create a cache."""
     with suppress(OSError):
         for directory in reversed(created):
             os.rmdir(directory)

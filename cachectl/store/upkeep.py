@@ -1,4 +1,4 @@
-"""Keeping a cache's journals short: dropping what they say of entries that were deleted by other means."""
+"""Keeping a cache's journals short, by dropping the lines about entries deleted without cachectl."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ _SAMPLE_SIZE = 6
 
 
 def tidy(cache: Cache, force: bool = False) -> None:
-    """Does nothing where that is not due, where the cache is busy, or where it cannot be listed in full."""
+    """Compact the cache's journals if that is due.
+
+    Does nothing if the cache is busy or cannot be fully listed.
+    """
     paths = [path for path in map(cache.shared, (facts.FACTS, facts.CHECKSUMS)) if os.path.exists(path)]
     with suppress(OSError, LockTimeout, locks.LocksUnavailable, Unreadable):
         if not (
             paths and (force or any(map(journal.has_outgrown_its_sweep, paths)) or _seems_emptied(cache))
         ):
             return
-        # An import records facts before it publishes their entries, so none may be under way.
+        # An import records facts before it publishes their entries, so take the write lock to exclude
+        # imports.
         with (
             locks.hold(cache.shared(), WRITE_LOCK, timeout=0),
             locks.hold(cache.shared(), journal.LOCK, timeout=0),
@@ -41,7 +45,11 @@ def _seems_emptied(cache: Cache) -> bool:
 
 
 def _subjects(cache: Cache) -> set[bytes]:
-    """Frameworks that were given the same directory share its journals, and so do databases side by side."""
+    """The journal subjects to keep.
+
+    Frameworks that use the same directory share its journals, and so do databases in one directory, so all
+    their entries count.
+    """
     sharers = [cache, *(cache._replace(family=family, file=None) for family in frameworks())]
     if cache.file:
         siblings = (child for child in list_directory(cache.path) if child.is_file())

@@ -14,7 +14,7 @@ _VERSION_FACTS = ("source", "program", "constants", "candidates", "build", "tool
 
 
 def version_slot(entry: Entry) -> Hashable:
-    """What the versions of one kernel, arguments and GPU share. None where no hooked run has seen it."""
+    """A key shared by all versions of one kernel, arguments and GPU. None if no hooked run saw the entry."""
     call = entry.fact("call")
     gpu = entry.gpu if entry.kind in TUNING_KINDS else None  # compiled code is the same on all models
     return (call, gpu, base_arch(entry.arch)) if isinstance(call, str) else None
@@ -25,11 +25,15 @@ def last_seen(entry: Entry) -> float:
 
 
 def mark_superseded(entries: list[Entry]) -> list[Entry]:
-    """The version that was used last is current, so taking an edit back makes the older one current again."""
+    """Mark all but the most recently used version.
+
+    Reverting an edit thus makes the older version current again.
+    """
     slots = grouped((entry for entry in entries if entry.facts), version_slot)
     slots.pop(None, None)
     contested = [versions for versions in slots.values() if len(versions) > 1]
-    # A losing candidate is not used again, so it is as recent as anything from the same source and compiler.
+    # A losing tuning candidate is never used again, so an entry counts as being as recent as the latest entry
+    # from the same source and compiler.
     by_origin = grouped((entry for versions in contested for entry in versions), _origin)
     origin_seen = {origin: max(map(last_seen, own)) for origin, own in by_origin.items()}
     superseded: set[int] = set()

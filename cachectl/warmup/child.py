@@ -25,7 +25,10 @@ def run_child(
     on_tick: Callable[[], object],
     on_line: Callable[[str], None] | None,
 ) -> int:
-    """Returns the exit code as a shell would. Without `on_line`, the child writes to our own streams."""
+    """Run the command and return its exit code as a shell would.
+
+    Without `on_line`, the child inherits this process's output streams.
+    """
     pipe, merged = (subprocess.PIPE, subprocess.STDOUT) if on_line else (None, None)
     forwarded = FOR_THE_JOB - _STOPPING
     early: list[int] = []  # an interrupt while the child starts must wait until the child can be stopped
@@ -53,7 +56,8 @@ def _stop(child: subprocess.Popen[bytes], output: _Output) -> None:
     output.mute()
     workers = Descendants(child.pid)
     try:
-        # Ctrl-C reaches the child as well, and a second one would cut its clean-up short.
+        # The child may have received the Ctrl-C too. Wait before sending one, because a second interrupt
+        # would cut its clean-up short.
         if not output.follow(1):
             workers.look()
             child.send_signal(signal.SIGINT)
@@ -63,7 +67,7 @@ def _stop(child: subprocess.Popen[bytes], output: _Output) -> None:
 
 
 class _Output:
-    """Hands the child's output on in whole lines."""
+    """Passes the child's output to `on_line` in whole lines."""
 
     def __init__(
         self,
@@ -80,7 +84,10 @@ class _Output:
         self._on_line = None
 
     def follow(self, seconds: float) -> bool:
-        """Whether the child ended in that time. A daemon that it left holding the pipe is not waited for."""
+        """Relay output for up to `seconds`, and return whether the child has exited.
+
+        A daemon that the child left holding the pipe is not waited for.
+        """
         deadline = time.monotonic() + seconds
         while self._child.poll() is None:
             if time.monotonic() > deadline:
@@ -109,10 +116,10 @@ class _Output:
 
 @contextmanager
 def _on_stopping_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    """CI services and schedulers cancel with SIGTERM, which would leave the workers running.
+    """Handle the stopping signals. By default, a scheduler's SIGTERM would leave the workers running.
 
-    SIGINT is handled even where it was ignored, as after `&` in a script. Or pytest would inherit that,
-    and could not be asked to stop. An ignored SIGHUP stays ignored, for `nohup`.
+    SIGINT is handled even if it was ignored, as after `&` in a script. Otherwise pytest would inherit the
+    ignored signal, and could not be interrupted. An ignored SIGHUP stays ignored, for `nohup`.
     """
     with ExitStack() as stack:
         for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():

@@ -1,4 +1,4 @@
-"""A pytest plugin that tells the warm-up whether any test has passed. Skipped tests have not."""
+"""A pytest plugin that tells the warm-up whether any test has passed. Skipped tests do not count."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "CACHECTL_WARMUP_PASSED"  # the file to make
+VARIABLE = "CACHECTL_WARMUP_PASSED"  # names the file to create when a test passes
 
 
 def pytest_runtest_logreport(report: Any) -> None:

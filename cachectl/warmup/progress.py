@@ -1,4 +1,4 @@
-"""How far a phase is: its tests, which pytest counts, and its compiles, which the hooks log."""
+"""The progress of a warm-up phase: its tests, which pytest counts, and its compiles, which the hooks log."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Tests(NamedTuple):
 
 
 def publish(path: str, tests: Tests) -> None:
-    with suppress(OSError):  # a full disk costs the progress bar, not the tests
+    with suppress(OSError):  # a full disk must not fail the tests just for a progress bar
         Path(f"{path}.new").write_text(json.dumps(tests))
         os.replace(f"{path}.new", path)
 
@@ -34,7 +34,7 @@ def read(path: str) -> Tests | None:
 
 
 class LogCounter:
-    """Counts a run's events by name, reading only what was logged since the last look."""
+    """Counts a run's events by name, reading only what was logged since the last call."""
 
     def __init__(self, store: str, run: str) -> None:
         self._store, self._run = store, run

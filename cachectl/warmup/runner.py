@@ -44,10 +44,10 @@ class Caches(Protocol):
 
 
 class Phase(NamedTuple):
-    """A phase as it stands, or as it ended."""
+    """The progress of a running phase, or the result of a finished one."""
 
     mode: str  # "warmup" or "validate"
-    workers: int | None  # None for a command, which starts its own
+    workers: int | None  # None for a user's command, which starts its own workers
     seconds: float = 0
     compiles: int = 0
     tunes: int = 0
@@ -62,7 +62,7 @@ class Phase(NamedTuple):
 @dataclass
 class WarmUpResult:
     files: list[str]
-    report: RunReport  # as `cachectl report` has it, over both phases
+    report: RunReport  # the report of `cachectl report`, covering both phases
     phases: list[Phase] = field(default_factory=list)
     bundle: Export | None = None
     exit_code: int = 0
@@ -96,7 +96,7 @@ def warm_up(
     on_progress: Callable[[Phase], None] = lambda phase: None,
     on_line: Callable[[str], None] | None = None,
 ) -> WarmUpResult:
-    """`arguments` go to pytest; without `paths` they are the command to run instead of it.
+    """Run the warm-up. `arguments` are passed to pytest, or without `paths` are the command to run instead.
 
     `on_progress` is called as a phase starts, about twice a second, and as it ends. `on_line` takes the
     children's output, which otherwise goes to this process's streams.
@@ -138,7 +138,10 @@ def warm_up(
 
 
 def _expects_a_pass(phase: Phase, total_shards: int) -> bool:
-    """Skipping every test is a failure too, except in a shard, whose few files may all be for another GPU."""
+    """Whether the phase counts as failed unless a test passed or a cache was used.
+
+    Skipping every test is accepted only in a shard, whose few files may all be for another GPU.
+    """
     ran_tests = bool(phase.tests and phase.tests.done)
     return phase.exit_code == 1 or (phase.exit_code == 0 and ran_tests and total_shards == 1)
 
@@ -155,7 +158,7 @@ def _check(
 
 
 def _check_writable(output: str) -> None:
-    """Before the work, which may take hours."""
+    """Check the output path up front, because the warm-up may take hours."""
     existing = os.path.dirname(os.path.realpath(output))
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
@@ -186,7 +189,10 @@ class _Run:
         return summarise(self._id, logs.read_events(logs.log_files(self._locations.store, self._id)))
 
     def has_cached_anything(self) -> bool:
-        """Made or found by this run. What an earlier one left does not count until it is used."""
+        """Whether this run created or used any entry.
+
+        An earlier run's entries count only if they were used.
+        """
         if any(self._counted.events()[name] for name in ("hit", "compiled", "tuned")):
             return True
         live = self._store.live()  # for processes that ran without the hooks
@@ -208,12 +214,12 @@ class _Run:
             self._on_progress(now)
             return now
 
-        # Hooks only warn where they cannot write, and the whole phase would be for nothing.
+        # Fail now if the store is not writable. The hooks would only warn, wasting the whole phase.
         make_directories(directory_of(self._locations.store, self._id))
         publish()
         environment = logs.child_environment(self._locations, phase.mode, self._id) | variables
-        # A job that checks its caches with this set must still be able to fill them.
+        # A job may set this variable to check its caches, but its warm-up must still be able to fill them.
         environment.pop("CACHECTL_STRICT", None)
         exit_code = run_child(command, environment, publish, self._on_line)
-        fold(self._locations, group_of(self._id))  # for processes that could not do it at their end
+        fold(self._locations, group_of(self._id))  # for processes that could not merge their records at exit
         return publish(exit_code)

@@ -19,7 +19,7 @@ _thread = threading.local()
 
 
 def create_slots(directory: str, count: int) -> dict[str, str]:
-    """Returns the variable that makes a hooked process use them."""
+    """Create the slot files. Returns the environment variable that makes a hooked process use them."""
     os.mkdir(directory)
     for number in range(count):
         with open(os.path.join(directory, str(number)), "x"):
@@ -63,6 +63,7 @@ def _locked(path: str, how: int) -> Iterator[None]:
         try:
             yield
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it with a forked child
+            # Closing alone would not release the lock if a forked child shares the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
     finally:
         os.close(descriptor)

@@ -14,7 +14,7 @@ PATTERN = "bench_*.py"
 
 
 def shard_files(paths: Sequence[str | os.PathLike[str]], shard: int, total_shards: int) -> list[str]:
-    """Of the sorted files, every `total_shards`th from the `shard`th."""
+    """One shard's files: of the sorted files, every `total_shards`th one, starting at index `shard`."""
     if not 0 <= shard < total_shards:
         raise UsageError(
             f"there is no shard {shard} of {total_shards}; --shard counts from 0 to --total-shards minus 1"
@@ -53,6 +53,6 @@ def pytest_command(files: Sequence[str], workers: int, extra: Sequence[str]) -> 
         *("-p", "cachectl.warmup.passes", *files),
         # A project's `-x` would leave the rest of its kernels cold.
         *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", *extra),
-        # Last, so that no other `-n` can make validation parallel.
+        # This comes last, so that no other `-n` can override it and make validation parallel.
         *(("-n", str(workers if workers > 1 else 0)) if has_xdist else ()),
     ]

@@ -1,6 +1,6 @@
-"""Benchmark results as JSON Lines. The last line of a key counts, and an entry keeps the earlier ones too.
+"""Benchmark results as JSON Lines. A key's last line is its result; its entry keeps earlier lines too.
 
-A record, in `RecordFormat`'s sense, is the list of one key's results, or the text of a line that is none.
+A record, in `RecordFormat`'s sense, is the list of one key's results, or the text of an invalid line.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ def record_key(result: Mapping[str, Any]) -> str:
 def parse_line(line: str) -> dict[str, Any]:
     """One result. Raises ValueError with the cause."""
     try:
-        result = parse_json(line.lstrip("\ufeff"))  # files joined with `cat` have marks in the middle
+        # Files joined with `cat` have byte order marks in the middle.
+        result = parse_json(line.lstrip("\ufeff"))
     except OverLimit as error:
         raise ValueError(f"is {error}") from None
     except ValueError:
@@ -80,7 +81,7 @@ class Benchmarks(RecordFormat):
         }
 
     def rewrite(self, text: str, updates: dict[str, Any]) -> str:
-        """Other lines stay as they were typed, and a replaced result keeps its place."""
+        """Apply updates. Other lines are kept verbatim, and a replaced result keeps its position."""
         lines, pending = [], dict(updates)
         for line in text.removesuffix("\n").split("\n") if text else ():
             key = self.key_of(_record(line)) if line.strip() else None

@@ -24,7 +24,7 @@ class Format(Framework, ABC):
 
     @abstractmethod
     def scan(self, cache: Cache, memo: Memo) -> Scan:
-        """List a cache without writing to it. A bad entry is reported, never raised."""
+        """List a cache without writing to it. A bad entry is reported in the result, and does not raise."""
 
     @abstractmethod
     def recognises(self, path: str) -> bool:
@@ -36,7 +36,10 @@ class Format(Framework, ABC):
 
     @abstractmethod
     def ids(self, cache: Cache) -> Iterator[str]:
-        """Every entry's id and perhaps some more, at far less cost than `scan`. Raises if it cannot tell."""
+        """The ids of all entries, and possibly extra ids, far more cheaply than `scan`.
+
+        Raises if the cache cannot be listed.
+        """
 
     def is_quick_to_scan(self, cache: Cache) -> bool:
         """Whether a running job can afford to wait for `scan`."""
@@ -44,57 +47,60 @@ class Format(Framework, ABC):
 
     @abstractmethod
     def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
-        """Contents in portable form, each with its entry described afresh. Vanished entries are left out."""
+        """Each entry, described again from disk, and its portable contents. Vanished entries are left out."""
 
     @abstractmethod
     def check_key(self, entry: Entry) -> str | None:
-        """Why an untrusted entry's key is no place for its kind in this cache, if so."""
+        """Why an untrusted entry's key is not a valid location for its kind, or None if it is valid."""
 
     @abstractmethod
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
-        """Why untrusted contents must not be published, if so."""
+        """Why untrusted contents must not be written to a cache, or None if they may be."""
 
     @abstractmethod
     def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
-        """Prepare an entry so that `commit` is quick. Nothing may become visible."""
+        """Prepare an entry so that `commit` is quick. The framework must not see it yet."""
 
     @abstractmethod
     def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
-        """Apply changes in order, each whole or not at all, skipping those whose `old` no longer holds."""
+        """Apply changes in order, each fully or not at all.
+
+        Skip one if the cache no longer matches its `old`.
+        """
 
     def prepare(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> None:
         """Raise now, before any cache is changed, if `commit` could not work."""
         return None
 
     def check(self, entry: Entry, files: Files) -> str | None:
-        """Damage that only the whole contents show."""
+        """Describe any damage that can be found only by reading the full contents."""
         return None
 
     def has_checksums(self, files: Files) -> bool:
         return False
 
     def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
-        """Damage that belongs to no listed entry, as entries that can be set aside."""
+        """Damage that belongs to no listed entry, described as entries that a repair can set aside."""
         return ()
 
     def stamp(self, entry: Entry) -> str | None:
-        """The entry's `stamp` as it is now, or None if only reading it can tell."""
+        """The entry's current `stamp`, or None if changes can be detected only by reading the entry."""
         return None
 
     def commit_mark(self, names: Collection[str]) -> str | None:
-        """The file that must come last, where the framework fills a directory file by file."""
+        """The file that must be written last, if the framework fills a directory file by file."""
         return None
 
     def publication(self, path: Any, files: Files) -> str | None:
-        """What tells this writing of an entry, staged or in place, from a later one under the same key."""
+        """A value that identifies one write of an entry, staged or in place, and changes on a rewrite."""
         return None
 
     def code(self, entry: Entry, files: Files) -> str | None:
-        """What was generated, free of all that a mere rebuild changes. The first line says by what."""
+        """The generated code, without the parts that vary between rebuilds. Line 1 names the compiler."""
         return None
 
     def instructions(self, entry: Entry, files: Files) -> str | None:
-        """`code`, without all that only names the compiler."""
+        """Like `code`, but without the parts that only identify the compiler."""
         code = self.code(entry, files)
         return code and code.partition("\n")[2]
 
@@ -102,25 +108,25 @@ class Format(Framework, ABC):
         return []
 
     def place(self, cache: Cache, entry: Entry) -> Entry:
-        """The entry as it will be known once written to this cache."""
+        """The entry with the key and id that it will have once it is written to this cache."""
         return entry
 
     def packing_group(self, entry: Entry) -> int:
-        """Entries with the same number are packed side by side, where they compress better together."""
+        """Entries with the same number are packed next to each other, to compress better."""
         return 0
 
     def shared_directory(self, entry: Entry) -> str | None:
-        """The directory that is deleted with the last entry in it, if this entry lies in one."""
+        """The directory that this entry shares with others, if any. It is deleted with the last of them."""
         return None
 
     def why_incomplete(self, path: str) -> str | None:
-        """Why a directory that `recognises` accepts is only a part of a cache, which cannot be imported."""
+        """Why a recognised directory is only a fragment of a cache, and so cannot be imported."""
         return None
 
     def blocking_directory(self, cache: Cache, key: str) -> str | None:
-        """An empty directory at this key that would make the framework fail."""
+        """The path of an empty directory at this key, if one exists and would make the framework fail."""
         return None
 
     def damaged_container(self, cache: Cache, key: str) -> Entry | None:
-        """The entry that stands for the unreadable file which this key would lie in."""
+        """If the file that would hold this key is unreadable, the damaged entry that represents that file."""
         return None

@@ -1,4 +1,4 @@
-"""Looking into ELF files, cubins and pickles without loading them."""
+"""Inspecting ELF files, cubins and pickles without loading them."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ _AMD_ARCH = re.compile(rb"amdhsa--(gfx[0-9a-f]+)")
 _COMPILER = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
 _ZEROS = re.compile(rb"\0+")
 
-# MetaX and Ascend do not publish these formats, so a beginning that we do not know proves nothing.
+# MetaX and Ascend do not publish these formats, so an unknown header is not evidence of damage.
 VENDOR_SUFFIXES = (".mcbin", ".mcfatbin", ".aibin", ".npubin")
 BINARY_SUFFIXES = (".so", ".cubin", ".fatbin", ".hsaco", *VENDOR_SUFFIXES)
 _TEXT_SUFFIXES = (".cu", ".asc", ".py", ".ptx", ".ttir", ".ttgir", ".llir", ".source", ".amdgcn")
 
 
 class MachineCode(NamedTuple):
-    symbol: str  # empty where no section is named after it
+    symbol: str  # empty if no section name contains the symbol
     digest: str
 
 
@@ -61,9 +61,9 @@ def cuda_compiler(binary: bytes) -> str | None:
 
 
 def machine_code(binary: bytes) -> MachineCode | None:
-    """The kernels of a cubin or another device's ELF image, or of the first one that a library holds.
+    """Identify the kernels in a cubin or another device's ELF image, or in a library's first such image.
 
-    nvcc's output differs from run to run in its debug sections, but not in these.
+    Only the code sections are hashed: nvcc's debug sections differ from run to run.
     """
     start, other_device = binary.find(_ELF), -1
     while start >= 0 and (machine := binary[start + 18 : start + 20]) != _CUDA_MACHINE:
@@ -87,9 +87,10 @@ def machine_code(binary: bytes) -> MachineCode | None:
 
 
 def check_structure(files: Files, names: Iterable[str], *, is_known_vendor: bool = True) -> str | None:
-    """Name the first of these files that is not what its suffix says.
+    """Describe the first of these files whose contents do not match its suffix.
 
-    Another vendor may put a format of its own under a suffix that we know.
+    The check is looser without `is_known_vendor`: other vendors may use familiar suffixes for their own
+    formats.
     """
     for name in names:
         try:
@@ -123,7 +124,7 @@ def _check_file(name: str, data: bytes, is_known_vendor: bool) -> None:
 
 
 def may_be_whole_json(data: bytes, error: ValueError) -> bool:
-    """Being over one of our limits is no damage, but lacking the last bracket is."""
+    """Whether JSON that failed to parse may be intact: it is only over a limit, and ends in a bracket."""
     return isinstance(error, OverLimit) and data.rstrip().endswith((b"]", b"}"))
 
 
@@ -144,7 +145,7 @@ def _check_binary(data: bytes, is_known_format: bool) -> None:
 
 
 def _check_offload_bundle(data: bytes) -> None:
-    """Clang's container: a count, then for each part its offset, its size, and its name after its length."""
+    """Check Clang's offload bundle: a count, then each part's offset, size, name length and name."""
     position = len(_OFFLOAD_BUNDLE) + 8
     try:
         for _ in range(*struct.unpack_from("<Q", data, position - 8)):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from cachectl.entry import Entry
 
 CHANGED = "changed meanwhile"
-# A removed entry is first renamed to this beside itself, which needs no free space.
+# An entry is removed by first renaming it to a sibling with this prefix, which needs no free space.
 TRASH_PREFIX = ".cachectl-trash-"
 
 
 class Change(NamedTuple):
-    old: Entry | None  # as it was read for its copy; None if nothing is there
+    old: Entry | None  # the existing entry, as read for its undo copy; None if there is none
     new: Entry | None  # None for a removal
     staged: Any = None  # what `Format.stage` returned for `new`
 

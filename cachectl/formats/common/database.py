@@ -1,8 +1,8 @@
 """Opening an SQLite file that running jobs depend on.
 
-FlagGems fails after five seconds behind a lock, so long reads work on a copy, and all else is short.
-This process never opens the file except through SQLite: closing any other descriptor of it
-would drop the locks that FlagGems holds in the same process.
+FlagGems fails after waiting five seconds for a lock, so long reads use a copy and transactions are short.
+This process must open the file only through SQLite: closing any other descriptor of it would drop the locks
+that FlagGems holds in the same process. `database_links` is the exception, and checks for that.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Failure(Enum):
 
 
 def failure_of(error: Exception) -> Failure | None:
-    """Goes by SQLite's fixed messages, because Python 3.10 does not pass its result codes on."""
+    """Classify an error by SQLite's fixed message, because Python 3.10 does not expose result codes."""
     return next((failure for failure in Failure if failure.value in str(error)), None)
 
 
@@ -54,7 +54,7 @@ def quoted(name: str) -> str:
 
 
 def signature(path: str) -> tuple[int, ...]:
-    """The newest change time, then all else that moves when the database is written."""
+    """The newest ctime, then the inode, size and mtime of the database and each of its journals."""
     stats = [os.stat(path)]
     for suffix in JOURNALS:
         with suppress(FileNotFoundError):
@@ -77,7 +77,7 @@ def may_be_one(path: str) -> bool:
 
 
 def read_bytes(path: str) -> bytes:
-    """One of a database's files, read by another process."""
+    """Read a database or companion file through a subprocess, so that this process keeps its locks."""
     import subprocess
 
     _require_readable(path)
@@ -101,7 +101,10 @@ def private_copy(path: str) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def brief_view(path: str) -> Iterator[sqlite3.Connection]:
-    """For a few rows: the file itself, in one transaction that keeps writers waiting. Else a copy."""
+    """A connection for reading a few rows.
+
+    It reads the file itself, in one transaction that blocks writers, and falls back to a private copy.
+    """
     _require_readable(path)
     with _plain_errors(path), ExitStack() as stack:
         locking_mode = "NORMAL" if _is_open_here_in_wal_mode(path) else "EXCLUSIVE"
@@ -113,7 +116,10 @@ def brief_view(path: str) -> Iterator[sqlite3.Connection]:
 
 
 def _is_open_here_in_wal_mode(path: str) -> bool:
-    """Then this process is a job that writes to `-shm` anyway, as every reader in that mode does."""
+    """Whether this process has the database open in WAL mode.
+
+    If so, it already writes to `-shm`, as every WAL reader does, so one more connection changes nothing.
+    """
     shared_memory = os.path.realpath(path) + "-shm"
     return os.path.exists(shared_memory) and os.fsencode(shared_memory) in read_file("/proc/self/maps")
 
@@ -126,9 +132,10 @@ def _require_readable(path: str) -> None:
 
 @contextmanager
 def _reading(path: str, locking_mode: str) -> Iterator[sqlite3.Connection]:
-    """A read-only connection cannot take the lock that a WAL file needs in the mode EXCLUSIVE.
+    """Open the database read-only and take a read lock.
 
-    So there it gives up before it creates `-wal` and `-shm`. With other files it takes a read lock.
+    With `locking_mode` EXCLUSIVE, a read-only connection cannot take the lock that a WAL database needs.
+    Opening one then fails before SQLite creates `-wal` and `-shm` files beside it.
     """
     with closing(_connect(path, "ro")) as source:
         source.execute(f"PRAGMA locking_mode={locking_mode}")
@@ -151,7 +158,7 @@ def _back_up(path: str, locking_mode: str) -> sqlite3.Connection | None:
 
 
 def _copy_files(path: str, stack: ExitStack) -> sqlite3.Connection | None:
-    """Copy the file with its journals at a quiet moment. SQLite then recovers the copy as after a crash."""
+    """Copy the database and its journals between writes. SQLite then recovers the copy as after a crash."""
     import subprocess
     import tempfile
 
@@ -181,7 +188,7 @@ def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T])
                 database.execute("COMMIT")
                 return result
             except sqlite3.OperationalError as error:
-                # A commit that waits keeps new readers out, so it gives way and starts again.
+                # A waiting commit blocks new readers, so roll back and retry instead of waiting longer.
                 database.rollback()
                 if failure_of(error) is not Failure.BUSY:
                     raise
@@ -191,7 +198,7 @@ def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T])
 
 
 def create(path: str, workspace: Workspace) -> None:
-    """Make an empty database appear whole, unless a job has just made one."""
+    """Create an empty database atomically, unless a job has just created one."""
     staged = f"{workspace.staging}/{unique_name()}.db"
     initialise(staged, workspace.access)
     try:
@@ -225,7 +232,7 @@ def _busy(path: str) -> LockTimeout:
 
 @contextmanager
 def _plain_errors(path: str) -> Iterator[None]:
-    """Keep "cannot use it now" apart from "it is corrupt"."""
+    """Translate SQLite's errors, separating "cannot be used now" from "is corrupt" (`Unreadable`)."""
     try:
         yield
     except sqlite3.OperationalError as error:

@@ -1,8 +1,8 @@
-"""Giving a cache a database of its own, where `cp -al` or a backup has made hard links to the file.
+"""Giving a cache its own copy of a database that `cp -al` or a backup has hard-linked.
 
-A write would reach every link. But a job that has the file open would not follow to a new one, and SQLite
-cannot tell of a job between its transactions. The kernel can: it grants a lease only on a file that
-nobody else has open.
+A write would change every linked copy, so the file is first replaced with a copy. That is safe only if no job
+has it open, because the job would keep using the old file. SQLite cannot detect a job between its
+transactions, but the kernel can: it grants a write lease only on a file that nobody else has open.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from cachectl.filesystem import list_directory, replace_with_copy
 
 
 def stop_sharing(path: str, companions: tuple[str, ...]) -> None:
-    """Raises OSError, with the way on, if a file has other links and cannot be replaced safely."""
+    """Replace hard-linked database files with copies. Raises OSError, with advice, if that is not safe."""
     path = os.path.realpath(path)
-    # The database goes last, so that a kill in between leaves it shared, and all is tried again.
+    # The database is copied last. After a kill midway it is still linked, so the next attempt tries again.
     shared = [file for file in (path + suffix for suffix in (*companions, "")) if _has_other_links(file)]
-    if not shared or not os.access(path, os.W_OK):  # then SQLite refuses the write
+    if not shared or not os.access(path, os.W_OK):  # without write access, SQLite itself refuses the write
         return
     if _is_open_here(path):  # closing a second descriptor would drop this process's locks
         raise _refusal(shared[-1])
@@ -32,7 +32,7 @@ def stop_sharing(path: str, companions: tuple[str, ...]) -> None:
                 raise _refusal(shared[-1])
 
         with suppress(OSError):
-            fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # the usual signal would end this process
+            fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # the default, SIGIO, would kill this process
             fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         require_lease()
         for file in shared:

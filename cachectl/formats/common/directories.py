@@ -1,4 +1,4 @@
-"""Reading formats whose entries are directories, or loose files, named by hash."""
+"""The base class of formats whose entries are directories, or loose files, named by hash."""
 
 from __future__ import annotations
 
@@ -28,20 +28,20 @@ from cachectl.formats.common.scan import Scan
 from cachectl.formats.common.values import as_text, parse_json_once
 from cachectl.units import format_size
 
-_SCANNERS_PER_CORE = 4  # on a cold disk or a network they mostly wait
-_STATS_AT_ONCE = 5000  # fewer are not worth a worker
+_SCANNERS_PER_CORE = 4  # on a cold disk or a network, scanners mostly wait for I/O
+_STATS_AT_ONCE = 5000  # fewer `stat` calls are not worth a worker process
 _MAX_ENTRY_BYTES = 2**31  # no bundle can hold a larger entry, so it is never read into memory
 
 
 class Flaw(Exception):
-    """Raised while describing an entry that no release of a framework could load."""
+    """Raised while describing an entry that is broken: no release of the framework could load it."""
 
     def __init__(self, problem: str, state: str = "damaged") -> None:
         self.problem, self.state = problem, state
 
 
 class Unexpected(Flaw):
-    """A flaw by the layouts that we know. In any other layout it proves nothing."""
+    """A flaw that means damage only in a known layout. In any other layout it may be normal."""
 
 
 def missing(what: str, flaw: type[Flaw] = Flaw) -> Flaw:
@@ -50,19 +50,20 @@ def missing(what: str, flaw: type[Flaw] = Flaw) -> Flaw:
 
 class DirectoryFormat(Format):
     def __init__(self) -> None:
-        # By cache, the links that its last scan found. Their targets must outlive a removal.
+        # The symbolic links that the last scan of each cache found. They must keep working when the entry
+        # that they point into is removed.
         self._links: dict[str, list[str]] = {}
 
     @abstractmethod
     def kinds_at(self, key: str) -> Collection[str]:
-        """The kinds of entry that may lie at this relative path."""
+        """The kinds of entry that can be stored at this relative path."""
 
     @abstractmethod
     def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
         """Fill in `Entry` fields, then raise `Flaw` if something is wrong, or `Unknown`."""
 
     def is_container(self, path: str) -> bool:
-        """Whether entries may lie below this relative path, which ends in a slash."""
+        """Whether entries can be stored below this relative path, which ends in a slash."""
         return False
 
     def classify(self, key: str, folder: Folder) -> str | None:
@@ -74,7 +75,7 @@ class DirectoryFormat(Format):
         return True
 
     def loose_files(self, key: str) -> list[str] | None:
-        """For an entry that is not a directory: its file, then any companions."""
+        """For an entry that is not a directory, the names of its main file and then of its companions."""
         return None
 
     def is_filled_in_place(self, entry: Entry) -> bool:
@@ -82,24 +83,24 @@ class DirectoryFormat(Format):
         return False
 
     def examine_other(self, cache: Cache, key: str, folder: Folder, scan: Scan) -> None:
-        """Sort a hash-named directory that is no entry."""
+        """Classify a hash-named directory that is not an entry, and record it in `scan`."""
         if folder.stats or folder.strays:
             raise Unknown("holds files that cachectl does not know")
         scan.leftovers.append(folder.path)
 
     def require_portable(self, folder: Folder) -> None:
-        """Raise `Unknown` if files in an unknown layout may hold paths, which a copy could not change."""
+        """Raise `Unknown` if files in an unknown layout may contain paths that cachectl cannot rewrite."""
 
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
-        """Take out of `files` whatever depends on where the cache lies."""
+        """Remove from `files` everything that depends on the cache's location."""
         return entry
 
     def localised(self, entry: Entry, files: Files, path: str) -> Files:
-        """The reverse of `portable`, for an entry that will lie at `path`."""
+        """The reverse of `portable`, for an entry that will be written to `path`."""
         return files
 
     def anchor(self, names: Collection[str]) -> str | None:
-        """The metadata file, which is written anew whenever the framework rebuilds the entry."""
+        """The name of the metadata file that the framework rewrites whenever it rebuilds the entry."""
         return None
 
     def publication(self, path: Any, files: Files) -> str | None:
@@ -124,11 +125,11 @@ class DirectoryFormat(Format):
                 self.examine_non_key(cache, prefix + name, scan)
 
     def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
-        """Add a path to `scan` that is neither a key nor a container."""
+        """Record in `scan` a path that is neither a key nor a container."""
         scan.add_other(os.path.join(cache.path, relative))
 
     def keys(self, cache: Cache, prefix: str = "") -> Iterator[str]:
-        """The relative paths at which an entry may lie."""
+        """The existing relative paths that have the form of an entry's key."""
         for child in list_directory(os.path.join(cache.path, prefix)):
             if self.kinds_at(key := prefix + child.name):
                 yield key
@@ -162,16 +163,20 @@ class DirectoryFormat(Format):
                 scan.trash.append(directory + name)
             else:
                 others.append(name)
-        keys.sort(key=signatures.__getitem__)  # by inode, which spares a disk much seeking
+        keys.sort(key=signatures.__getitem__)  # inode order reduces disk seeks
         for entry in self._examine_all(cache, keys, scan):
-            # A flawed entry may be mended in place, and a loose one has companions: neither moves the signature.
-            # Nor does a change inside a subdirectory.
+            # Memoise only entries whose signature reveals every change. It does not reveal a flawed entry
+            # being repaired in place, a change to a loose file's companions, or a change inside a
+            # subdirectory.
             if entry.state == "ok" and not (self.has_subdirectories or self.loose_files(entry.key)):
                 memo.keep_child(directory, signatures[entry.key], entry)
         return others
 
     def _examine_all(self, cache: Cache, keys: list[str], scan: Scan) -> Iterator[Entry]:
-        """Adds to `scan`, and yields the entries beside which nothing else was found."""
+        """Add the results for these keys to `scan`.
+
+        Yields the entries that had no leftovers, links or other extras.
+        """
         for rows, *rest in parallel.spread(partial(self._findings, cache), keys, per_core=_SCANNERS_PER_CORE):
             found = list(map(Entry._make, rows))
             scan.entries += found
@@ -219,12 +224,13 @@ class DirectoryFormat(Format):
         except OSError as error:
             scan.unreadable[path] = error.strerror or str(error)
             fields.update(unknown=f"cannot be read: {scan.unreadable[path]}", is_unreadable=True)
-            with suppress(OSError, Unknown), self._open(cache, key) as folder:  # its files' names may tell
+            # The file names alone may still identify the entry.
+            with suppress(OSError, Unknown), self._open(cache, key) as folder:
                 if kind := self.classify(key, folder):
                     scan.entries.append(_entry(kind, key, path, folder, fields))
 
     def note_extras(self, folder: Folder, scan: Scan) -> None:
-        if folder.is_link:  # what lies behind a link is never changed
+        if folder.is_link:  # the target of a link is never changed
             scan.links.append(folder.path)
         elif folder.scratch or folder.strays or folder.targets:
             scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if UNFINISHED in name]
@@ -232,10 +238,11 @@ class DirectoryFormat(Format):
             scan.links += [f"{folder.path}/{name}" for name in folder.targets]
 
     def _open(self, cache: Cache, key: str) -> Folder:
-        """Raises `Unknown` unless the folder's files are all that the framework could load from it."""
+        """Open an entry's folder. Raises `Unknown` if the framework could load files that it leaves out."""
         path, loose, rules = f"{cache.path}/{key}", self.loose_files(key), LinkRules(cache, self.kinds_at)
         folder = Folder(os.path.dirname(path) if loose else path, loose, rules, self.has_subdirectories)
-        # In a directory that is only read, such a link makes its entry unsafe, and nothing can remove it.
+        # In an input directory, `_judge` marks the entry as unsafe instead. Nothing is ever removed from
+        # there, so an incomplete list of files does no harm.
         if folder.refused_links and not cache.is_input:
             folder.unknown = f"holds {folder.refused_links[0]}, a symbolic link that is not followed"
         if folder.unknown:
@@ -244,7 +251,7 @@ class DirectoryFormat(Format):
         return folder
 
     def _judge(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
-        """Describe an entry, and call it damaged only on evidence."""
+        """Describe an entry. It is marked as damaged only if that is certain, and otherwise as unknown."""
         try:
             self.describe(kind, key, folder, fields)
         except Unknown as reason:
@@ -284,7 +291,8 @@ class DirectoryFormat(Format):
 
     def _read(self, cache: Cache, listed: Entry) -> tuple[Entry, Files] | None:
         with self._open(cache, listed.key) as folder:
-            still_empty = not listed.files and not folder.stats  # as `audit` reports them
+            # `audit` reports empty directories as entries.
+            still_empty = not listed.files and not folder.stats
             if not (still_empty or self.classify(listed.key, folder) == listed.kind):
                 return None
             fields: dict[str, Any] = {"stamp": folder.stamp()}
@@ -296,7 +304,7 @@ class DirectoryFormat(Format):
             return self.portable(entry, files), files
 
     def stamp(self, entry: Entry) -> str | None:
-        # A stamp reveals no contents, so the cache counts as the user's own.
+        # A stamp reveals no file contents, so the link rules for the user's own caches are safe here.
         cache = Cache(self.family, entry.path.removesuffix(f"/{entry.key}"), "--root")
         with (
             suppress(OSError, Unknown),
@@ -306,7 +314,7 @@ class DirectoryFormat(Format):
         return None
 
     def strays(self, cache: Cache, key: str) -> list[str]:
-        """The names in an entry's directory that its contents leave out, and that a removal must spare."""
+        """The names in an entry's directory that are not part of the entry, and must survive a removal."""
         with self._open(cache, key) as folder:
             return [] if folder.is_link else folder.strays
 
@@ -324,7 +332,8 @@ class DirectoryFormat(Format):
     def stage(self, cache: Cache, entry: Entry, files: Files, workspace: Workspace) -> Any:
         path = os.path.join(cache.path, entry.key)
         staged = publishing.stage(self.localised(entry, files, path), workspace)
-        if self.is_filled_in_place(entry):  # or it would look as if a compiler had just been at work
+        # Backdate it, or it would look as if a compiler were still writing to it.
+        if self.is_filled_in_place(entry):
             os.utime(staged, (entry.created or 0, entry.created or 0))
         return staged
 
@@ -350,12 +359,15 @@ def load_json(name: str, data: bytes) -> Any:
 
 
 def _signatures(directory: str, prefix: str, meanwhile: Callable[[], object]) -> dict[str, int]:
-    """By key, a number that moves when a child is replaced or a file appears in it, leaves it or is renamed."""
+    """A signature for each child, by key.
+
+    It changes when the child is replaced, or when a file in the child is added, removed or renamed.
+    """
 
     def signature(name: str) -> int:
         try:
             status = os.lstat(name, dir_fd=descriptor)
-        except OSError:  # a closer look will tell why
+        except OSError:  # a new value forces a full examination, which reports the error
             return time.time_ns()
         return (status.st_ino << 64 | status.st_size) << 64 | status.st_ctime_ns
 

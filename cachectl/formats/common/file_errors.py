@@ -8,8 +8,8 @@ class Unreadable(Exception):
 
 
 class BeyondLimit(Unreadable):
-    """A file that may be sound, and so is never set aside."""
+    """A file that exceeds a size or nesting limit. It may be intact, so it is never set aside."""
 
 
 class Foreign(Exception):
-    """A file with the right suffix that belongs to something else."""
+    """A file that has this format's suffix, but belongs to another program."""

@@ -16,7 +16,7 @@ from cachectl.units import format_size
 MAX_DESCRIBED_BYTES = 64_000_000  # a listing reads no more of any file
 MAX_METADATA_BYTES = 16_000_000  # parsing can take many times as much memory
 _METADATA_SUFFIXES = (".json", "params.pkl", ".sha256")
-# Marks Triton's writes in progress: a directory's prefix, and up to 3.0 a file's suffix.
+# Marks Triton's unfinished writes: as a directory name's prefix, and up to Triton 3.0 as a file's suffix.
 UNFINISHED = "tmp.pid_"
 # Python's byte code of a generated launcher, and files that NFS keeps while they are open.
 _SCRATCH = (UNFINISHED, "__pycache__", ".nfs")
@@ -25,7 +25,7 @@ _DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Unknown(Exception):
-    """What lies at an entry's place cannot be judged. The message says why."""
+    """cachectl cannot tell whether the files at an entry's key are intact. The message says why."""
 
 
 class Folder:
@@ -36,16 +36,17 @@ class Folder:
         rules: LinkRules | None = None,
         nested: bool = False,
     ) -> None:
-        """Open a directory, or with `only`, just those files in it.
+        """Open a directory, or with `only`, just the named files in it.
 
-        Links are followed only by `rules`. With `nested`, the files of subdirectories belong to it too.
+        Symbolic links are followed only if `rules` allows it. With `nested`, files in subdirectories are
+        included.
         """
         self._nested = nested
         self.path = self._real_path = path
         self.stats: dict[str, os.stat_result] = {}
         self.scratch: list[str] = []
-        self.strays: list[str] = []  # no part of the entry: hidden directories, pipes, links to nothing
-        self.targets: dict[str, str] = {}  # of the files that are links
+        self.strays: list[str] = []  # not part of the entry: hidden directories, pipes, dangling links
+        self.targets: dict[str, str] = {}  # the real path of each file that is a symbolic link
         self.refused_links: list[str] = []
         self.unknown: str | None = None  # why these files may not be the whole entry
         self._loaded: dict[str, bytes] = {}
@@ -95,7 +96,7 @@ class Folder:
                 self._follow(name, rules)
             elif stat.S_ISDIR(status.st_mode) and self._nested:
                 self._add_subdirectory(name)
-            elif stat.S_ISDIR(status.st_mode):  # another release may need what is in it
+            elif stat.S_ISDIR(status.st_mode):  # another release of the framework may need its contents
                 self.unknown = f"holds the directory {name}"
             else:
                 self.strays.append(name)
@@ -112,12 +113,12 @@ class Folder:
                     self.stats[name] = status
                 elif is_nested_name(name) and stat.S_ISDIR(status.st_mode):
                     self._add_subdirectory(name)
-                else:  # a copy could not hold it, so the entry must not be removed
+                else:  # a copy could not include this file, so the entry must not be removed
                     self.unknown = f"holds {name!r}, which is a link, a special file or nested too deeply"
 
     @contextmanager
     def _subdirectory(self, name: str) -> Iterator[int]:
-        """Opened a level at a time, so that no level can be a link."""
+        """Open a subdirectory one level at a time, so that no level can be a symbolic link."""
         with ExitStack() as stack:
             descriptor = self._descriptor
             for part in name.split("/"):
@@ -142,7 +143,7 @@ class Folder:
                 return os.open(os.path.basename(name), flags, dir_fd=descriptor)
         if name not in self.targets:
             return os.open(name, flags, dir_fd=self._descriptor)
-        # In two steps, so that neither the file nor its directory can have become a link since the check.
+        # Open the directory and then the file, so that neither can have become a link since the check.
         directory, file = os.path.split(self.targets[name])
         descriptor = _open_directory(directory)
         try:
@@ -151,7 +152,7 @@ class Folder:
             os.close(descriptor)
 
     def read(self, name: str, limit: int = MAX_DESCRIBED_BYTES) -> bytes:
-        """A file's bytes, or of a longer one at least the first `limit`."""
+        """A file's bytes. For a file longer than `limit`, at least the first `limit` bytes."""
         if name in self._loaded:
             return self._loaded[name]
         size = self.stats[name].st_size
@@ -177,9 +178,9 @@ class Folder:
         }
 
     def stamp(self) -> str:
-        """The newest change time, then two sums that move when any file is written or replaced.
+        """The newest ctime, then two sums that change when any file is written or replaced.
 
-        The last leaves out the change times, which also move when a file gains or loses a hard link.
+        The second sum leaves out ctimes, because they also change when a file gains or loses a hard link.
         """
         newest = changed = written = 0
         for status in self.stats.values():
@@ -189,13 +190,13 @@ class Folder:
         return f"{newest}:{changed:x}:{written:x}"
 
     def require_in_place(self) -> None:
-        """Raise a passing error if the directory was renamed away while it was read."""
+        """Raise a transient error, so that the read is retried, if the directory has been replaced."""
         if os.stat(self.path).st_ino != os.fstat(self._descriptor).st_ino:
             raise OSError(errno.ESTALE, "replaced while it was read", self.path)
 
 
 def is_same_writing(stamp: str, other: str | None) -> bool:
-    """Whether two stamps are of the same files, which nobody has written in between."""
+    """Whether two stamps describe the same files, with no write in between."""
     return other is not None and stamp.rpartition(":")[2] == other.rpartition(":")[2]
 
 

@@ -18,11 +18,12 @@ class Framework:
     kinds: tuple[Kind, ...]
     variable: str | None = None  # the environment variable that names the cache's directory
     default_directory: str | None = None  # below the home directory; None keeps the cache in the store
-    subdirectory = ""  # where the entries lie inside the cache, if the framework keeps other things beside it
+    # The directory of the entries inside the cache, if the framework stores other things there too.
+    subdirectory = ""
     ignored_names: tuple[str, ...] = ()  # what the framework keeps beside its entries, and cachectl ignores
     distributions: tuple[str, ...] = ()  # the names under which pip may have installed the compiler
-    native_libraries: tuple[str, ...] = ()  # globs, relative to the package, of the compiler's own library
-    generic_name: str | None = None  # the symbol that unrelated kernels have unless their author renames it
+    native_libraries: tuple[str, ...] = ()  # globs for the compiler's native library, relative to its package
+    generic_name: str | None = None  # the default symbol name, which many unrelated kernels share
     key_covers_build = True  # False if two builds of one release share their entries
     mark_is_code_hash = False  # whether two kernels with equal marks have the same generated code
 
@@ -31,10 +32,10 @@ class Framework:
         return self.family
 
     def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
-        """The caches that the framework uses in this environment. New entries go to the first.
+        """The caches that the framework uses in this environment. New entries are written to the first.
 
-        A further cache needs a `label`, unless it is a read-only fallback. It may be of another family,
-        where this framework gives another one a directory of its own.
+        Each additional cache needs a `label`, unless it is a read-only fallback. It may belong to another
+        family, if this framework gives another framework a separate cache directory.
         """
         if self.variable and env.get(self.variable):
             return [Cache(self.family, absolute(env[self.variable]), self.variable)]
@@ -46,15 +47,15 @@ class Framework:
         return [Cache(self.family, os.path.join(root, self.directory_in_root), source)]
 
     def variables(self, caches: Sequence[Cache], in_root: bool) -> dict[str, str | None]:
-        """The variables that make the framework use these caches. None means: unset it."""
+        """Variables that make the framework use these caches. None means that a variable must be unset."""
         return {self.variable: caches[0].path} if self.variable else {}
 
     def variables_for_hooks(self, is_installed: bool, notify: Callable[[str], None]) -> dict[str, str]:
-        """Further variables that `cachectl env` sets, because it also turns the hooks on."""
+        """Additional variables that `cachectl env` sets, because it also turns the hooks on."""
         return {}
 
     def installed_version(self) -> str | None:
-        """The version that the installed compiler writes into its cache. This must not import the compiler."""
+        """The version that the installed compiler writes into its cache. Must not import the compiler."""
         if not self.distributions:
             return None
         from importlib import metadata
@@ -65,11 +66,14 @@ class Framework:
         return None
 
     def import_notes(self, cache: Cache, written: Sequence[Entry], kinds: Collection[str]) -> list[str]:
-        """What the user must still do before the framework uses an import. `kinds` are all that it offered."""
+        """Notes on what the user must still do before the framework uses imported entries.
+
+        `kinds` are the kinds that the import wrote or found already present.
+        """
         return []
 
     def cpu_of(self, entry: Entry) -> str | None:
-        """The CPU architecture that the entry is for, if its key says."""
+        """The CPU architecture that the entry was built for, if its key names one."""
         return None
 
     def target_of(self, entry: Entry) -> str | None:

@@ -1,4 +1,4 @@
-"""How a format describes its kinds of entry, so that no other code needs to know their names."""
+"""`Kind` and `Role`: how a format describes its kinds of entry, so that shared code need not name them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ class Role(Enum):
     SHARED_CODE = auto()  # compiled code that several kernels may use, such as a launcher
     TUNING = auto()  # the winning config that a tuner stored
     TIMINGS = auto()  # the measurements behind a tuning, which share the tuning's first link
-    RECORDED_CONFIG = auto()  # a winning config that people keep, to replay it under any compiler
-    BENCHMARK = auto()  # a measurement that people keep, and that no framework loads
+    RECORDED_CONFIG = auto()  # a winning config that users maintain, to replay under any compiler
+    BENCHMARK = auto()  # a measurement that users maintain, and that no framework loads
 
 
 class Kind(NamedTuple):
-    name: str  # the family's name, or that name with a hyphen and more
+    name: str  # the family's name, optionally followed by a hyphen and a suffix
     role: Role
     holds_libraries: bool = False  # shared libraries, which must suit the CPU and the system
     tied_to_build: bool = False  # only the build of the compiler that made it should use it

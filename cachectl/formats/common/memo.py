@@ -11,17 +11,17 @@ from typing import Any
 
 from cachectl.entry import Entry
 
-# Something changed this recently could change again without its timestamp moving.
+# A file that changed this recently could change again within the same timestamp tick, so it is not memoised.
 SETTLE_NS = 2_000_000_000
-# Under a file's path, one signature for all its entries. Under a directory's, one for each.
+# Signatures and entries by path. A file has one signature for all its entries; a directory has one per entry.
 Known = dict[str, tuple[Any, list[Entry]]]
 
 
 class Memo:
-    """Entries from the previous scan, valid while their directory or file looks the same."""
+    """Entries from the previous scan, valid while the signature of their directory or file is unchanged."""
 
     def __init__(self, load: Callable[[], Known] = dict) -> None:
-        self.previous = lru_cache(load)  # put off, so that workers can begin to look at the files
+        self.previous = lru_cache(load)  # loaded lazily, so that workers can start on the files first
         self.current: Known = {}
         self.learned = 0
         self._settled_before = time.time_ns() - SETTLE_NS
@@ -40,7 +40,10 @@ class Memo:
             self.learned += len(entries)
 
     def recall_children(self, directory: str, signatures: Mapping[str, int]) -> list[Entry]:
-        """The entries whose signatures, by key, are as before. No Python runs per entry: this is `status`."""
+        """The memoised entries whose signatures, by key, are unchanged.
+
+        No Python code runs per entry, because the speed of `status` depends on this method.
+        """
         before, entries = self.previous().get(directory, ([], []))
         same = list(map(eq, before, map(signatures.get, map(attrgetter("key"), entries))))
         self.current[directory] = (list(compress(before, same)), list(compress(entries, same)))

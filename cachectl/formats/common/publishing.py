@@ -1,4 +1,4 @@
-"""Making directory entries appear and disappear whole, beside frameworks that take no locks."""
+"""Adding, replacing and removing directory entries safely while frameworks, which take no locks, use them."""
 
 from __future__ import annotations
 
@@ -82,9 +82,10 @@ class Publisher:
                 yield ChangeResult(change)
 
     def _let_writers_finish(self, entries: list[Entry]) -> None:
-        """A compiler may still be filling a directory that has just changed, even over a whole entry.
+        """Wait briefly if any of these directories has just changed.
 
-        Taking it away would fail that job, so it has to stay quiet for a moment, or else it stays.
+        A compiler may still be writing to it, even if it already holds a complete entry, and removing it
+        would fail that job. `_require_removable` skips a directory that changed again during the wait.
         """
         self._last_written = {entry.path: _modified(entry.path) for entry in entries}
         newest = max(filter(None, self._last_written.values()), default=0)
@@ -109,11 +110,11 @@ class Publisher:
                 self._add(key, staged, path)
             elif old.digest == new.digest and old.state == "ok" and not os.path.islink(path):
                 self._fill(staged, path)  # only its absolute paths change
-            elif not exchange(staged, path):  # if it works, the old entry goes with the staging directory
+            elif not exchange(staged, path):  # on success, the old entry is deleted with the staging area
                 self._replace_in_two_steps(staged, path)
 
     def _detach_links(self, path: str, loose: list[str] | None) -> None:
-        """Other entries' symbolic links to this one's files become hard links, which outlive it."""
+        """Turn other entries' symbolic links into this entry into hard links, so they survive its removal."""
         if not self._links_into or (os.path.islink(path) and not loose):
             return
         for link in self._links_into.get(os.path.realpath(os.path.dirname(path) if loose else path), ()):
@@ -126,12 +127,16 @@ class Publisher:
                 temporary = f"{os.path.dirname(link)}/{UNFINISHED}{os.getpid()}_{unique_name()}"
                 os.link(target, temporary, follow_symlinks=False)
                 _rename(temporary, link)
-                if os.path.dirname(link) in self._last_written:  # this was no compiler at work
+                # Do not mistake our own change for a compiler's write.
+                if os.path.dirname(link) in self._last_written:
                     self._last_written[os.path.dirname(link)] = _modified(os.path.dirname(link))
 
     @contextmanager
     def _keeping_strays(self, change: Change, path: str) -> Iterator[None]:
-        """History has no copy of what is no part of an entry, so that waits until the entry is back."""
+        """Move files that are not part of the entry aside during a change, and back once the entry exists.
+
+        History has no copy of these files, so they must not be deleted.
+        """
         names = self._adapter.strays(self._cache, change.entry.key) if change.old else []
         if not (names or self._has_strays):
             yield
@@ -145,7 +150,7 @@ class Publisher:
                 _rename(f"{path}/{name}", f"{waiting}/{name}" + (f".{unique_name()}" if is_taken else ""))
             yield
         finally:
-            with suppress(OSError):  # where there is no entry to go back to, they stay
+            with suppress(OSError):  # if the entry was removed, the files stay set aside
                 for child in [] if os.path.islink(path) else list_directory(waiting):
                     if not os.path.lexists(f"{path}/{child.name}"):
                         os.rename(child.path, f"{path}/{child.name}")
@@ -164,7 +169,7 @@ class Publisher:
             raise _Skip(CHANGED)
         if old.path in self._last_written and _modified(old.path) != self._last_written[old.path]:
             raise _Skip(CHANGED)
-        # Renaming someone else's directory could succeed, and leave files that nobody here can delete.
+        # Renaming another user's directory could succeed, and leave files that this user cannot delete.
         if not os.access(directory, os.W_OK | os.X_OK, effective_ids=True):
             if not os.path.lexists(directory):
                 raise _Skip(CHANGED)
@@ -173,7 +178,7 @@ class Publisher:
     def _add(self, key: str, staged: str, path: str) -> None:
         try:
             try:
-                _rename(staged, path)  # this also takes the place of an empty directory
+                _rename(staged, path)  # a rename also replaces an empty directory
             except FileNotFoundError:
                 make_directories(os.path.dirname(path))
                 _rename(staged, path)
@@ -191,7 +196,8 @@ class Publisher:
             os.path.relpath(f"{below}/{name}", staged) for below, _, own in os.walk(staged) for name in own
         ]
         last = self._adapter.commit_mark(names)
-        # While this is there, a directory without its commit mark counts as unfinished, not as damaged.
+        # While this scratch directory exists, an entry without its commit mark counts as unfinished, not as
+        # damaged.
         scratch = f"{path}/{UNFINISHED}{os.getpid()}_{unique_name()}"
         _rename(staged, scratch)
         for name in sorted(names, key=lambda name: name == last):
@@ -214,7 +220,7 @@ class Publisher:
         delete(trash)
 
     def _apply_loose(self, change: Change, directory: str, names: list[str]) -> None:
-        """The first name is the entry; its companions come before it and go after it."""
+        """The first name is the main file. Its companions are written before it and deleted after it."""
         paths = [os.path.join(directory, name) for name in names]
         if change.old is None and os.path.lexists(paths[0]):
             raise _Skip(CHANGED)
@@ -227,7 +233,7 @@ class Publisher:
                 if os.path.exists(source := os.path.join(change.staged, name)):
                     _rename(source, os.path.join(directory, name))
         elif len(names) == 1:
-            with suppress(OSError):  # the directory of the last Triton module
+            with suppress(OSError):  # delete a Triton module's directory if it is now empty
                 os.rmdir(directory)
 
 

@@ -1,4 +1,4 @@
-"""The result of listing one cache: its entries, and whatever else lies there."""
+"""The result of listing one cache: its entries, and all other files found there."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.units import count
 
-STRAYS = "strays"  # in the cache's shared directory: what removed entries held beside their own files
+STRAYS = "strays"  # under the cache's `.cachectl`: unrelated files that were found inside removed entries
 
 
 class Scan:
-    """All but `entries` and `notes` hold paths."""
+    """All attributes except `entries` and `notes` hold paths."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.leftovers: list[str] = []  # unfinished writes and empty key directories
-        self.trash: list[str] = []  # removed by cachectl, which was stopped before deleting them
+        self.trash: list[str] = []  # renamed for removal by a cachectl that was stopped before deleting them
         self.unknown: list[str] = []
         self.notes: list[str] = []
         self.unlisted: dict[str, str] = {}  # the unknown paths that a framework may load, with the reason
         self.unreadable: dict[str, str] = {}  # with the cause
-        self.strays: list[str] = []  # inside an entry's directory, but no part of the entry
+        self.strays: list[str] = []  # inside an entry's directory, but not part of the entry
         self.links: list[str] = []  # entries, and files of entries, that are symbolic links
 
     def others(self) -> tuple[Any, ...]:
-        """All but the entries, as plain values that a worker process can return."""
+        """The findings that are merged by `add_others`, as plain values that a worker process can return."""
         return self.leftovers, self.unknown, self.strays, self.links, self.unlisted, self.unreadable
 
     def add_others(self, others: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ class Scan:
         self.unlisted[path] = reason
 
     def add_other(self, path: str) -> None:
-        """Something under a name that is no key. Unless it is a plain file, it may hold entries."""
+        """Record a path whose name is not a key. A directory may contain entries in an unknown layout."""
         if os.path.islink(path) and os.path.isdir(path):
             self.leave_alone(path, "is behind a symbolic link that is not followed")
         elif os.path.isdir(path) and not os.path.basename(path).startswith("."):
@@ -49,9 +49,9 @@ class Scan:
             self.unknown.append(path)
 
     def add_notes(self, cache: Cache) -> None:
-        """Every command shows these, so that none seems complete when it is not."""
+        """Add notes about the paths that were skipped, so that a command's result does not seem complete."""
         self.notes += [f"cannot read {path}: {cause}" for path, cause in self.unreadable.items()]
-        if self.unlisted and not cache.is_input:  # a source names what it passes over by itself
+        if self.unlisted and not cache.is_input:  # for an input, `sources/local.py` reports skipped paths
             path, reason = min(self.unlisted.items())
             self.notes.append(
                 f"{path} {reason}{_and_more(len(self.unlisted))}; {cache.family} may still load what is there, "

@@ -38,7 +38,7 @@ _QUICK_SCAN_BYTES = 500_000
 
 class SharedFileFormat(Format):
     suffix: str
-    file_kind: str  # the kind that stands for an unreadable file
+    file_kind: str  # the kind of the entry that represents an unreadable file
     companions: tuple[str, ...] = ()  # suffixes of files that belong to the main one
 
     @abstractmethod
@@ -59,7 +59,7 @@ class SharedFileFormat(Format):
         )
 
     def paths(self, cache: Cache, scan: Scan) -> list[str]:
-        """The cache's files. Whatever else lies beside them is noted in `scan`."""
+        """The paths of the cache's files. Other files in their directory are recorded in `scan`."""
         if cache.file:
             path = os.path.join(cache.path, cache.file)
             return [path] if exists(path) else []

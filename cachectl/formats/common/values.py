@@ -1,4 +1,4 @@
-"""Turning the values in a cache's files into an entry's fields."""
+"""Parsing the values in a cache's files, and converting them to an entry's fields."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from cachectl.json_text import parse_json
 
 @lru_cache(maxsize=16)
 def parse_json_once(data: bytes) -> Any:
-    """For an entry's small files, which describing and checking both read. Do not change the result."""
+    """Cached parsing, since describing and checking an entry read the same small files.
+
+    Do not mutate the result.
+    """
     return parse_json(data.decode())
 
 
 def as_text(value: object) -> str | None:
-    """A string from a file, fit for every encoder; None for anything else."""
+    """A string with surrogates escaped, so that it can be encoded as UTF-8. None for other types."""
     if not isinstance(value, str):
         return None
     return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()

@@ -103,7 +103,7 @@ class FlagGems(FlagGemsFramework, SharedFileFormat):
 
     def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
         listed = {entry.path for entry in scan.entries if "/" not in entry.key}
-        # Such a row cannot be selected, so it can be neither copied nor removed by itself.
+        # A row with a damaged key cannot be selected, so it cannot be copied or removed individually.
         unreachable = {entry.path for entry in scan.entries if _has_damaged_key(entry)}
         for path in self.paths(cache, Scan()):
             if path in listed or path in scan.unknown:
@@ -122,7 +122,7 @@ class FlagGems(FlagGemsFramework, SharedFileFormat):
             except Unreadable as error:
                 yield self.unreadable_entry(path, str(error))
             except OSError:
-                continue  # the scan has said so
+                continue  # the scan has already reported this error
 
     def read_whole(self, path: str) -> bytes:
         return database.read_bytes(path)
@@ -134,7 +134,8 @@ class FlagGems(FlagGemsFramework, SharedFileFormat):
             database.initialise(path)
 
     def check_key(self, entry: Entry) -> str | None:
-        # With FLAGGEMS_DB_URL the file can have any name. `place` keeps it from meaning anything here.
+        # With FLAGGEMS_DB_URL the file can have any name. Accepting it is safe, because `place` maps it to a
+        # database file of the target cache.
         name, _, rest = entry.key.partition("/")
         return None if is_plain_name(name) and (rest or entry.state != "ok") else "is no place for a row"
 
@@ -212,7 +213,10 @@ def _split(key: str) -> tuple[str, Row]:
 
 @lru_cache(maxsize=16)
 def _origin(file_name: str) -> tuple[str | None, str | None]:
-    """The compiler and the GPU, where the file's name holds them. From 5.3 it has only the vendor."""
+    """The compiler and the GPU, if the file's name contains them.
+
+    From FlagGems 5.3 it has the vendor, not the GPU.
+    """
     match = _FILE_NAME.fullmatch(file_name)
     if not match:
         return None, None
@@ -236,7 +240,8 @@ def _entry(path: str, table: Table, row: Row, row_count: int) -> Entry:
         return entry._replace(state="damaged", problem=str(error), is_unsafe=True)
     links = [f"{file}/{table.kernel}/{values!a}"]
     if table.has_raw_keys or not table.is_timings:
-        # Raw keys cannot be mapped to a winner's buckets, so all timings of the same dtypes belong to it.
+        # Raw keys cannot be mapped to a winner's buckets, so a winner is linked to all timings with its
+        # dtypes.
         links.append(f"{file}/{table.kernel}/dtypes {[v for v in values if isinstance(v, str)]!a}")
     latency = measured(table.median(row)) if table.is_timings else None
     return entry._replace(
@@ -251,7 +256,7 @@ def _entry(path: str, table: Table, row: Row, row_count: int) -> Entry:
 def _read_one(path: str, connection: sqlite3.Connection, key: str) -> tuple[Entry, Files] | None:
     name, values = _split(key)
     table = Table.named(connection, name)
-    # A winner's latency is in its kernel's tables of timings.
+    # A winner's latency is stored in the timing tables of its kernel.
     others = [] if table.is_timings else Table.all_in(connection, starting_with=table.kernel)
     tables = [table, *(other for other in others if other.is_timings and other.kernel == table.kernel)]
     entry = next((each for each in _entries(path, connection, tables, values) if each.key == key), None)
@@ -274,7 +279,8 @@ def _entries(
     entries = []
     for entry, table, _ in found:
         if not table.is_timings and entry.config and (evidence := timings.get(entry.links[0])):
-            # An edited kernel leaves its old tables behind, and nothing says which belong together.
+            # An edited kernel leaves its old tables behind, and nothing records which timing table belongs to
+            # which config table. So the latency is used only if the tables agree on it.
             medians = {best.latency_ms for best, _, _ in evidence if best.config == entry.config} or {
                 measured(other.median_of(copy, other.key_of(row), entry.config)) for _, other, row in evidence
             } - {None}
@@ -284,7 +290,7 @@ def _entries(
 
 
 def _batches(changes: Sequence[Change]) -> Iterator[list[Change]]:
-    """Short transactions that never part a winner from its timings."""
+    """Split changes into short transactions, keeping each winner together with its timings."""
 
     def unit(change: Change) -> tuple[str, ...]:
         return change.entry.links[:1]
@@ -338,7 +344,8 @@ def _apply(change: Change, connection: sqlite3.Connection, tables: dict[str, Tab
     finally:
         if connection.in_transaction:
             connection.execute("RELEASE entry")
-    if change.new and table.columns != source.columns:  # releases spell the same table differently
+    # FlagGems releases declare the same columns differently.
+    if change.new and table.columns != source.columns:
         stored = exact_digest(table.pack(table.rows(connection, key)))
         change = change._replace(new=change.new._replace(digest=stored))
     return ChangeResult(change)

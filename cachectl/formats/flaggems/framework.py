@@ -1,4 +1,4 @@
-"""FlagGems' kinds of entry, and where its database lies."""
+"""FlagGems' kinds of entry, and the location of its database."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class FlagGemsFramework(Framework):
         scheme, _, rest = env["FLAGGEMS_DB_URL"].partition(":///")
         file = rest.partition("?")[0].removeprefix("file:")
         if scheme.partition("+")[0] != "sqlite" or file in ("", ":memory:"):
-            # The URL may hold a password, so it is never repeated.
+            # The URL may contain a password, so it is never included in messages.
             return [
                 cache._replace(source="FLAGGEMS_DB_URL", unreachable="FLAGGEMS_DB_URL is not an SQLite file")
             ]

@@ -31,7 +31,8 @@ _CONFIG_NAME = re.compile(
 _TYPE = re.compile(
     r"(INTEGER|(BIG|SMALL)?INT|VARCHAR(\(\d+\))?|TEXT|FLOAT|DOUBLE|REAL|BOOLEAN|BLOB|NUMERIC)?"
 )
-_PLAIN_TYPE = re.compile(r"[\w ]*(\(\d+(, ?\d+)?\))?", re.ASCII)  # perhaps a later release's
+# Any harmless type name, which a later FlagGems may use.
+_PLAIN_TYPE = re.compile(r"[\w ]*(\(\d+(, ?\d+)?\))?", re.ASCII)
 # Each vendor's graph replay has its own name, such as `triton_hip_graph_replay_v1`.
 _PROTOCOL = re.compile(r"triton_[a-z0-9]+_graph\w*|\w+_do_bench")
 
@@ -105,7 +106,7 @@ class Table:
         return " AND ".join(f"{quoted(self.names[i])} IS ?" for i in positions)
 
     def summaries(self, database: sqlite3.Connection, key_start: Row = ()) -> list[tuple[Row, int]]:
-        """For each key that starts with these values, its only or fastest row and the number of its rows."""
+        """For each key that starts with `key_start`: its only or fastest row, and its number of rows."""
         if len(key_start) > len(self.key_at):
             return []
         rows = f"{quoted(self.name)} WHERE {self._matching(self.key_at[: len(key_start)]) or 1}"
@@ -151,7 +152,10 @@ class Table:
         database.execute(f"DELETE FROM {quoted(self.name)} WHERE {self._matching(self.key_at)}", key)
 
     def insert(self, database: sqlite3.Connection, rows: Sequence[Row]) -> None:
-        """`undo` brings back even a row with damaged text, or it would fail for the sound rows beside it."""
+        """Insert rows, even with invalid UTF-8.
+
+        Otherwise one damaged row would make `undo` fail for the intact rows too.
+        """
         into = f"INSERT INTO {quoted(self.name)} ({', '.join(map(quoted, self.names))})"
         if not any(is_damaged_text(value) for row in rows for value in row):
             database.executemany(f"{into} VALUES ({', '.join('?' * len(self.names))})", rows)
@@ -181,7 +185,7 @@ def dump_values(value: Any) -> str:
 def load_values(text: str | bytes) -> Any:
     if isinstance(text, bytes):
         text = text.decode()
-    value = parse_json(text)  # first, for its limits
+    value = parse_json(text)  # parse this way first, to enforce the size and depth limits
     if '{"blob"' not in text:
         return value
     return json.loads(text, object_hook=lambda item: bytes.fromhex(item["blob"]) if "blob" in item else item)
@@ -199,7 +203,8 @@ def _printable(value: Any) -> Any:
 def _decode_text(key: Any, config: Any) -> tuple[list[Any], dict[str, Any]]:
     try:
         values = ast.literal_eval(key)
-        # FlagGems evaluates pieces of the text, and only the usual spelling leaves no room to hide code.
+        # FlagGems passes pieces of the text to `eval`. Require the exact `repr` spelling, which cannot hide
+        # code.
         if not isinstance(values, tuple | list) or repr(values) != key:
             raise ValueError(key)
         pairs = [item.split(": ") for item in config.split(", ")]

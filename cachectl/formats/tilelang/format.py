@@ -1,10 +1,10 @@
-"""tilelang 0.1.5 and later. Releases may share a root, so the layout is told per directory:
+"""tilelang 0.1.5 and later. Releases may share a root, so the layout is detected per directory:
 
 to 0.1.8    KEY/ and autotuner/KEY/ (0.1.5 keeps its tunings beside the kernels)
 to 0.1.11   VERSION-MACHINE/{kernels,autotuner}/KEY/
 later       VERSION/OS-MACHINE/{kernels,autotuner}/KEY/ and VERSION/cuda-binaries/KEY[.cubin]
 
-Other devices have their own, such as ascend-binaries/ and pto-binaries/.
+Other devices have their own binary caches, such as ascend-binaries/ and pto-binaries/.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _BINARY_CACHE = re.compile("[a-z0-9]{1,20}-binaries")
 _LOOSE_SUFFIXES = (".cubin", ".fatbin", ".aibin", ".mcbin")
 _LOOSE = "|".join(map(re.escape, _LOOSE_SUFFIXES))
 _NEWEST_RELEASE = (0, 1, 16)
-# A build of tilelang itself says at most its backend and commit. A fork says more, such as `_maca`.
+# An upstream version has at most a backend and a commit as suffixes. A fork adds others, such as `_maca`.
 _UPSTREAM_VERSION = re.compile(r"[\d.]+(?:(?:post|dev|rc)\d+)?(?:_(?:cuda|cu\d+|rocm\d*|cpu|metal|git\w+))*")
 _PLACES = (
     (re.compile(rf"{_NAMESPACE}kernels/{_KEY}", re.ASCII), (KERNEL,)),
@@ -110,7 +110,7 @@ class Tilelang(TilelangFramework, DirectoryFormat):
             scan.add_other(path)
 
     def why_incomplete(self, path: str) -> str | None:
-        """What looks like the oldest layout may have been copied out of a later one's version directory."""
+        """A directory that looks like the oldest layout may be a fragment copied from a version directory."""
         if _BELOW_A_VERSION.search(path) or self.recognises(os.path.join(path, "kernels")):
             return (
                 "is part of a tilelang cache, without the directory that names its version; "
@@ -119,18 +119,18 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         return None
 
     def blocking_directory(self, cache: Cache, key: str) -> str | None:
-        """tilelang publishes by rename, and from 0.1.16 it fails for good on an empty directory."""
+        """tilelang publishes by rename, and from 0.1.16 always fails on an empty directory at a key."""
         path = os.path.join(cache.path, key)
         return path if os.path.isdir(path) and not list_directory(path) else None
 
     def packing_group(self, entry: Entry) -> int:
-        """A library of the cython backend is mostly the CUDA runtime, and its size tells which runtime."""
+        """A cython-backend library is mostly the CUDA runtime, and its size identifies that runtime."""
         return entry.size if entry.size > 900_000 else 0
 
     def recognises(self, path: str) -> bool:
         for child in list_directory(path):
             inside = {grandchild.name for grandchild in list_directory(child.path)}
-            # Triton 3.0 has such keys too, and its kernel named `kernel` has a `kernel.cubin`.
+            # Triton 3.0 uses such keys too, and writes `kernel.cubin` for a kernel that is named `kernel`.
             if self.kinds_at(child.name) and (inside & _OWN_FILES) - {"kernel.cubin"}:
                 return True
             if _CONTAINER.fullmatch(child.name + "/") and any(
@@ -189,7 +189,7 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         for name, expected in checksums.items():
             if name in files and files[name].sha256 != expected:
                 return f"{name} does not match its checksum"
-        # A file that matches its checksum is what tilelang wrote, whatever it looks like to us.
+        # A file that matches its checksum is what tilelang wrote, so its structure is not checked.
         loaded = self.loose_files(entry.key) or _KNOWN_FILES
         names = [name for name in files if name in loaded and name not in checksums]
         return binaries.check_structure(files, names, is_known_vendor=self._knows(entry.key, files))
@@ -198,7 +198,10 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         return bool(_checksums(files))
 
     def audit(self, cache: Cache, scan: Scan) -> Iterable[Entry]:
-        """Releases that publish by rename never leave an empty entry, and 0.1.16 fails on one for good."""
+        """Report empty entry directories.
+
+        Releases that publish by rename never leave one behind, and 0.1.16 fails on one every time.
+        """
         for path in scan.leftovers:
             key = os.path.relpath(path, cache.path)
             if key.count("/") >= 2:
@@ -219,15 +222,19 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         return f"{header}// key {entry.key.rpartition('/')[2]}\n"
 
     def instructions(self, entry: Entry, files: Files) -> str | None:
-        # A device binary's key covers the release too, but its mark is a hash of its machine code alone.
+        # A device binary's key also depends on the release, but its mark hashes only its machine code.
         return entry.mark if entry.kind == BINARY and entry.mark else super().instructions(entry, files)
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
-        return [Candidate(entry.config, entry.latency_ms)] if entry.config else []  # losers are not kept
+        # tilelang stores no losing candidates.
+        return [Candidate(entry.config, entry.latency_ms)] if entry.config else []
 
 
 def _scan_staging(path: str, scan: Scan, is_private: bool) -> None:
-    """tilelang itself deletes old directories in its private `.staging`. Anyone may use a `tmp`."""
+    """Sort a staging directory's children into leftovers and unknown files.
+
+    tilelang itself deletes old directories in its private `.staging`, but any program may use `tmp`.
+    """
     for child in list_directory(path):
         is_directory = child.is_dir(follow_symlinks=False)
         if is_directory and _BINARY_CACHE.fullmatch(child.name):
@@ -329,7 +336,7 @@ def _require_size(folder: Folder, name: str, size: object) -> None:
 
 
 def _device_binary(names: Collection[str]) -> str | None:
-    """It is named after its format, which for another device may be one that we do not know."""
+    """The name of the binary: `kernel.FORMAT`, where other devices may use formats that we do not know."""
     others = [name for name in names if name.startswith("kernel.")]
     return _first(_BINARIES, names) or (others[0] if len(others) == 1 else None)
 
@@ -364,7 +371,7 @@ def _describe_binaries(entries: list[Entry]) -> None:
 
 
 def _checksums(files: Files) -> dict[str, str]:
-    """What tilelang itself recorded, from 0.1.14 on. It keeps none for tunings."""
+    """The checksums that tilelang itself records, from 0.1.14 on. It records none for tunings."""
     try:
         if "manifest.json" in files:
             listed = parse_json_once(files["manifest.json"].data)["files"]

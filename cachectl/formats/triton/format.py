@@ -30,7 +30,8 @@ from cachectl.formats.triton.group_files import (
 )
 from cachectl.formats.triton.tunings import load_document, parse_tuning
 
-# A SHA-256: in base32, in 3.2 in URL-safe base64, and before in hexadecimal, as other tools spell theirs too.
+# A key is a SHA-256, in base32 or, in Triton 3.2, in URL-safe base64. Older releases use hexadecimal, which
+# is left out here because other tools name their directories that way too.
 _OWN_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")
 # Ascend keys a module by an MD5, in the same three spellings.
 _KEY = re.compile(
@@ -57,7 +58,7 @@ _STAGE_SUFFIXES = (
     *_BINARY_SUFFIXES,
 )
 _MODULE_NAME = re.compile(r"(\w+_utils|\w*launcher\w*)(\.[\w-]+)?\.so")
-_ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # only to build launchers with
+_ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # used only to build launchers
 _FUNCTION = re.compile(rb"tt\.func public @[^(\n]*\((.*)\n")
 _ARGUMENT = re.compile(r"%[\w$.-]+: (?:!tt\.ptr<(\w+)|!tt\.tensordesc<(?:tensor<)?(\w+)|(\w+))")
 _LOCATION = re.compile(
@@ -100,7 +101,8 @@ class Triton(TritonFramework, DirectoryFormat):
             return KERNEL
         if _ending(names, _TUNING_SUFFIX):
             return TUNING
-        # The group file comes last. Without it this is a failed or running compile, unless all else is there.
+        # Triton writes the group file last. Without one, this is a failed or running compile, unless the
+        # binary and its metadata are there and no write is in progress.
         binary = _ending(names, _BINARY_SUFFIXES)
         lost_its_group = binary and _metadata_of(binary) in names and not folder.scratch
         return KERNEL if lost_its_group else None
@@ -124,7 +126,8 @@ class Triton(TritonFramework, DirectoryFormat):
 
     def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
         names = [name for name in folder.stats if not name.startswith(".")]
-        # A tuning names no release, and no accident turns one JSON document into another.
+        # A tuning does not name its release, and damage is unlikely to produce valid JSON of another shape.
+        # So an unexpected tuning counts as an unknown layout.
         if kind != KERNEL or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
             return False
         name = self.anchor(names) or _metadata_of(_ending(names, _BINARY_SUFFIXES) or "")
@@ -174,7 +177,7 @@ class Triton(TritonFramework, DirectoryFormat):
     def check(self, entry: Entry, files: Files) -> str | None:
         group, name = self.commit_mark(files), self.anchor(files) or ""
         metadata = _object_in(files[name].data) if name in files else {}
-        # Triton loads nothing else, so a file that somebody left beside these cannot be damage.
+        # Check only the files that Triton loads. Any other file left in the directory is not damage.
         loaded = [n for n in files if n.endswith((".so", _TUNING_SUFFIX)) and not n.startswith(".")]
         if group:
             loaded = [group]
@@ -203,7 +206,8 @@ class Triton(TritonFramework, DirectoryFormat):
     def code(self, entry: Entry, files: Files) -> str | None:
         if entry.kind != KERNEL:
             return None
-        # Not `entry.producer`: whether a hook saw the compile must make no difference to the code.
+        # Do not use `entry.producer`, which a hook may have recorded: the code must be the same with or
+        # without hooks.
         version = _VERSION.search(files[name].data) if (name := self.anchor(files) or "") in files else None
         header = f"// triton {version and version[1].decode()}, {entry.arch}\n"
         if assembly := _ending(files, (".ptx", ".amdgcn")):
@@ -217,13 +221,13 @@ class Triton(TritonFramework, DirectoryFormat):
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _ending(files, _TUNING_SUFFIX)
-        with suppress(Flaw, Unknown):  # a bundle may call it sound when it is not
+        with suppress(Flaw, Unknown):  # a bundle may claim that a damaged entry is ok
             return parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
         return []
 
 
 def arch_name(backend: str | None, arch: object) -> str | None:
-    """MetaX numbers its GPUs as NVIDIA does, but its 80 is no `sm_80`."""
+    """The architecture's name. MetaX numbers its GPUs as NVIDIA does, but its 80 is not `sm_80`."""
     if type(arch) is not int:
         return as_text(arch)
     return sys.intern(f"{'sm' if backend in (None, 'cuda') else backend}_{arch}")
@@ -241,7 +245,10 @@ def _metadata_of(binary: str) -> str:
 
 
 def _is_unfinished_compile(folder: Folder) -> bool:
-    """A compile writes its stages in order, then the metadata. Other tools keep files of their own here."""
+    """Whether these files are only the early stages of a compile, which writes its metadata last.
+
+    Other tools also store files in this cache, and those must not count.
+    """
     names = folder.stats
     if folder.strays or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
         return False
@@ -314,7 +321,7 @@ def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, 
 
 
 def _argument_types(folder: Folder) -> str | None:
-    """The metadata holds no types, but the first function of the IR does."""
+    """Read the argument types from the IR's first function, because the metadata has none."""
     name = _ending(folder.stats, ".ttir") or _ending(folder.stats, ".source")
     match = name and (_FUNCTION.search(folder.read(name, 8192)) or _FUNCTION.search(folder.read(name)))
     return _summarise_arguments(match[1]) if match else None
@@ -331,7 +338,7 @@ def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
     fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
     key, candidates = parse_tuning(name, folder.read(name), limit=1)
     fields["signature"] = join_values(key)
-    # Triton stores no winner and takes the minimum. Where every candidate failed there is none to show.
+    # Triton stores no winner, and picks the fastest candidate. If every candidate failed, there is no winner.
     if candidates[0].latency_ms is not None:
         fields["config"], fields["latency_ms"] = candidates[0]
 

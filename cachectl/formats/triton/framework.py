@@ -40,7 +40,8 @@ class TritonFramework(Framework):
         return super().locate(env, store)
 
     def variables_for_hooks(self, is_installed: bool, notify: Callable[[str], None]) -> dict[str, str]:
-        # This switch crashes some programs, unless the hooks are there to guard it.
+        # Storing tunings crashes some programs unless the hooks guard it, so it is enabled only together with
+        # them.
         if is_installed:
             return {"TRITON_CACHE_AUTOTUNING": "1"}
         notify(

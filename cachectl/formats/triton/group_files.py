@@ -50,7 +50,7 @@ def pointing_to(group: dict[str, Any], directory: str) -> File:
 
 
 def is_same_directory(stated: str, actual: str) -> bool:
-    with suppress(ValueError):  # no file can have that name
+    with suppress(ValueError):  # raised for a path that no file can have
         return stated == actual or (
             os.path.isabs(stated) and os.path.realpath(stated) == os.path.realpath(actual)
         )

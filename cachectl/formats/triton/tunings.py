@@ -26,7 +26,10 @@ def parse_tuning(name: str, data: bytes, limit: int | None = None) -> tuple[list
 
 
 def _quantiles(timing: Any) -> list[float]:
-    """Triton compares the whole list. NaN would sort anywhere, so it counts as a failure."""
+    """The timings as a list, since Triton compares whole lists.
+
+    NaN cannot be sorted, so it counts as a failure.
+    """
     return [n if n < math.inf else math.inf for n in (timing if isinstance(timing, list) else [timing])]
 
 

@@ -21,11 +21,11 @@ from cachectl.units import count
 
 
 def quick_warning(history: History) -> str | None:
-    """From the log and the names of the other files alone."""
+    """A warning about obvious damage, found from the log and the other files' names without reading them."""
     bad: list[BadFile] = []
     with_copies = [r for r in history.records(bad) if r.manifest and (r.entries or r.replaced or r.removed)]
     paths = {history.path("manifests", record.manifest or "") for record in with_copies}
-    # Looked for twice, since pruning may have deleted a record and its manifest meanwhile.
+    # Read the log again, since a prune may have deleted a record and its manifest in the meantime.
     if missing := paths.difference(history.files("manifests")):
         names = {record.manifest for record in history.records()}
         bad += [BadFile(path, "is missing") for path in sorted(missing) if os.path.basename(path) in names]
@@ -49,11 +49,15 @@ class HistoryCheck:
     # The manifests that no record names, and how many entries each lists.
     unclaimed: dict[str, int] = field(default_factory=dict)
     lacking: dict[str, list[str]] = field(default_factory=dict)  # by record id, the digests of lost contents
-    listed_by: dict[str, set[str]] = field(default_factory=dict)  # by a bad pack's path, what it should hold
+    # By a bad pack's path, the digests that could not be read from it.
+    listed_by: dict[str, set[str]] = field(default_factory=dict)
 
 
 def unclaimed_manifests(history: History, timeout: float | None, notify: Callable[[str], None]) -> set[str]:
-    """A command under way has written its manifest before its record, so this waits for those to end."""
+    """The manifests that no record names.
+
+    A running command writes its manifest before its record, so this waits for running commands to finish.
+    """
 
     def unclaimed() -> set[str]:
         return set(map(os.path.basename, history.files("manifests"))) - {
@@ -67,7 +71,7 @@ def unclaimed_manifests(history: History, timeout: float | None, notify: Callabl
 
 
 def examine(history: History, unclaimed: set[str], progress: Progress) -> HistoryCheck:
-    """Under the store's shared lock."""
+    """Read all of history. The caller must hold the history lock in shared mode."""
     found = HistoryCheck()
     own = [
         r
@@ -76,7 +80,7 @@ def examine(history: History, unclaimed: set[str], progress: Progress) -> Histor
     ]
     found.records = history.records(found.bad_logs)
     found.bad_version = os.path.exists(history.path("version")) and history.stated_version() != VERSION
-    # What is older than every operation in the log has expired.
+    # A receipt that is older than every operation in the log refers to an expired record, not a missing one.
     oldest = min((record.id for record in found.records if record.undoable), default=None)
     for receipt in own:
         if oldest and receipt.id > oldest and not os.path.exists(path := history.record_path(receipt.id)):
@@ -132,14 +136,14 @@ def _read_pack(pack: Bundle, found: HistoryCheck, progress: Progress) -> None:
 
 
 def _entries_in(pack: Bundle) -> list[Entry]:
-    """Where the columns that describe the entries are damaged, their contents can still be read by digest."""
+    """A pack's entries. If their columns are damaged, placeholders that can read the contents by digest."""
     with suppress(BadInput):
         return pack.entries()
     return [Entry(digest, "", "", pack.path, digest=digest) for digest in pack.digests()]
 
 
 def problems(history: History, found: HistoryCheck) -> dict[Problem, list[str]]:
-    """Each with the snapshots and operations that it affects."""
+    """The problems found, each with the snapshots and operations that it affects."""
     undone = undone_ids(found.records)
     in_force = [record for record in found.records if record.id not in undone]
     titles = {record.id: record.title for record in found.records}
@@ -161,7 +165,7 @@ def problems(history: History, found: HistoryCheck) -> dict[Problem, list[str]]:
         )
     incomplete = [record for record in in_force if record.id in found.lacking]
     for file in found.bad_packs:
-        held = found.listed_by[file.path]  # empty if even that cannot be read
+        held = found.listed_by[file.path]  # empty if the pack's list of digests is unreadable too
         add(
             file.path,
             file.problem,

@@ -20,7 +20,7 @@ from cachectl.units import count, parse_age
 
 
 class _Survey(NamedTuple):
-    unneeded: list[str]  # files that can go, in a safe order
+    unneeded: list[str]  # files to delete, in a safe order
     partly_needed: list[Bundle]
     needed: set[str]  # digests
     bad: list[BadFile]
@@ -30,13 +30,13 @@ class Expiry:
     def __init__(
         self, history: History, dropped: Sequence[Record], cutoff: float = 0, notes: Sequence[str] = ()
     ) -> None:
-        """Run logs, files that were set aside, and manifests without a record go if they are older than `cutoff`."""
+        """Run logs, set-aside files and manifests without a record are deleted if older than `cutoff`."""
         self._history, self._cutoff, self._notes = history, cutoff, notes
         self._dropped = {record.id for record in dropped}
 
     @classmethod
     def of_older(cls, history: History, age: str | float, whole_store: bool) -> Expiry:
-        """For operations and unnamed snapshots past an age."""
+        """Expire the operations and unnamed snapshots that are older than `age`."""
         cutoff, identity = time.time() - parse_age(age), history.identity()
         old = [record for record in history.records() if record.time_ns < cutoff * 1e9 and not record.named]
         dropped = [record for record in old if whole_store or identity.is_ours(record)]
@@ -67,7 +67,7 @@ class Expiry:
         }
         for path in history.files("manifests"):
             name = os.path.basename(path)
-            # A record that is deleted or unreadable may have left the only copy of its entries.
+            # A manifest whose record is missing or unreadable may list the only copy of its entries.
             if name in manifests or (name not in named and (bad or not self._is_old(path))):
                 manifests.add(name)
             else:
@@ -108,7 +108,7 @@ class Expiry:
     def rehearse(self, plan: Plan, timeout: float | None) -> None:
         """Fill `plan.expired` with the bytes that `apply` would free."""
         with ExitStack() as stack:
-            # This keeps another command from deleting meanwhile. A dry run creates no lock file.
+            # The lock keeps other commands from deleting meanwhile. A dry run must not create the lock file.
             if os.path.exists(self._history.path(locks.FILE_NAME)):
                 stack.enter_context(self._history.locked(timeout, lambda note: None, shared=True))
             survey = self._survey()
@@ -131,13 +131,13 @@ class Expiry:
                     size = usage(path).size
                     delete(path)
                     plan.expired[path] = size
-                for pack in survey.partly_needed:  # last, because this alone needs free space
+                for pack in survey.partly_needed:  # last, because only this step needs free space
                     path = pack.path
                     try:
                         plan.expired[path] = self._shrink(pack, survey.needed)
                     except BadInput as error:
                         survey.bad.append(BadFile.of(path, error))
-            except OSError as error:  # stop here: a record that stays needs its contents
+            except OSError as error:  # stop: a record that was not deleted still needs its contents
                 plan.failed.append((path, error.strerror or str(error)))
             self._add_notes(plan, survey.bad)
 

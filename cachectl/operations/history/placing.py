@@ -1,4 +1,4 @@
-"""History's entries under the keys that they get in these caches, which is where `import` would put them."""
+"""Mapping history's entries to the keys that they get in these caches, as `import` would."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ class Placed(State):
         self.name, self._locations, self._saved = saved.name, history.locations, saved
 
     def place(self, entry: Entry) -> Entry:
-        if entry.files or entry.cache:  # only rows move from one file to another
+        if entry.files or entry.cache:  # only rows can move to another file
             return entry
         return FORMATS[entry.family].place(self._locations.cache(entry.family), entry)
 
     def entries(self) -> list[Entry]:
-        """Of two rows that get one key, that from the file itself comes last."""
+        """If two rows map to one key, the row that came from the target file is listed last, so it wins."""
         pairs = ((self.place(entry), entry.copy_id) for entry in self._saved.entries())
         return [placed for placed, _ in sorted(pairs, key=lambda pair: pair[0].copy_id == pair[1])]
 
@@ -36,7 +36,10 @@ class Placed(State):
 
 
 def skip_what_cannot_return(history: History, plan: Plan, partial: bool) -> None:
-    """Without `partial`, missing contents stay in the plan, and so stop it before it changes anything."""
+    """Skip entries whose cache is unavailable, and with `partial`, entries whose contents history has lost.
+
+    Without `partial` those stay in the plan, and make it fail before it changes anything.
+    """
     unreachable = {cache.name: cache.unreachable for cache in history.locations.caches}
     reasons = {entry.copy_id: unreachable.get(entry.cache_name, NO_CACHE) for entry in plan.incoming}
     if partial:

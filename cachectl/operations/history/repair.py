@@ -1,4 +1,7 @@
-"""Mending history from the live entries and from what is left of it. A damaged file is set aside, never deleted."""
+"""Repairing history from the live entries and its own intact parts.
+
+Damaged files are set aside, not deleted.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.units import count
 
-Action = tuple[str, Callable[[], object]]  # with its description
+Action = tuple[str, Callable[[], object]]  # a description, and the function that performs it
 
 
 def verify_history(
@@ -77,7 +80,10 @@ class _Salvage(State):
 
 
 class _Repairer:
-    """After a kill between any two of its actions, a second repair finishes the work."""
+    """Lists the repair actions.
+
+    If a repair is killed between two actions, a second repair finishes the work.
+    """
 
     def __init__(self, live: Live, history: History, found: HistoryCheck, progress: Progress) -> None:
         self._live, self._history, self._found, self._progress = live, history, found, progress
@@ -125,7 +131,10 @@ class _Repairer:
                 yield f"rebuild the manifest of {record.title}", partial(self._relist, record, entries)
 
     def _snapshot_entries(self, record: Record, manifest: BadFile) -> list[Entry] | None:
-        """Only a list with the snapshot's own digest will do. The damage may have spared the old one."""
+        """Recover a snapshot's entries from its damaged manifest or the live caches.
+
+        A list is accepted only if it matches the digest in the snapshot's record.
+        """
         with suppress(*READ_ERRORS):
             if listing_digest(entries := Bundle(manifest.path, local=True).entries()) == record.listing:
                 return entries
@@ -146,9 +155,10 @@ class _Repairer:
             yield f"copy {count(len(entries), 'live entry')} into a new pack", save
 
     def _recover_entries(self) -> Iterator[Action]:
-        """What only a lost record or manifest knew becomes a snapshot, so that it can be reached and stays."""
+        """Save entries whose record or manifest is lost as snapshots, to keep them reachable for good."""
         manifests = {record.manifest for record in self._found.records if record.id in self._lost}
-        if all(file.is_damaged for file in self._found.bad_logs):  # else they may have a sound record
+        # Otherwise an unreadable but intact record may name them.
+        if all(file.is_damaged for file in self._found.bad_logs):
             manifests |= self._found.unclaimed.keys()
         lists: list[tuple[str | None, list[Entry]]] = [
             (name, self._history.manifest(name))
@@ -168,7 +178,7 @@ class _Repairer:
                 yield what, partial(self._write_snapshot, name, entries, manifest)
 
     def _write_snapshot(self, name: str, entries: list[Entry], manifest: str | None) -> None:
-        """An existing `manifest` is kept: another release may have written it, with other bytes than ours."""
+        """An existing `manifest` is reused, since another release may have encoded it differently."""
         record = self._history.new_record(SNAPSHOT, (), name=name, named=True, detail="found by a repair")
         self._history.write(self._history.with_manifest(record, entries, manifest))
 
@@ -188,7 +198,7 @@ class _Repairer:
 
     def _set_manifest_aside(self, name: str) -> None:
         try:
-            self._history.manifest(name)  # an equal list has been written under its name
+            self._history.manifest(name)  # succeeds if the repair has rewritten an identical manifest
         except HistoryDamaged as error:
             with suppress(FileNotFoundError):
                 os.rename(error.file.path, self._aside(name))

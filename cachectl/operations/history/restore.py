@@ -1,4 +1,4 @@
-"""Planning the way back to a snapshot."""
+"""Planning the restoration of a snapshot."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ def plan_restore(
     saved, present = state.entries(), live.own_entries()
     chosen = {entry.copy_id for entry in choose(saved + present)}
     wanted = {entry.copy_id: entry for entry in saved if entry.copy_id in chosen}
-    # The snapshot lacks the kinds that its release did not know, so it says nothing about those entries.
+    # A snapshot has no entries of kinds that its release did not know, so entries of those kinds are not
+    # removed.
     covered = FIRST_RELEASE_KINDS if snapshot.kinds is None else snapshot.kinds
     plan = Plan("restore", snapshot.name or "", state, from_history=True)
     for entry in live.with_digests([entry for entry in present if entry.copy_id in chosen]):

@@ -70,7 +70,7 @@ def _dated_name(history: History) -> str:
 
 
 def _split_by_stamp(entries: list[Entry], history: History) -> tuple[list[Entry], list[Entry]]:
-    """Entries whose every file has the size and times that the last snapshot saw, and the others."""
+    """Split entries into those whose stamp is unchanged since the last snapshot, and the others."""
     places = history.places()
     last = next((record for record in all_snapshots(history) if record.caches == places), None)
     saved: dict[str, Entry] = {}

@@ -1,4 +1,4 @@
-"""Choosing the operation to take back, and planning that."""
+"""Choosing the operation to undo, and planning the undo."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHORTEST_ID = 4
 
 
 def find_operation(history: History, id: str) -> Record:
-    """By its whole id, or by the start of the short one that `log` shows."""
+    """Find a record by its full id, a prefix of the short id that `log` shows, or a snapshot's name."""
 
     def is_meant(candidate: str) -> bool:
         return candidate == id or (len(id) >= _SHORTEST_ID and candidate.partition("-")[2].startswith(id))
@@ -42,7 +42,7 @@ def find_operation(history: History, id: str) -> Record:
 class _Chooser:
     def __init__(self, history: History) -> None:
         self._history, self._identity = history, history.identity()
-        # Before the log, since an operation that is under way writes its record first.
+        # Read the receipts before the log: a running operation writes its record before its receipt.
         self._receipts = receipts.read(cache.path for cache in self._identity.caches.values())
         self._bad: list[BadFile] = []
         self._records = history.records(self._bad)
@@ -100,7 +100,10 @@ class _Chooser:
         return group
 
     def _owners(self, record: Record) -> set[Owner]:
-        """A cache that was cloned to several hosts has one id on all, but receipts only for its own changes."""
+        """Like `Identity.owners`, but another host's record may also need a receipt to count as ours.
+
+        A cache cloned to several hosts has the same id on all of them, but receipts only for its own changes.
+        """
         owners = self._identity.owners(record)
         if owners != {Owner.US} or record.host == self._identity.host:
             return owners
@@ -141,7 +144,7 @@ class _Chooser:
         return NoMatch(f"nothing to undo here{why}; `cachectl log` shows the history")
 
     def passed_over(self, chosen: list[Record]) -> list[str]:
-        """A note for each kind of later operation that stays as it is."""
+        """A note for each kind of later operation that this undo leaves in place."""
         later = [
             r for r in self._records if r.id > chosen[-1].id and r.id not in self._undone and r not in chosen
         ]

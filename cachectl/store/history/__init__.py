@@ -1,6 +1,6 @@
 """The store's history: a log of records, manifests that list entries, and packs that hold contents.
 
-`docs/history.md` says how it behaves, and `docs/formats.md` what lies on disk.
+`docs/history.md` describes its behaviour, and `docs/formats.md` its files.
 """
 
 from cachectl.store.history.files import History

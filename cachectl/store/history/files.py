@@ -1,4 +1,7 @@
-"""Reading and writing history's log and manifests. Every file is written aside and renamed into place."""
+"""Reading and writing history's log and manifests.
+
+Each file is written under a temporary name, then renamed.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ REPAIR = "`cachectl verify --history --repair`"
 class BadFile(NamedTuple):
     path: str
     problem: str  # follows the path in a sentence
-    is_damaged: bool = True  # False where it only could not be read, so that it may be sound
+    is_damaged: bool = True  # False if it merely could not be read, so it may be intact
 
     @classmethod
     def of(cls, path: str, error: Exception) -> BadFile:
@@ -48,7 +51,7 @@ class BadFile(NamedTuple):
 
     @property
     def record_id(self) -> str:
-        """For a file of the log."""
+        """The id of the record, if this is a log file."""
         return os.path.basename(self.path).removesuffix(SUFFIX)
 
     @property
@@ -66,7 +69,7 @@ class HistoryDamaged(BadInput):
 
 
 class History:
-    LOCK = "history"  # shared while adding to it, exclusive while deleting from it
+    LOCK = "history"  # held shared while adding to history, and exclusively while deleting from it
 
     def __init__(self, locations: Locations) -> None:
         self.locations, self.directory = locations, locations.store
@@ -90,7 +93,10 @@ class History:
         return self.identity().places
 
     def is_elsewhere(self, receipt: Receipt) -> bool:
-        """Whether the operation may have been logged in another store. Each host can have its own at one path."""
+        """Whether the operation may be logged in another store.
+
+        Hosts can have different stores at one path.
+        """
         here = (os.path.realpath(self.directory), locks.whoami()["host"])
         return bool(receipt.store) and (receipt.store, receipt.host) != here
 
@@ -98,7 +104,7 @@ class History:
     def locked(
         self, timeout: float | None, notify: Callable[[str], None], *, shared: bool, name: str = LOCK
     ) -> Iterator[None]:
-        """For work that can go on where the filesystem has no locks."""
+        """Hold a history lock. If the filesystem has no locks, warn and continue without."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(
@@ -109,7 +115,7 @@ class History:
             yield
 
     def stated_version(self) -> int | None:
-        """None where the file is missing, unreadable or damaged."""
+        """The store's format version, or None if the version file is missing, unreadable or damaged."""
         with suppress(OSError, ValueError):
             return max(int(read_file(self.path("version"))), 0) or None
         return None
@@ -143,7 +149,7 @@ class History:
         ]
 
     def records(self, bad: list[BadFile] | None = None) -> list[Record]:
-        """Newest first. Those that cannot be read are added to `bad`."""
+        """The log's records, newest first. Files that cannot be read are added to `bad`."""
         self.require_known_version()
         found = []
         for id in reversed(self._record_ids()):
@@ -165,7 +171,7 @@ class History:
             raise HistoryDamaged(BadFile.of(path, error)) from None
 
     def new_record(self, operation: str, cache_names: Iterable[str], **fields: Any) -> Record:
-        """Gives each of these caches an id, if it has none yet."""
+        """A new record, not yet written. Also gives each of these caches an id, if it has none yet."""
         identity = self.identity()
         cache_ids = {name: identity.ensure_id(name) for name in sorted(cache_names)}
         caches, now = {name: identity.places[name] for name in cache_ids}, time.time_ns()
@@ -226,7 +232,7 @@ class History:
 
 
 def _manifest_name(data: bytes) -> str:
-    """Its checksum, so that the snapshots of an unchanged cache share one manifest."""
+    """A manifest is named by its checksum, so the snapshots of an unchanged cache share one manifest."""
     return f"{hashlib.sha256(data).hexdigest()[:32]}.parquet"
 
 

@@ -1,7 +1,8 @@
-"""Folding the many small operations of a hooked run into one, so that its history is a few files.
+"""Merging the many small operations of a hooked run into one record, so that history stays a few files.
 
-Hooks log each replacement before they make it, which takes three files. One `undo` takes back a whole
-group either way. A kill at any step leaves both forms, and `undo` reads those as it would one.
+Hooks log each replacement before they make it, which takes three files each time. One `undo` reverts the
+whole group, merged or not. A kill during the merge leaves both the merged record and some of the originals,
+and `undo` gives the same result from those.
 """
 
 from __future__ import annotations
@@ -21,11 +22,14 @@ from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import Record, Step, undone_ids
 from cachectl.units import count
 
-_FEW = 4  # so many operations are more telling in the log as they are
+_FEW = 4  # up to this many operations are not merged, because separate records say more
 
 
 def fold(locations: Locations, group: str) -> None:
-    """Does nothing while another process is using the history, or if a file cannot be read."""
+    """Merge the group's records.
+
+    Does nothing if another process is using history, or a file is unreadable.
+    """
     history = History(locations)
     with suppress(OSError, CachectlError):
         if len(history.files("log")) > _FEW and _stretches(history, group):
@@ -35,7 +39,7 @@ def fold(locations: Locations, group: str) -> None:
 
 
 def _stretches(history: History, group: str) -> list[list[Record]]:
-    """This host's replacements that no other operation came between, oldest first."""
+    """The sequences of this host's replacements with no other operation in between, oldest first."""
     unreadable: list[BadFile] = []
     records = history.records(unreadable)
     undone, host = undone_ids(records), locks.whoami()["host"]
@@ -78,7 +82,8 @@ def _fold(history: History, records: list[Record]) -> None:
     history.write(merged, steps.values())
     directories = (os.path.dirname(path) if os.path.isfile(path) else path for path in merged.caches.values())
     receipts.remove(directories, {record.id for record in records[:-1]})
-    for record in reversed(records[:-1]):  # newest first: `undo` goes back to what the oldest says
+    # Newest first, because `undo` restores the state from before the oldest record.
+    for record in reversed(records[:-1]):
         delete(history.record_path(record.id))
     needed = {record.manifest for record in history.records()}
     manifests = {record.manifest for record in records} - needed

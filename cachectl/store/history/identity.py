@@ -1,6 +1,6 @@
-"""Telling which records are about these caches, after a move, in a container, or in a store that others use.
+"""Deciding which records belong to these caches, even after a move, in a container, or in a shared store.
 
-A cache that lies beside or inside the store moves with it, so its id is its place there, such as
+A cache beside or inside the store moves with the store, so its id is its relative location, such as
 `./triton`. Any other cache keeps a random id in its own `.cachectl` directory.
 """
 
@@ -38,7 +38,7 @@ class Owner(Enum):
 
 
 class Identity:
-    """Reads each id once, so make a new one to see later changes."""
+    """Reads each cache's id once, so create a new instance to see later changes."""
 
     def __init__(self, locations: Locations) -> None:
         self.caches = {c.name: c for c in locations.caches if c.writable and not c.unreachable}
@@ -60,7 +60,7 @@ class Identity:
         return id and "/".join(filter(None, [id, own.file]))
 
     def ensure_id(self, name: str) -> str | None:
-        """None where the cache cannot be written to."""
+        """The cache's id, created if necessary. None if it has none and the cache cannot be written to."""
         if self.id_of(name) is None:
             with suppress(OSError):
                 _create_id(self.caches[name])
@@ -71,13 +71,14 @@ class Identity:
         return (self.id_of(name) or "").startswith(_WITH_THE_STORE)
 
     def owner_of(self, record: Record, name: str) -> Owner:
-        """Whose cache the record acted on in this family."""
+        """Whether the cache that the record calls `name` is our cache of that name."""
         if name not in self.caches or name not in record.caches:
             return Owner.OTHERS
         theirs = record.cache_ids and record.cache_ids.get(name)
         is_old = record.cache_ids is None
         ours = self.id_of(name) or ""
-        # Two ids that existed at the same time are two caches. A later one may be the same cache, made anew.
+        # Two ids that existed at the same time belong to different caches. An id that is newer than the
+        # record may belong to the same cache, deleted and created again.
         coexisted = ID.match(ours) is not None and ours < record.id
         return self._owner(name, record.caches[name], theirs or None, record.host, is_old, coexisted)
 
@@ -106,7 +107,7 @@ class Identity:
         return False
 
     def owners(self, record: Record) -> set[Owner]:
-        """Of all the caches that the record acted on. One that did not exist then says nothing."""
+        """The owners of all the caches that the record acted on, ignoring caches that did not exist then."""
         known = [name for name in record.caches if self.knows(name)]
         if record.caches and not known:
             return {Owner.OTHERS}
@@ -115,14 +116,14 @@ class Identity:
         }
 
     def knows(self, name: str) -> bool:
-        """False for a later release's family, and for a further cache that is not in use here."""
+        """False for a family that only a later release knows, and for an additional cache not in use here."""
         return name in FORMATS or name in self.caches
 
     def is_ours(self, record: Record) -> bool:
         return self.owners(record) <= {Owner.US}
 
     def covers(self, record: Record, name: str) -> bool:
-        """Whether a snapshot shows what this family's cache held, if only that it was not there yet."""
+        """Whether a snapshot records the state of our cache `name`, even if it did not exist yet."""
         if (record.cache_ids or {}).get(name) == _ABSENT and self.is_ours(record):
             return record.caches.get(name) == self.places.get(name)
         return self.owner_of(record, name) is Owner.US
@@ -143,5 +144,5 @@ def _create_id(own: Cache) -> None:
     except FileExistsError:
         if not ID.fullmatch(
             read_file(path).decode(errors="replace").strip()
-        ):  # else another process was first
+        ):  # a valid id means that another process created it first
             replace_file(path, text)

@@ -32,9 +32,12 @@ def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str
 
 
 def amend(history: History, record: Record, done: Sequence[Change], undoes: Sequence[str]) -> None:
-    """Replace what was planned by what was done. An undo counts only from here, so a killed one runs again."""
+    """Rewrite the record with the changes that were really made.
+
+    An undo is marked as done only here, so a killed undo can be run again.
+    """
     _write(history, record._replace(undoes=undoes, undoable=record.undoable and bool(done)), done)
-    with suppress(OSError):  # the log says the same
+    with suppress(OSError):  # the receipts only repeat what the log records
         directories = [cache.path for cache in history.identity().caches.values()]
         receipts.remove(directories, undoes if done else [*undoes, record.id])
 

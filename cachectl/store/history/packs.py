@@ -1,7 +1,8 @@
 """The packs, which hold the contents of history's entries by digest.
 
-A pack is read back whole before it gets its name, `RANDOM-HASH.parquet`. From then on its hash shows that
-it is still sound. Packs of the first release have no hash in their names, and are read to find out.
+A new pack is read back in full before it gets its name, `RANDOM-HASH.parquet`. After that, checking its hash
+proves that it is still intact. Packs of the first release have no hash in their names, and must be unpacked
+to be checked.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from cachectl.filesystem import (
 from cachectl.state import Batch, Progress, State, by_entry, no_progress
 
 READ_ERRORS = (BadInput, OSError)
-_WORTH_HASHING = 20  # hashing a whole pack costs about as much as unpacking one part in so many
+_WORTH_HASHING = 20  # hashing a whole pack costs about as much as unpacking 1/20 of it
 
 
 class Packs:
@@ -40,7 +41,7 @@ class Packs:
         return [Bundle(path, local=True) for path in sorted(paths)]
 
     def listed(self) -> set[str]:
-        """The digests that the packs claim to hold. Only `lacking` shows whether they do."""
+        """The digests that the packs list. Use `lacking` to check that the contents can really be read."""
         digests: set[str] = set()
         for bundle in self.all():
             with suppress(*READ_ERRORS):
@@ -48,7 +49,7 @@ class Packs:
         return digests
 
     def take(self, wanted: ByDigest, errors: list[Exception]) -> Iterator[tuple[Entry, Files]]:
-        """Yield what can be read, and strike it from `wanted`."""
+        """Yield the wanted contents that can be read, and remove them from `wanted`."""
         for _ in range(2):  # pruning history may have moved contents to a new pack meanwhile
             for bundle in self.all() if wanted else ():
                 try:
@@ -81,9 +82,9 @@ class Packs:
         *,
         reuse: bool = True,
     ) -> list[Entry]:
-        """Returns the entries as they were read, once each has a copy that was read back.
+        """Copy the entries into history and read each copy back. Returns the entries as they were read.
 
-        With `reuse`, a sound copy in an earlier pack will do.
+        With `reuse`, an entry that has an intact copy in an earlier pack is not copied again.
         """
         if not entries:
             return []
@@ -101,12 +102,16 @@ class Packs:
     def _add(
         self, state: State, entries: Sequence[Entry], stored: set[str], progress: Progress, label: str
     ) -> tuple[list[Entry], list[Bundle]]:
-        """Pack the contents that are not `stored`. Returns the entries as they were read, and the pack if any."""
+        """Pack the contents whose digests are not in `stored`.
+
+        Returns the entries as they were read, and the new pack, if any.
+        """
         kept: list[Entry] = []
         before = frozenset(stored)
 
         def pack_lacking(batch: Batch) -> bytes | None:
-            # Each worker adds to its own copy of `stored`, so at worst they all pack a content once.
+            # Each worker updates its own copy of `stored`, so at worst the same contents are packed once per
+            # worker.
             lacking = {pair[0].digest or "": pair for pair in batch if pair[0].digest not in stored}
             stored.update(lacking)
             return pack(list(lacking.values())) if lacking else None
@@ -118,7 +123,7 @@ class Packs:
                 if part:
                     yield part
 
-        arrow.load("parquet")  # once, for all workers
+        arrow.load("parquet")  # import it before forking, so that the workers inherit it
         rest = parts()
         if not (first := next(rest, None)):
             return kept, []
@@ -136,7 +141,7 @@ class Packs:
         return kept, [Bundle(path, local=True)]
 
     def _read_back(self, path: str, entries: list[Entry], progress: Progress) -> None:
-        with open(path, "rb") as file:  # so that the disk is read, and not the kernel's memory of it
+        with open(path, "rb") as file:  # drop the page cache, so that the read really tests the disk
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         wanted = by_digest(entries)
@@ -153,7 +158,7 @@ class Packs:
 
 
 def cause_of(error: Exception) -> str:
-    """Without a bundle's advice to export it again, which does not fit history's files."""
+    """The error's message without the advice to export again, which does not apply to history's files."""
     return error.cause if isinstance(error, BadInput) else str(error)
 
 
@@ -177,7 +182,7 @@ def _hash_of(path: str) -> str:
 
 
 def hash_in_name(path: str) -> str:
-    """Empty for a pack of the first release."""
+    """The hash in a pack's file name. Empty for a pack of the first release."""
     return os.path.basename(path).removesuffix(".parquet").partition("-")[2]
 
 

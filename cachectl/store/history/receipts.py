@@ -1,6 +1,6 @@
-"""Each cache's own list of the latest operations that changed it and have not been undone.
+"""Receipts: each cache's own list of the latest operations that changed it and have not been undone.
 
-The log alone cannot show that one of its files was deleted, or that an operation went into another store.
+The log alone cannot show that a log file was deleted, or that an operation was logged in another store.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _path(cache_directory: str) -> str:
 
 
 def read(cache_directories: Iterable[str]) -> list[Receipt]:
-    """Oldest first. A list that cannot be read counts as empty: it only adds to what the log says."""
+    """The receipts, oldest first. An unreadable list counts as empty, since it only supplements the log."""
     found: set[Receipt] = set()
     for directory in cache_directories:
         with suppress(OSError, ValueError, TypeError):
@@ -43,7 +43,7 @@ def read(cache_directories: Iterable[str]) -> list[Receipt]:
 
 
 def add(cache_directory: str, receipt: Receipt) -> None:
-    """Under the cache's write lock."""
+    """The caller must hold the cache's write lock."""
     replace_file(_path(cache_directory), json.dumps([*read([cache_directory]), receipt][-_KEPT:]).encode())
 
 

@@ -1,4 +1,4 @@
-"""One file of the log: a record on its first line, and a step on each further one."""
+"""The format of a log file: a record on the first line, and one step on each further line."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from cachectl.entry import LATEST_TIME, Entry, fingerprint, iso_time
 from cachectl.json_text import parse_json
 
 SNAPSHOT, UNDO, PRUNE = "snapshot", "undo", "prune"
-LOST = "lost"  # stands in for a record that `verify --history --repair` could not mend
+LOST = "lost"  # replaces a record that `verify --history --repair` could not repair
 SUFFIX = ".jsonl"
 ID = re.compile(r"[0-9]{20}-[0-9a-f]{12}")
 
 _MANIFEST = re.compile(r"[0-9a-f]{32}\.parquet")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _SHORT_ID_DIGITS = 8
-# These only say where it happened. People correct them by hand after a move.
+# Fields that the checksum leaves out. The first three only say who acted and where, and users may edit them
+# after a move.
 _UNCHECKED = ("user", "host", "caches", "checksum")
 
 
@@ -28,11 +29,11 @@ class Record(NamedTuple):
     time_ns: int
     user: str
     host: str
-    caches: dict[str, str]  # where it acted, by `Cache.name`
+    caches: dict[str, str]  # the path of each cache that it acted on, by `Cache.name`
     detail: str = ""
     manifest: str | None = None  # a snapshot's entries, or those that an operation removed or replaced
     name: str | None = None
-    named: bool = False  # by a person, so it never expires
+    named: bool = False  # the user named this snapshot, so it never expires
     entries: int = 0
     size: int = 0
     added: int = 0
@@ -43,10 +44,10 @@ class Record(NamedTuple):
     group: str | None = None
 
     # Records of the first release lack the fields below.
-    cache_ids: Mapping[str, str | None] | None = None  # likewise: see `identity.py`
+    cache_ids: Mapping[str, str | None] | None = None  # by `Cache.name`; see `identity.py`
     listing: str | None = None  # a snapshot's `listing_digest`
     steps_checksum: str | None = None
-    kinds: Sequence[str] | None = None  # those that the release which took a snapshot could see
+    kinds: Sequence[str] | None = None  # for a snapshot, the kinds that its release of cachectl knew
 
     @property
     def short_id(self) -> str:
@@ -54,7 +55,7 @@ class Record(NamedTuple):
 
     @property
     def title(self) -> str:
-        """What to call it in a message."""
+        """The name to use for this record in messages."""
         if self.operation == SNAPSHOT:
             return f"snapshot {self.name}"
         return f"{self.short_id} ({f'{self.operation} {self.detail[:60]}'.strip()})"
@@ -71,7 +72,7 @@ class Record(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One entry's exact digest before and after, None where it was absent."""
+    """One entry's exact digest before and after an operation. None means that the entry was absent."""
 
     id: str
     before: str | None
@@ -83,12 +84,12 @@ def short_id(id: str) -> str:
 
 
 def listing_digest(entries: Iterable[Entry]) -> str:
-    """The same for equal entries, whatever was observed about them."""
+    """A digest of the entries' ids and contents, which ignores their observed facts."""
     return fingerprint("".join(sorted([f"{entry.copy_id}{entry.digest}" for entry in entries])).encode())
 
 
 def undone_ids(newest_first: Iterable[Record]) -> set[str]:
-    """An undo that was itself undone does not count."""
+    """The ids of the undone operations. An undo that was itself undone does not count."""
     undone: set[str] = set()
     for record in newest_first:
         undone.update(() if record.id in undone else record.undoes)
@@ -96,7 +97,7 @@ def undone_ids(newest_first: Iterable[Record]) -> set[str]:
 
 
 def encode(record: Record, steps: Iterable[Step]) -> tuple[Record, bytes]:
-    """The record as it will be read again, and its file."""
+    """The record with its `steps_checksum` filled in, and the bytes of its log file."""
     body = "".join([f"{json.dumps(step)}\n" for step in steps]).encode()
     record = record._replace(steps_checksum=fingerprint(body))
     fields = record._asdict()
@@ -109,7 +110,7 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def decode_record(line: bytes, id: str) -> Record:
-    """Raises ValueError unless this is the sound first line of the file for `id`."""
+    """Parse the first line of a log file. Raises ValueError if it is damaged or is not the record `id`."""
     stored = parse_json(line)
     if not isinstance(stored, dict) or stored.get("id") != id:
         raise ValueError("it is not the record that its name says")
@@ -122,7 +123,7 @@ def decode_record(line: bytes, id: str) -> Record:
 
 
 def decode_steps(record: Record, body: bytes) -> list[Step]:
-    """Raises ValueError unless these are all of the record's steps."""
+    """Parse a record's steps. Raises ValueError if any is damaged or missing."""
     if record.steps_checksum not in (None, fingerprint(body)):
         raise ValueError("the checksum of its steps is wrong")
     rows = [parse_json(line) for line in body.splitlines()]

@@ -12,7 +12,11 @@ def all_snapshots(history: History, bad: list[BadFile] | None = None) -> list[Re
 
 
 def find(history: History, name: str) -> Record:
-    """Projects that share a store each have their own names. Another's is found if these caches have none."""
+    """Find a snapshot by name.
+
+    Projects that share a store can use the same name, so a snapshot of these caches is preferred to another
+    project's.
+    """
     bad: list[BadFile] = []
     snapshots = all_snapshots(history, bad)
     if found := [record for record in snapshots if record.name == name]:
@@ -27,7 +31,7 @@ def find(history: History, name: str) -> Record:
 
 
 def find_copies(history: History, name: str) -> Record:
-    """A snapshot, or else the operation with this id. Its entries are those that it removed or replaced."""
+    """A snapshot by name, or else an operation by id, whose manifest lists what it removed or replaced."""
     try:
         return find(history, name)
     except NoMatch:
