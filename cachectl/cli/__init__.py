@@ -36,9 +36,9 @@ def _run_and_flush(arguments: list[str]) -> int:
         return 130
     except (BrokenPipeError, SystemExit) as stop:
         if not isinstance(stop, BrokenPipeError) and not isinstance(stop.__context__, BrokenPipeError):
-            raise  # Typer turns a closed pipe into exit 1, but also exits after completing a word
+            raise  # Typer raises SystemExit for a closed pipe, but also after shell completion
         terminal.discard(sys.stdout)
-        return 141  # silently, and as the shell reports it for other tools
+        return 141  # no message, and the status that a shell reports for SIGPIPE
     except OSError as error:
         terminal.discard(sys.stdout)
         terminal.error(f"cannot write the output ({error.strerror}); send it somewhere else")
@@ -47,7 +47,10 @@ def _run_and_flush(arguments: list[str]) -> int:
 
 
 def _open_closed_streams() -> None:
-    """After `>&-` Python has no stream there, and the next file to be opened would take its descriptor."""
+    """Reopen closed standard streams on /dev/null.
+
+    After `>&-`, the next file opened would otherwise take the stream's descriptor.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = open(os.devnull, mode, errors="backslashreplace")  # noqa: SIM115
@@ -56,19 +59,19 @@ def _open_closed_streams() -> None:
 
 
 def _tune_process() -> None:
-    """What would be rude in someone else's process."""
+    """Process-wide speed-ups, which are acceptable only when cachectl owns the process."""
     from cachectl import parallel
 
     parallel.enable()
     gc.set_threshold(1_000_000)  # large listings make many objects and no cycles
-    atexit.register(gc.freeze)  # nor are there any worth looking for at the end
-    # pyarrow would load both if it could, for a fifth of a second and tens of megabytes.
+    atexit.register(gc.freeze)  # skip the search for cycles at exit too
+    # Block both, because pyarrow would import them, which costs 0.2 s and tens of megabytes.
     for name in ("numpy", "pandas"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def _as_meant(arguments: list[str]) -> list[str]:
-    """Habits from git: `cachectl help ls`, and `--root DIR` before the command."""
+    """Accept git-style arguments: `cachectl help ls`, and `--root DIR` before the command."""
     if not arguments or arguments[0] == "help":
         return [*arguments[1:2], "--help"]
     length = 2 if arguments[0] == "--root" else 1 if arguments[0].startswith("--root=") else 0
@@ -90,7 +93,7 @@ def _run(arguments: list[str]) -> int:
         terminal.error(str(error))
         return error.exit_code
     except OSError as error:
-        sys.stdout.flush()  # raises again if it is the output that cannot be written
+        sys.stdout.flush()  # raises again if the error came from writing to stdout
         terminal.error(describe_error(error) + terminal.advice_for(error))
         return 1
     except typer.Abort:

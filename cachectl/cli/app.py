@@ -45,7 +45,7 @@ def _cachectl(
 
 
 def build(wanted: str | None = None) -> Any:
-    """Loading a command takes a few milliseconds, so if `wanted` names one, the others are left out."""
+    """Build the application. If `wanted` names a command, only that one is imported, to start faster."""
     named = {module.rstrip("_"): module for module in COMMANDS}
     app = typer.Typer(
         cls=_InOrder, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}

@@ -1,7 +1,7 @@
 """Options that commands share.
 
-A command that takes `store` gets `--root`, and `--timeout` too if it waits for locks. One that takes
-`selector` gets the selector's options, and its `names` argument, if it has one, becomes part of it.
+A command with a `store` parameter gets `--root`, and also `--timeout` if it waits for locks. A command with a
+`selector` parameter gets the selector's options, and its `names` argument, if any, is added to the selector.
 """
 
 from __future__ import annotations
@@ -44,14 +44,14 @@ operation_ids = _completing(lambda store: (record.short_id for record in store.l
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("-n", "--dry-run", help="Show the plan and change nothing.")]
-Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")]
+Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask for confirmation.")]
 Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="SELECTOR", help="Kernel names, globs or id prefixes.", autocompletion=kernel_names
     ),
 ]
-# For commands whose arguments are states.
+# For commands whose positional arguments are states, so that kernel names need an option.
 NameOption = Annotated[
     list[str] | None,
     typer.Option("--name", metavar="NAME", help="Only these kernels.", autocompletion=kernel_names),
@@ -61,7 +61,7 @@ InState = Annotated[
     typer.Option(
         "--in",
         metavar="STATE",
-        help="A snapshot, bundle, root, cache, file or remote to read instead.",
+        help="Read this snapshot, bundle, root, cache, file or remote instead of the live caches.",
         autocompletion=snapshot_names,
         show_default=False,
     ),
@@ -70,13 +70,13 @@ OnConflict = Annotated[
     str,
     typer.Option(
         metavar="RULE",
-        help=f"Where versions of an entry differ: {', '.join(POLICIES)}.",
+        help=f"What to do if two versions of an entry differ: {', '.join(POLICIES)}.",
         autocompletion=_completing(lambda store: POLICIES),
     ),
 ]
 Url = Annotated[str, typer.Argument(metavar="URL", help="A directory, s3://BUCKET/PATH or gs://BUCKET/PATH.")]
-Force = Annotated[bool, typer.Option("--force", help="Also if it was of other caches than these.")]
-Partial = Annotated[bool, typer.Option("--partial", help="Do without contents that history has lost.")]
+Force = Annotated[bool, typer.Option("--force", help="Allow a snapshot or operation of other caches.")]
+Partial = Annotated[bool, typer.Option("--partial", help="Skip entries whose contents history has lost.")]
 
 
 def _option(name: str, type_: Any, metavar: str, help_: str, **settings: Any) -> inspect.Parameter:
@@ -99,10 +99,10 @@ _FILTERS = (
     _option("producer", list[str], "TEXT", "A compiler, such as 'tilelang 0.1.9'."),
     _option("arch", list[str], "ARCH", "An architecture, such as sm_90."),
     _option("gpu", list[str], "MODEL", "A GPU model, such as H200."),
-    _option("config", list[str], "K=V", "Winners with this setting."),
+    _option("config", list[str], "K=V", "Winning configs with this setting."),
     _option("older_than", str, "AGE", "Created longer ago than this, such as 30d."),
     _option("unused_for", str, "AGE", "Not used by a hooked run for this long."),
-    _option("used_by", str, "RUN", "What that run (or 'last') needs for a warm start."),
+    _option("used_by", str, "RUN", "Entries that this run (or 'last') needs for a warm start."),
 )
 
 
@@ -118,7 +118,7 @@ def waits_for_locks(function: F) -> F:
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """The function as Typer sees it, with `store` and `selector` spelt out as options."""
+    """Wrap a command for Typer, replacing its `store` and `selector` parameters with their options."""
     own = dict(inspect.signature(function, eval_str=True).parameters)
     has_store, has_selector = own.pop("store", None), own.pop("selector", None)
     filters = [option for option in _FILTERS if has_selector and option.name not in own]

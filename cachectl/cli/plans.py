@@ -1,4 +1,4 @@
-"""How a command that changes something asks for confirmation, and how it ends."""
+"""Confirmation prompts and final output for the commands that change something."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PREVIEW_ROWS = 20
 
 
 def asking(question: str, when: Callable[[Plan], object], yes: bool) -> Callable[[Plan], None]:
-    """On a terminal, show the plan and ask first wherever `when` holds."""
+    """A `confirm` callback. On a terminal, it shows the plan and asks if `when(plan)` is true."""
 
     def confirm(plan: Plan) -> None:
         if not yes and terminal.is_interactive() and when(plan):
@@ -34,7 +34,7 @@ def asking(question: str, when: Callable[[Plan], object], yes: bool) -> Callable
 
 
 def finish(plan: Plan, as_json: bool) -> None:
-    """Print a changing command's outcome, and end with an error if part of it failed."""
+    """Print an operation's outcome, and raise an error if part of it failed."""
     if as_json:
         terminal.print_json(plan.to_json())
     else:

@@ -1,4 +1,4 @@
-"""Ending on SIGTERM and SIGHUP as on Ctrl-C, so that temporary files are removed first."""
+"""Handling SIGTERM and SIGHUP like Ctrl-C, so that temporary files are removed before the process exits."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def cleaning_up_before_termination() -> Iterator[None]:
-    """The process still dies of the signal, so whoever sent it sees the usual status."""
+    """After the clean-up the process still dies of the signal, so the sender sees the usual exit status."""
     owner, received = os.getpid(), list[int]()
 
     def stop(number: int, frame: object) -> None:
         if os.getpid() != owner:  # a forked worker must not remove what its parent uses
             _die_of(number)
-        elif not received:  # `timeout` and shells send two, and the second would cut the clean-up short
+        elif not received:  # `timeout` and shells send two signals; the second would cut the clean-up short
             received.append(number)
             raise KeyboardInterrupt
 
@@ -36,4 +36,4 @@ def cleaning_up_before_termination() -> Iterator[None]:
 def _die_of(number: int) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
-    os._exit(128 + number)  # the first process of a container does not die of its own signal
+    os._exit(128 + number)  # PID 1 of a container is not killed by its own signal

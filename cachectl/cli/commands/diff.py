@@ -24,7 +24,7 @@ def diff(
     ] = "live",
     names: NameOption = None,
     threshold: Annotated[
-        str, typer.Option(metavar="SHARE", help="Latencies this close are the same.")
+        str, typer.Option(metavar="SHARE", help="Ignore latency changes up to this share.")
     ] = "15%",
     source: Annotated[bool, typer.Option("--source", help="Show how the generated source differs.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown for a pull request.")] = False,

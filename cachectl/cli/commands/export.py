@@ -18,12 +18,14 @@ def export(
     store: Store,
     selector: Selector,
     names: Names = None,
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="The format: parquet.")] = "parquet",
+    to: Annotated[
+        str, typer.Option(metavar="FORMAT", help="The output format; only parquet is supported.")
+    ] = "parquet",
     path: Annotated[
-        str, typer.Option("-o", "--output", metavar="FILE", help="The bundle.")
+        str, typer.Option("-o", "--output", metavar="FILE", help="The bundle to write.")
     ] = "kernel-cache.parquet",
     no_files: Annotated[
-        bool, typer.Option("--no-files", help="Leave out the contents: for analysis only.")
+        bool, typer.Option("--no-files", help="Leave out file contents; such a bundle cannot be imported.")
     ] = False,
     state: InState = "live",
     as_json: Json = False,
@@ -47,7 +49,8 @@ def export(
     if done.damaged:
         terminal.note(f"left out {count(len(done.damaged), 'damaged entry')}; `cachectl verify` names them")
     if state == "live" and done.entries and not selector:
-        # A job that pointed one framework elsewhere would otherwise ship half a cache unnoticed.
+        # Otherwise a job that pointed one framework at another directory would export an incomplete bundle
+        # unnoticed.
         lacking = [store.locations.cache(f) for f in frameworks() if f not in done.families]
         if places := [f"{cache.family} ({terminal.short_path(cache.path)})" for cache in lacking]:
             terminal.note(f"the bundle holds nothing of {' or '.join(places)}")

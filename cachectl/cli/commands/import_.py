@@ -14,7 +14,7 @@ from cachectl.select import Selector
 def import_(
     store: Store,
     selector: Selector,
-    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Bundles.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="The bundles to import.")],
     names: NameOption = None,
     on_conflict: OnConflict = "keep",
     dry_run: DryRun = False,

@@ -18,15 +18,15 @@ def invalidate(
     selector: Selector,
     names: Names = None,
     only: Annotated[
-        str | None, typer.Option(metavar="tuning", help="Tune again, but keep the binaries.")
+        str | None, typer.Option(metavar="tuning", help="Remove only tunings, and keep compiled code.")
     ] = None,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Drop a kernel from every layer of every cache.
+    """Remove a kernel's compiled code and tunings from every cache.
 
-    Its next call compiles and tunes it again. `cachectl undo` brings it back.
+    The kernel's next call compiles and tunes it again. `cachectl undo` restores the removed entries.
 
     \b
     Examples:

@@ -21,12 +21,12 @@ def lock(
     shared: Annotated[
         bool, typer.Option("--shared", help="Let other shared holders run at the same time.")
     ] = False,
-    status: Annotated[bool, typer.Option("--status", help="Name the holders of all locks.")] = False,
+    status: Annotated[bool, typer.Option("--status", help="Show who holds each lock.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run a command while no other cachectl changes the caches.
 
-    A cachectl that the command starts passes the lock. The frameworks themselves do not wait for it.
+    A cachectl that the command starts is exempt from the lock. The frameworks themselves ignore it.
 
     \b
     Examples:

@@ -13,7 +13,7 @@ from cachectl.store.history.records import undone_ids
 
 def log(
     store: Store,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the newest N.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only the newest N.")] = None,
     as_json: Json = False,
 ) -> None:
     """List snapshots and operations, newest first.

@@ -18,7 +18,7 @@ from cachectl.reports.entry_json import entry_json
 from cachectl.select import Selector
 from cachectl.units import format_size
 
-# Sizes and times sort largest and newest first, and what is unknown last.
+# Sizes and times sort largest and newest first, with unknown values last.
 _ORDERS: dict[str, Callable[[Entry], Any]] = {
     "name": by_name,
     "kind": lambda entry: (entry.kind, *by_name(entry)),
@@ -53,7 +53,7 @@ def ls(
     group_by: Annotated[
         str | None, typer.Option(metavar="FIELD", help=f"Totals by {', '.join(_GROUPS)}.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only the first N.")] = None,
     as_json: Json = False,
 ) -> None:
     """List kernels, tunings and their winners.

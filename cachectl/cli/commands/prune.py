@@ -20,28 +20,32 @@ def prune(
     selector: Selector,
     names: Names = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Shrink to this, such as 10GB.")
+        str | None, typer.Option(metavar="SIZE", help="Shrink to this size, such as 10GB.")
     ] = None,
     max_files: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Shrink to N files and directories.")
     ] = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="Other versions of the compilers installed here.")
+        bool,
+        typer.Option("--stale", help="Select entries from other compiler versions than those installed."),
     ] = False,
     leftovers: Annotated[
-        bool, typer.Option("--leftovers", help="Unfinished writes over an hour old.")
+        bool, typer.Option("--leftovers", help="Delete unfinished writes over an hour old.")
     ] = False,
     history: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Older undo records, unnamed snapshots and run logs.")
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Delete undo records, unnamed snapshots and run logs older than AGE."
+        ),
     ] = None,
     whole_store: Annotated[
-        bool, typer.Option("--whole-store", help="With --history: those of other caches too.")
+        bool, typer.Option("--whole-store", help="With --history, also delete the records of other caches.")
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Free space for good: no copy is kept.
+    """Delete entries permanently to free space. No copy is kept.
 
     The selector and --stale say which entries may be deleted. With --max-size or --max-files, the least
     recently used matches are deleted until the rest fits.

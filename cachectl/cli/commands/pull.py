@@ -19,7 +19,7 @@ def pull(
 ) -> None:
     """Fetch the entries that are missing here from a remote.
 
-    It takes them all, where `cachectl seed URL` takes those that fit this machine.
+    This fetches all of them. `cachectl seed URL` fetches only the entries that suit this machine.
 
     \b
     Example:

@@ -19,9 +19,9 @@ def push(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Send a remote the entries that it lacks.
+    """Upload the entries that a remote lacks.
 
-    Any number of machines can push at once. The first push makes the remote.
+    Any number of machines can push at once. The first push creates the remote.
 
     \b
     Examples:

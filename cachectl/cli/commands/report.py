@@ -12,10 +12,10 @@ from cachectl.reports.runs import print_report
 
 def report(
     store: Store,
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or its start.")] = "last",
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a prefix of it.")] = "last",
     as_json: Json = False,
 ) -> None:
-    """Show a hooked run's hits, its misses and why, and its time.
+    """Show a hooked run's cache hits, misses with reasons, and time.
 
     \b
     Examples:

@@ -14,7 +14,9 @@ from cachectl.select import Selector
 def restore(
     store: Store,
     selector: Selector,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A snapshot.", autocompletion=snapshot_names)],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The snapshot to restore.", autocompletion=snapshot_names)
+    ],
     names: Names = None,
     partial: Partial = False,
     force: Force = False,
@@ -24,7 +26,7 @@ def restore(
 ) -> None:
     """Bring the caches, or the selected entries, back to a snapshot.
 
-    Entries made since are removed. `cachectl undo` takes it back.
+    Entries created since the snapshot are removed. `cachectl undo` reverts the restore.
 
     \b
     Examples:

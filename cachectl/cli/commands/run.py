@@ -35,7 +35,7 @@ def run(
 ) -> None:
     """Run a command with the hooks on, then show its report.
 
-    Exits with the command's code. Setting CACHECTL_MODE does the same without the report.
+    Exits with the command's exit code. Setting CACHECTL_MODE also turns the hooks on, without the report.
 
     \b
     Examples:

@@ -23,15 +23,15 @@ def seed(
         ),
     ],
     artifact: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The CI artifact; for GitLab, its job.")
+        str | None, typer.Option(metavar="NAME", help="The CI artifact's name; for GitLab, the job's name.")
     ] = None,
     branch: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs on this branch.")] = None,
     run: Annotated[int | None, typer.Option(metavar="ID", min=1, help="Only this run or pipeline.")] = None,
     sha256: Annotated[
-        str | None, typer.Option(metavar="HEX", help="The digest that the file must have.")
+        str | None, typer.Option(metavar="HEX", help="The SHA-256 digest that the file must have.")
     ] = None,
     optional: Annotated[
-        bool, typer.Option("--optional", help="Go on cold if there is nothing to get.")
+        bool, typer.Option("--optional", help="Do not fail if a source is missing or unreachable.")
     ] = False,
     arch: Annotated[
         list[str] | None,
@@ -44,9 +44,10 @@ def seed(
         int | None, typer.Option(metavar="N", min=1, help="How many SMs that GPU has.")
     ] = None,
     accept_gpu: Annotated[
-        list[str] | None, typer.Option(metavar="MODEL", help="Also take tunings of this like model.")
+        list[str] | None,
+        typer.Option(metavar="MODEL", help="Also accept tunings from this similar GPU model."),
     ] = None,
-    take_all: Annotated[bool, typer.Option("--all", help="Also take what does not fit here.")] = False,
+    take_all: Annotated[bool, typer.Option("--all", help="Also import incompatible entries.")] = False,
     names: NameOption = None,
     on_conflict: OnConflict = "keep",
     dry_run: DryRun = False,
@@ -55,7 +56,7 @@ def seed(
 ) -> None:
     """Warm the caches from a file, URL, CI artifact or remote.
 
-    What cannot work here, or was tuned on another GPU model, is skipped. Caches hold code that the
+    Entries that cannot work here, or were tuned on another GPU model, are skipped. Caches hold code that the
     frameworks will run: seed only from what you trust.
 
     \b

@@ -20,7 +20,7 @@ def show(
         str,
         typer.Argument(
             metavar="ID",
-            help="An id prefix from `ls`, or a name with one entry.",
+            help="An id prefix from `ls`, or a name that matches one entry.",
             autocompletion=kernel_names,
         ),
     ],

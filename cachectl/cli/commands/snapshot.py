@@ -17,16 +17,24 @@ def snapshot(
     store: Store,
     name: Annotated[
         str | None,
-        typer.Argument(metavar="NAME", help="A named snapshot never expires.", autocompletion=snapshot_names),
+        typer.Argument(
+            metavar="NAME",
+            help="The snapshot's name. A named snapshot never expires.",
+            autocompletion=snapshot_names,
+        ),
     ] = None,
     message: Annotated[str, typer.Option("-m", "--message", metavar="TEXT", help="A note for the log.")] = "",
-    delete: Annotated[bool, typer.Option("--delete", help="Drop the snapshot NAME.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Drop it also if it is of other caches.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete the snapshot NAME.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --delete, allow a snapshot of other caches.")
+    ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Save the state of the caches. Only what history lacks is stored.
+    """Save the state of the caches.
+
+    Contents that are already in the history are not stored again.
 
     \b
     Example:

@@ -13,7 +13,7 @@ from cachectl.reports.status import print_status
 def status(
     store: Store,
     duplicates: Annotated[
-        bool, typer.Option("--duplicates", help="Also read every kernel to count repeats.")
+        bool, typer.Option("--duplicates", help="Also read every kernel to count duplicates.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -17,7 +17,9 @@ def undo(
     store: Store,
     operation: Annotated[
         str | None,
-        typer.Argument(metavar="OPERATION", help="Its id in `cachectl log`.", autocompletion=operation_ids),
+        typer.Argument(
+            metavar="OPERATION", help="An operation's id from `cachectl log`.", autocompletion=operation_ids
+        ),
     ] = None,
     partial: Partial = False,
     force: Force = False,
@@ -25,9 +27,9 @@ def undo(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Take back the last change to these caches, or the one named.
+    """Undo the last change to these caches, or the one named.
 
-    Run it again for the change before. An entry that has changed since is left as it is.
+    Run it again to undo the change before that. An entry that has changed since the operation is left alone.
 
     \b
     Examples:

@@ -22,18 +22,18 @@ def verify(
     names: Names = None,
     state: InState = "live",
     history: Annotated[
-        bool, typer.Option("--history", help="Read the store's snapshots and undo records instead.")
+        bool, typer.Option("--history", help="Check the snapshots and undo records instead.")
     ] = False,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Mend what can be mended, and set the rest aside.")
+        bool, typer.Option("--repair", help="Repair damage where possible, and set the rest aside.")
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Read every entry and report damage, with exit 3.
+    """Read every entry and report damage. Exits with 3 on damage.
 
-    `cachectl undo` takes a repair of the caches back.
+    `cachectl undo` reverts a repair of the caches.
 
     \b
     Examples:

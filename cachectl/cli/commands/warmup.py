@@ -16,7 +16,7 @@ _AFTER_DASHES = "cachectl.after_dashes"
 
 
 class _KeepsDashes(typer.core.TyperCommand):
-    """Click drops `--`, but here it parts the paths from pytest's arguments."""
+    """Click drops `--`, but this command needs it to separate the paths from pytest's arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -39,12 +39,17 @@ def warmup(
     total_shards: Annotated[int, _number("--total-shards", least=1, help="How many shards there are.")] = 1,
     workers: Annotated[
         int | None,
-        _number("-n", "--num-pytest-workers", least=1, help="pytest workers: 16, or the cores if fewer."),
+        _number(
+            "-n", "--num-pytest-workers", least=1, help="pytest workers (default: one per core, up to 16)."
+        ),
     ] = None,
     max_workers: Annotated[
-        int | None, _number("--max-workers", least=1, help="Threads per tuning: 64, or the cores if fewer.")
+        int | None,
+        _number("--max-workers", least=1, help="Threads per tuning (default: one per core, up to 64)."),
     ] = None,
-    no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the serial phase.")] = False,
+    no_validate: Annotated[
+        bool, typer.Option("--no-validate", help="Skip the serial validation phase.")
+    ] = False,
     revalidate: Annotated[
         bool, typer.Option("--revalidate", help="Also measure tunings that were validated before.")
     ] = False,
@@ -55,7 +60,7 @@ def warmup(
 ) -> None:
     """Compile a suite in parallel, then validate its winners.
 
-    Arguments after `--` go to pytest. Without a PATH, they are the command to run instead of it.
+    Arguments after `--` are passed to pytest. Without a PATH, they are the command to run instead of pytest.
     Run it again to resume: what is compiled or validated is not done twice.
 
     \b
@@ -67,7 +72,8 @@ def warmup(
 
     with ExitStack() as stack:
         display = ProgressBar(stack) if sys.stderr.isatty() else ProgressLog()
-        # On a terminal the children's lines must pass the bar. With --json, stdout is not theirs.
+        # Capture the children's output to print it above the progress bar, or with --json to keep it off
+        # stdout.
         reads_lines = as_json or (sys.stderr.isatty() and sys.stdout.isatty())
         try:
             outcome = store.warm_up(
