@@ -24,7 +24,7 @@ def invalidate(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Remove a kernel's compiled code and tunings from every cache.
+    """Remove a kernel's compiled code and tunings from the caches.
 
     The kernel's next call compiles and tunes it again. `cachectl undo` restores the removed entries.
 
