@@ -124,7 +124,7 @@ class Store:
         return entries
 
     def _explain_emptiness(self, state: State) -> None:
-        if self._is_own_and_empty(state):
+        if self._is_live_and_empty(state):
             from cachectl.operations.emptiness import why_empty
 
             if cause := why_empty(cast(Live, state)):
@@ -136,13 +136,13 @@ class Store:
             raise NewerFormat(
                 f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
             )
-        if self._is_own_and_empty(state):
+        if self._is_live_and_empty(state):
             from cachectl.operations.emptiness import require_recognised
 
             require_recognised(cast(Live, state))
             self._explain_emptiness(state)
 
-    def _is_own_and_empty(self, state: State) -> bool:
+    def _is_live_and_empty(self, state: State) -> bool:
         return isinstance(state, Live) and state.locations == self.locations and not state.entries()
 
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:

@@ -13,20 +13,20 @@ from typing import BinaryIO, NamedTuple, TypeVar
 T = TypeVar("T")
 
 # Network filesystems report these errors briefly while another host renames something.
-_PASSING = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
-_PAUSES = (0.002, 0.02, 0.2)
+_TRANSIENT_ERRORS = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
+_RETRY_PAUSES = (0.002, 0.02, 0.2)
 TEMPORARY_PREFIX = ".cachectl-tmp-"
 MAX_NESTING = 12  # levels of subdirectories in one entry, limited so that paths cannot get too long
 
 
 def retrying(action: Callable[[], T], path: str) -> T:
     """Run `action`, which works on `path`, and retry it after a transient error."""
-    for pause in _PAUSES:
+    for pause in _RETRY_PAUSES:
         try:
             return action()
         except OSError as error:
             gone = error.errno == errno.ENOENT and not os.path.lexists(path)
-            if gone or error.errno not in _PASSING:
+            if gone or error.errno not in _TRANSIENT_ERRORS:
                 raise
         time.sleep(pause)
     return action()

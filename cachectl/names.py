@@ -23,10 +23,10 @@ class KernelName(NamedTuple):
     @property
     def identity(self) -> tuple[str | None, str | None, int]:
         """The parts that stay the same when the kernel is edited or its project is moved."""
-        return self._home, self.qualname or self.function, self.twin
+        return self._module_name, self.qualname or self.function, self.twin
 
     @property
-    def _home(self) -> str | None:
+    def _module_name(self) -> str | None:
         """The module's name.
 
         Every script is the module `__main__`, so a script's file name is used instead.
@@ -59,7 +59,7 @@ class KernelName(NamedTuple):
 
     def is_in(self, module: str) -> bool:
         """Whether `module` is the name of the kernel's module, or a dotted suffix of that name."""
-        return module in _tails((self._home or "").split(".")) and bool(module)
+        return module in _suffixes((self._module_name or "").split(".")) and bool(module)
 
     def plain_names(self) -> set[str]:
         return {*self._functions, *filter(None, [self.function])}
@@ -69,35 +69,39 @@ class KernelName(NamedTuple):
         if not self.qualname:
             return set()
         names = {f"{self.module}::{self.qualname}", *self._from_short_to_long()}
-        for module in {self.module, self._home}:
+        for module in {self.module, self._module_name}:
             for inner in (self._functions, self.qualname.split(".")):
                 for end in range(1, len(inner) + 1):
-                    names.update(_tails([*(module or "").split("."), *inner[:end]]))
-        return names | set(_tails(self.source.split("/"), "/") if self.source else ())
+                    names.update(_suffixes([*(module or "").split("."), *inner[:end]]))
+        return names | set(_suffixes(self.source.split("/"), "/") if self.source else ())
 
     def _from_short_to_long(self) -> list[str]:
         """The kernel's names, shortest first.
 
         The last ones add the line number, which distinguishes twins.
         """
-        home = self._home.split(".") if self._home else []
-        tails = list(_tails([*home, *self._functions])) if self.qualname else [self.function or "?"]
+        module_parts = self._module_name.split(".") if self._module_name else []
+        suffixes = (
+            list(_suffixes([*module_parts, *self._functions])) if self.qualname else [self.function or "?"]
+        )
         line = self.source and self.source.rpartition(":")[2]
-        return tails + [f"{tail}:{line}" for tail in tails if line]
+        return suffixes + [f"{suffix}:{line}" for suffix in suffixes if line]
 
 
-def _tails(parts: list[str], separator: str = ".") -> Iterator[str]:
+def _suffixes(parts: list[str], separator: str = ".") -> Iterator[str]:
     return (separator.join(parts[start:]) for start in reversed(range(len(parts))))
 
 
 def short_names(kernels: Iterable[KernelName]) -> dict[KernelName, str]:
     """For each kernel, the shortest name that none of the others has. Selectors accept all these names."""
     names = {kernel: kernel._from_short_to_long() for kernel in set(kernels)}
-    owners = {(name, kernel.identity) for kernel, own in names.items() if kernel.source for name in own}
+    with_source = {(name, kernel.identity) for kernel, own in names.items() if kernel.source for name in own}
     # A kernel whose file is unknown may be the same as any kernel of that name. So it is compared only with
     # other kernels whose file is unknown.
-    unplaced = {(name, kernel.identity) for kernel, own in names.items() if not kernel.source for name in own}
-    counts = [Counter(name for name, _ in pairs) for pairs in (unplaced, owners)]
+    without_source = {
+        (name, kernel.identity) for kernel, own in names.items() if not kernel.source for name in own
+    }
+    counts = [Counter(name for name, _ in pairs) for pairs in (without_source, with_source)]
     return {
         kernel: next((name for name in own if counts[bool(kernel.source)][name] == 1), own[-1])
         for kernel, own in names.items()

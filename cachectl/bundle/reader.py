@@ -58,7 +58,7 @@ class Bundle(State):
     @contextmanager
     def _open(self) -> Iterator[_Opened]:
         with self._opener() as source:
-            with self._plain_errors():
+            with self._translating_errors():
                 parquet_footer.require_parquet(source)
                 file = _parquet_file(source)
                 if self._groups is None:
@@ -68,7 +68,7 @@ class Bundle(State):
             yield _Opened(source, file, self._groups)
 
     @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (arrow.load().ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
@@ -127,7 +127,7 @@ class Bundle(State):
     def entries(self) -> list[Entry]:
         if self._entries is None:
             entries: list[Entry] = []
-            with self._open() as opened, self._plain_errors():
+            with self._open() as opened, self._translating_errors():
                 local = self._local and not opened.has_contents
                 columns = [
                     field.name for field in layout.fields_to_read(local, opened.file.schema_arrow.names)
@@ -163,7 +163,7 @@ class Bundle(State):
             return opened.has_contents
 
     def digests(self) -> list[str]:
-        with self._open() as opened, self._plain_errors():
+        with self._open() as opened, self._translating_errors():
             return [digest for group in opened.groups for digest in opened.digests(group)]
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Files]]:
@@ -185,7 +185,7 @@ class Bundle(State):
         with self._open() as opened:
             for group in opened.groups:
                 try:
-                    with self._plain_errors():
+                    with self._translating_errors():
                         yield from self._take_from(opened, group, wanted)
                 except BadInput as error:
                     if not self._local:

@@ -70,7 +70,7 @@ def _tune_process() -> None:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
-def _as_meant(arguments: list[str]) -> list[str]:
+def _accept_git_style(arguments: list[str]) -> list[str]:
     """Accept git-style arguments: `cachectl help ls`, and `--root DIR` before the command."""
     if not arguments or arguments[0] == "help":
         return [*arguments[1:2], "--help"]
@@ -86,7 +86,7 @@ def _run(arguments: list[str]) -> int:
     from cachectl.filesystem import describe_error
     from cachectl.reports import terminal
 
-    arguments = _as_meant(arguments)
+    arguments = _accept_git_style(arguments)
     try:
         code = build(arguments[0]).main(arguments, "cachectl", standalone_mode=False)
     except CachectlError as error:

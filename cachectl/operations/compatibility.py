@@ -89,9 +89,12 @@ class CompatibilityCheck:
             return None
         models = tuple(self.target.gpus)
         is_own = not models or self._is_among(entry.gpu, models)
-        theirs, ours = _sm_count(entry), self.target.sm_count or (None if is_own else self._recorded_sm_count)
-        if theirs and ours and theirs != ours:
-            return f"tuned on {entry.gpu}, which has {theirs} SMs, not {ours}"
+        entry_sms, target_sms = (
+            _sm_count(entry),
+            self.target.sm_count or (None if is_own else self._recorded_sm_count),
+        )
+        if entry_sms and target_sms and entry_sms != target_sms:
+            return f"tuned on {entry.gpu}, which has {entry_sms} SMs, not {target_sms}"
         if is_own or self._is_among(entry.gpu, tuple(self.target.accepted_gpus)):
             return None
         self.other_models.add(entry.gpu)

@@ -33,9 +33,9 @@ def _unrecognised(live: Live) -> str | None:
         *others, last = (f"{FORMATS[family].directory_in_root}/" for family in frameworks())
         return f"{live.locations.root} is not a root that holds {', '.join(others)} and {last}; read it with --in"
     for cache in (cache for cache in live.locations.caches if cache.family in frameworks()):
-        if strangers := [path for path in live.scan(cache).unknown if not is_ignored(os.path.basename(path))]:
+        if unknown := [path for path in live.scan(cache).unknown if not is_ignored(os.path.basename(path))]:
             return (
-                f"{cache.path} holds no {cache.family} entry that cachectl knows, only the likes of {min(strangers)}; "
+                f"{cache.path} holds no {cache.family} entry that cachectl knows, only the likes of {min(unknown)}; "
                 "`cachectl status` shows what chose that path"
             )
     return None

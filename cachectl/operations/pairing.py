@@ -29,7 +29,7 @@ def pair(
     # successor. In that case, pair A's entry with the successor.
     kept = {i: a[i] for i, j in partners.items() if added and a[i].id == b[j].id and not _has_versions(b[j])}
     for i, j in _match(kept, added, (_by_call, _by_kernel)).items():
-        if _succeeds(b[j], b[partners[i]]):
+        if _is_successor(b[j], b[partners[i]]):
             partners[i] = j
             del added[j]
     removed = [entry for i, entry in enumerate(a) if i not in partners]
@@ -49,7 +49,7 @@ def _has_versions(entry: Entry) -> bool:
     return bool(version_slot(entry) and entry.fact("target"))
 
 
-def _succeeds(new: Entry, old: Entry) -> bool:
+def _is_successor(new: Entry, old: Entry) -> bool:
     if new.created and old.last_used and old.last_used > new.created:
         return False
     # Kernels of one name and signature may differ in constants that their files do not show.

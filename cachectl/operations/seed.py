@@ -99,12 +99,12 @@ def plan_seed(
         return plan_import(live, inputs, plan, on_conflict)
     target = target.or_this_machine()
     if not take_all:
-        inputs = _fitting(inputs, CompatibilityCheck(target, offered + live.entries()), plan)
+        inputs = _keep_compatible(inputs, CompatibilityCheck(target, offered + live.entries()), plan)
     plan.notes += mount_warnings(live.locations)
     return plan_import(live, inputs, plan, on_conflict, target)
 
 
-def _fitting(inputs: Inputs, check: CompatibilityCheck, plan: SeedPlan) -> Inputs:
+def _keep_compatible(inputs: Inputs, check: CompatibilityCheck, plan: SeedPlan) -> Inputs:
     kept = []
     for state, entries in inputs:
         objections = check.objections(state, entries)

@@ -32,7 +32,7 @@ from cachectl.store.content_check import ContentCheck
 VERSION = 1
 _MANIFESTS, _PACKS = "manifests", "packs"
 _PARALLEL_READS = 16
-_MEND = "if that lasts, delete that file and push its entries again"
+_REPAIR_ADVICE = "if that lasts, delete that file and push its entries again"
 
 
 class Remote(State):
@@ -102,7 +102,7 @@ class Remote(State):
             except BadInput as error:
                 raise BadInput(_with_advice(error)) from None
             if wanted:
-                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {_MEND}")
+                raise BadInput(f"{self.name}/{name} lacks entries that its manifest lists; {_REPAIR_ADVICE}")
 
     def needs(self, entry: Entry) -> list[Needs]:
         return needs_from_json(self._needs[self._current[slot_per_gpu(entry)].origin, entry.id])
@@ -112,7 +112,7 @@ class Remote(State):
         # List manifests before packs. A push writes its pack first, so every listed manifest's pack is listed
         # too.
         files = [name for name, size in self._storage.sizes(_MANIFESTS).items() if size is not None]
-        manifests, packs = set(filter(_is_ours, files)), self._storage.sizes(_PACKS)
+        manifests, packs = set(filter(_is_manifest_name, files)), self._storage.sizes(_PACKS)
         self._unlisted = [name for name in (*files, *packs) if name not in manifests and name[0] != "."]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             listed = pool.map(lambda name: self._listed_in(name, name in packs), sorted(manifests))
@@ -128,7 +128,7 @@ class Remote(State):
         so the next push uploads them again.
         """
         path = f"{self.name}/{_MANIFESTS}/{name}"
-        problem = f"{path} has lost its pack; {_MEND}"
+        problem = f"{path} has lost its pack; {_REPAIR_ADVICE}"
         # NFS may serve a stale listing, so check the file itself. A bucket's listing is current, and a bucket
         # may deny a request for a missing file.
         if has_pack or (self._storage.is_local and self._storage.is_file(f"{_PACKS}/{name}")):
@@ -199,8 +199,8 @@ def _pack_sound(is_sound: ContentCheck, batch: Batch) -> tuple[bytes, dict[int, 
 
 def _with_advice(error: BadInput) -> str:
     """A newer release's file is not damaged, and nobody should be told to delete it."""
-    return str(error) if isinstance(error, NewerFormat) else f"{error.cause}; {_MEND}"
+    return str(error) if isinstance(error, NewerFormat) else f"{error.cause}; {_REPAIR_ADVICE}"
 
 
-def _is_ours(name: str) -> bool:
+def _is_manifest_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w-]*\.parquet", name) is not None

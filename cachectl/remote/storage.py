@@ -28,7 +28,7 @@ class Storage:
         self.name = name or (shown(url).rstrip("/") if path is None else path)
         if path == "" or is_web(url) or is_ci(url):
             raise UsageError(f"{self.name!r} cannot be a remote; name a directory, s3://BUCKET/PATH or gs://")
-        with self._reporting("open"):
+        with self._translating_errors("open"):
             if path is None:
                 self._files, self._base = _object_store(url)
             else:
@@ -38,7 +38,7 @@ class Storage:
         return f"{self._base.rstrip('/')}/{name}" if name else self._base
 
     def is_file(self, name: str = "") -> bool:
-        with self._reporting("read"):
+        with self._translating_errors("read"):
             return bool(self._files.get_file_info(self._path(name)).is_file)
 
     def is_single_file(self) -> bool:
@@ -66,7 +66,7 @@ class Storage:
         """The size of each child of a directory, or None for a child that is not a file."""
         selector = arrow.load("fs").FileSelector(self._path(directory), allow_not_found=True)
         sizes = {}
-        with self._reporting("read"):
+        with self._translating_errors("read"):
             for info in self._files.get_file_info(selector):
                 with suppress(UnicodeDecodeError):  # cachectl writes only UTF-8 names
                     sizes[info.base_name] = info.size
@@ -74,20 +74,20 @@ class Storage:
 
     def open(self, name: str) -> Any:
         """Open a file for random access. Only the ranges that are read are downloaded."""
-        with self._reporting("read"):
+        with self._translating_errors("read"):
             return self._files.open_input_file(self._path(name))
 
     def read(self, name: str) -> Any:
-        with self._reporting("read"), self.open(name) as file:
+        with self._translating_errors("read"), self.open(name) as file:
             return file.read_buffer()
 
     def download(self, path: str) -> None:
-        with self._reporting("read"), self.open("") as source, open(path, "wb") as target:
+        with self._translating_errors("read"), self.open("") as source, open(path, "wb") as target:
             shutil.copyfileobj(source, target, _CHUNK)
 
     def publish(self, name: str, source: str) -> None:
         path = self._path(name)
-        with self._reporting("write to"):
+        with self._translating_errors("write to"):
             if self.is_local:
                 make_directories(os.path.dirname(path))
                 with replacing(path) as temporary:
@@ -108,7 +108,7 @@ class Storage:
                 raise
 
     @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
+    def _translating_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except (OSError, arrow.load().ArrowException) as error:

@@ -36,7 +36,7 @@ def print_plan(plan: Plan, limit: int | None = None) -> None:
     for reason, number in plan.reasons.items():
         terminal.say(f"Skipped {count(number, 'entry')}: {reason}.")
     if plan.conflicts:
-        names = ", ".join(list(dict.fromkeys(theirs.label for _, theirs in plan.conflicts))[:5])
+        names = ", ".join(list(dict.fromkeys(incoming.label for _, incoming in plan.conflicts))[:5])
         terminal.say(f"{count(len(plan.conflicts), 'conflict')} ({names}); --on-conflict sets the rule.")
     if plan.is_empty and not (plan.skipped or plan.failed):
         terminal.say("Its entries are as they were before it." if plan.undoes else "Nothing to do.")

@@ -74,7 +74,7 @@ def is_from_macos(name: str) -> bool:
 
 
 def decompressed_start(path: str, name: str) -> bytes:
-    with _explaining(name), _decompressed(path) as stream:
+    with _translating_errors(name), _decompressed(path) as stream:
         return bytes(stream.read(tarfile.BLOCKSIZE))
 
 
@@ -89,7 +89,7 @@ def _decompressed(path: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def _translating_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (FileExistsError, NotADirectoryError, IsADirectoryError):
@@ -135,7 +135,7 @@ class Unpacker:
         self._room = self._size + shutil.disk_usage(directory).free
         self._links = Links(directory)
         self._escaping: list[str] = []
-        with _explaining(name), open(path, "rb") as file:
+        with _translating_errors(name), open(path, "rb") as file:
             start = file.read(tarfile.BLOCKSIZE)
             file.seek(0)
             if is_compressed(start):
@@ -146,7 +146,7 @@ class Unpacker:
                 self._untar(file)
             for existing, new in self._links.second_names():
                 if place := self._admit(new, 0):
-                    os.link(os.path.join(directory, existing), self._prepared(place))
+                    os.link(os.path.join(directory, existing), self._path_with_parents(place))
         return Unpacked(self._links.lost, self._escaping)
 
     def _admit(self, member: str, size: int) -> str | None:
@@ -178,7 +178,7 @@ class Unpacker:
             if _is_tar(start) or start == bytes(tarfile.BLOCKSIZE):  # an empty tar is all zeros
                 return self._untar(stream)
             inner = os.path.splitext(os.path.basename(self._name))[0].lstrip(".") or "contents"
-            with open(self._prepared(inner), "wb") as target:
+            with open(self._path_with_parents(inner), "wb") as target:
                 while chunk := stream.read(_CHUNK):
                     self._count_bytes(len(chunk))
                     target.write(chunk)
@@ -223,13 +223,13 @@ class Unpacker:
             if archive.offset <= end_of_members:
                 raise EOFError("its end is missing")
 
-    def _prepared(self, place: str) -> str:
+    def _path_with_parents(self, place: str) -> str:
         path = os.path.join(self._directory, place)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return path
 
     def _write(self, place: str, source: IO[bytes], mode: int, modified: float) -> None:
-        path = self._prepared(place)
+        path = self._path_with_parents(place)
         with open(path, "wb") as target:
             shutil.copyfileobj(source, target)
         os.chmod(path, 0o755 if mode & 0o100 else 0o644)

@@ -68,7 +68,7 @@ class Client:
         self._secret = dict(secret or {})
         self._access_hint = access_hint
         self._retries = retries()
-        self._patience: float = max_wait_seconds()
+        self._wait_budget: float = max_wait_seconds()
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"cachectl/{__version__}"
 
@@ -118,10 +118,10 @@ class Client:
             except _TryAgain as failure:
                 pause = 0.5 * 2**failures if failure.pause is None else failure.pause
                 failures += 1
-                if failures > self._retries or pause > self._patience:
+                if failures > self._retries or pause > self._wait_budget:
                     raise failure.error from None
                 self._notify(f"{failure.error.cause}; trying again in {pause:g} s")
-                self._patience -= pause
+                self._wait_budget -= pause
                 sleep(pause)
 
     def _try(self, url: str, use: Callable[[Response], T], headers: Mapping[str, str]) -> T:
@@ -134,7 +134,7 @@ class Client:
                 with self._session.get(
                     url,
                     headers={**(self._headers if at_home else {}), **headers},
-                    auth=self._sign if at_home and self._secret else None,
+                    auth=self._add_secret_headers if at_home and self._secret else None,
                     allow_redirects=False,
                     stream=True,
                     timeout=TIMEOUT,
@@ -158,7 +158,7 @@ class Client:
                 raise BadInput(f"cannot request {shown(url)}; check the address and the proxy") from None
         raise Refused(f"{_host(url)} redirected more than {MAX_REDIRECTS} times; check the address")
 
-    def _sign(self, request: PreparedRequest) -> PreparedRequest:
+    def _add_secret_headers(self, request: PreparedRequest) -> PreparedRequest:
         # Passed to requests as `auth`, so that an entry in ~/.netrc cannot replace the token.
         request.headers.update(self._secret)
         return request
@@ -174,7 +174,7 @@ class Client:
             raise _TryAgain(RateLimited(message, advice=advice), pause)
         if status >= 500 or status == 408:
             raise _TryAgain(
-                ServerDown(f"{_host(url)} is failing (HTTP {status})", advice=_LATER), _asked(response)
+                ServerDown(f"{_host(url)} is failing (HTTP {status})", advice=_LATER), _retry_after(response)
             )
         if status in (404, 410):
             raise NotFound(f"{shown(url)} was not found (HTTP {status}); {self._access_hint}")
@@ -241,7 +241,7 @@ def _rate_limit_pause(response: Response) -> float | None:
     """
     if response.status_code not in (403, 429):
         return None
-    if (asked := _asked(response)) is not None:
+    if (asked := _retry_after(response)) is not None:
         return asked
     reset = response.headers.get("X-RateLimit-Reset", "")
     if response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdigit():
@@ -251,7 +251,7 @@ def _rate_limit_pause(response: Response) -> float | None:
     return None
 
 
-def _asked(response: Response) -> float | None:
+def _retry_after(response: Response) -> float | None:
     value = response.headers.get("Retry-After", "").strip()
     try:
         return int(value) if value.isdigit() else _seconds_until(parsedate_to_datetime(value).timestamp())

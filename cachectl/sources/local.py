@@ -88,7 +88,7 @@ class _Finder:
     def given(self, place: _Place) -> list[State]:
         if os.path.isdir(place.path):
             part = cache_parts.part_of_a_cache(place.path, place.name, self._notify)
-            return [self._naming_strangers(part, place)] if part else self._in_directory(place)
+            return [self._report_unknown_paths(part, place)] if part else self._in_directory(place)
         start = file_types.start_of(place.path)
         if archives.is_archive(start):
             return self._in_archive(place, is_given=True)
@@ -182,7 +182,7 @@ class _Finder:
             if why := FORMATS[cache.family].why_incomplete(place.path):
                 raise Unrecognised(f"{place.name} {why}")
         if any(cache.family in frameworks() for cache in bare):
-            return [self._naming_strangers(self._live(bare, place), place)]
+            return [self._report_unknown_paths(self._live(bare, place), place)]
         if (unmarked := self._unmarked_cache(place)) is not None:
             return unmarked
         states: list[State] = [self._live(bare, place)] if bare else []
@@ -228,18 +228,18 @@ class _Finder:
                 os.path.isdir(child.path) or file_types.is_named_like_a_source(child.path)
             ):
                 self._pass_over(child, "beside the caches of a root; name it by itself to read it")
-        return [self._naming_strangers(self._live(caches, place), place)]
+        return [self._report_unknown_paths(self._live(caches, place), place)]
 
-    def _naming_strangers(self, live: Live, place: _Place) -> Live:
+    def _report_unknown_paths(self, live: Live, place: _Place) -> Live:
         """Report the files that the caches' scans do not recognise, since caches are not searched further."""
         for cache in live.locations.caches:
-            for stranger in (
-                place.child(os.path.relpath(path, place.path)) for path in _strangers(live, cache)
+            for unknown in (
+                place.child(os.path.relpath(path, place.path)) for path in _unknown_paths(live, cache)
             ):
                 if cache.family in frameworks():
-                    self._pass_over(stranger, f"not in a layout of {cache.family} that cachectl knows")
+                    self._pass_over(unknown, f"not in a layout of {cache.family} that cachectl knows")
                 else:
-                    self.other_files.append(stranger.name)
+                    self.other_files.append(unknown.name)
         return live
 
     def _unmarked_cache(self, place: _Place) -> list[State] | None:
@@ -255,12 +255,12 @@ class _Finder:
         ]
         for family in families or (() if place.depth else of_directories):
             live = self._live([Cache(family, place.path, place.name)], place)
-            if not _strangers(live, live.locations.caches[0]):
+            if not _unknown_paths(live, live.locations.caches[0]):
                 return [live] if live.entries() else []
         return None
 
 
-def _strangers(live: Live, cache: Cache) -> list[str]:
+def _unknown_paths(live: Live, cache: Cache) -> list[str]:
     return [path for path in live.scan(cache).unknown if not file_types.is_ignored(os.path.basename(path))]
 
 

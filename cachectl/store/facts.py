@@ -39,7 +39,7 @@ def _subject(entry: Entry) -> str:
     return entry.id[: journal.SUBJECT_LENGTH]
 
 
-def _tie(entry: Entry) -> str:
+def _journal_key(entry: Entry) -> str:
     return f"{_subject(entry)}/{entry.mark}"
 
 
@@ -54,27 +54,29 @@ class Reader:
 
     def facts(self, cache: Cache, entries: Sequence[Entry] | None = None) -> Facts:
         path = cache.shared(FACTS)
-        with _naming_failure(path):
+        with _explaining_read_errors(path):
             try:
-                return journal.load(path) if entries is None else _about(path, entries)
+                return journal.load(path) if entries is None else _load_for_entries(path, entries)
             except PermissionError:
                 if os.access(cache.path, os.W_OK):
                     raise
                 return {}  # another user's cache can be listed without facts, and we cannot change it anyway
 
     def checksums(self, cache: Cache, entries: Sequence[Entry]) -> Facts:
-        with _naming_failure(path := cache.shared(CHECKSUMS)):
-            return _about(path, [entry for entry in entries if entry.files])
+        with _explaining_read_errors(path := cache.shared(CHECKSUMS)):
+            return _load_for_entries(path, [entry for entry in entries if entry.files])
 
     def keys_with(self, cache: Cache, value: str) -> Iterator[str]:
         """The keys of some entries that have, or had, this value in a fact of `journal.INDEXED`."""
         lookup = _lookup(cache.shared(FACTS))
-        for tie in filter(str.isascii, lookup.keys_with(value)):
-            if place := place_in(lookup.about(tie[: journal.SUBJECT_LENGTH].encode()).get(tie, {})):
+        for journal_key in filter(str.isascii, lookup.keys_with(value)):
+            if place := place_in(
+                lookup.about(journal_key[: journal.SUBJECT_LENGTH].encode()).get(journal_key, {})
+            ):
                 yield place[1]
 
 
-def _about(path: str, entries: Sequence[Entry]) -> Facts:
+def _load_for_entries(path: str, entries: Sequence[Entry]) -> Facts:
     subjects = {_subject(entry).encode() for entry in entries}
     if len(subjects) == 1:
         return _lookup(path).about(*subjects)
@@ -82,7 +84,7 @@ def _about(path: str, entries: Sequence[Entry]) -> Facts:
 
 
 @contextmanager
-def _naming_failure(path: str) -> Iterator[None]:
+def _explaining_read_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -106,7 +108,7 @@ def _with_place(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
 def record(cache: Cache, observations: Iterable[tuple[Entry, Mapping[str, Any]]]) -> None:
     """Add facts to entries. `function`, `arguments`, `gpu`, `created` and `last_used` become entry fields."""
     journal.append(
-        cache.shared(FACTS), ((_tie(entry), _with_place(entry, seen)) for entry, seen in observations)
+        cache.shared(FACTS), ((_journal_key(entry), _with_place(entry, seen)) for entry, seen in observations)
     )
 
 
@@ -116,12 +118,12 @@ def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
     def updates() -> Iterator[tuple[str, dict[str, Any] | None]]:
         for entry in entries:
             if known_before:
-                yield _tie(entry), None
+                yield _journal_key(entry), None
             fields = {
                 name: value for name in (*_TEXTS, *_TIMES) if (value := getattr(entry, name)) is not None
             }
             if carried := (entry.facts or {}) | fields:
-                yield _tie(entry), _with_place(entry, carried)
+                yield _journal_key(entry), _with_place(entry, carried)
 
     known_before = exists(cache.shared(FACTS))
     journal.append(cache.shared(FACTS), updates())
@@ -129,11 +131,11 @@ def adopt(cache: Cache, entries: Iterable[Entry]) -> None:
 
 def forget(cache: Cache, entries: Iterable[Entry]) -> None:
     if exists(cache.shared(FACTS)):
-        journal.append(cache.shared(FACTS), ((_tie(entry), None) for entry in entries))
+        journal.append(cache.shared(FACTS), ((_journal_key(entry), None) for entry in entries))
 
 
 def with_facts(entry: Entry, facts: Facts) -> Entry:
-    known = facts.get(_tie(entry))
+    known = facts.get(_journal_key(entry))
     if not known:
         return entry
     row: list[Any] = list(entry)
@@ -194,11 +196,15 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
 
 
 def record_checksums(cache: Cache, checksums: Iterable[Checksums]) -> None:
-    journal.append(cache.shared(CHECKSUMS), ((tie, {"sha256": sums}) for tie, sums in checksums))
+    journal.append(
+        cache.shared(CHECKSUMS), ((journal_key, {"sha256": sums}) for journal_key, sums in checksums)
+    )
 
 
 def forget_checksums(cache: Cache, entries: Sequence[Entry]) -> None:
-    journal.append(cache.shared(CHECKSUMS), ((tie, None) for tie in Reader().checksums(cache, entries)))
+    journal.append(
+        cache.shared(CHECKSUMS), ((journal_key, None) for journal_key in Reader().checksums(cache, entries))
+    )
 
 
 def subjects_of_unknown_kinds(cache: Cache) -> set[bytes]:

@@ -194,7 +194,7 @@ class _Run(NamedTuple):
                 notify(note)
             listed = {entry.id: entry for entry in job}
             for entries, result in batches:
-                yield [_sharing_values(entry, listed[entry.id]) for entry in entries], result
+                yield [_reuse_equal_values(entry, listed[entry.id]) for entry in entries], result
 
     def _mismatch(self, entry: Entry, files: Files) -> str | None:
         for name, recorded in facts.checksums_for(entry, files, self.checksums).items():
@@ -211,7 +211,7 @@ def _has_directories(cache: Cache) -> bool:
     return isinstance(FORMATS[cache.family], DirectoryFormat)
 
 
-def _sharing_values(read: Entry, listed: Entry) -> Entry:
+def _reuse_equal_values(read: Entry, listed: Entry) -> Entry:
     """Reuse the listed entry's equal values.
 
     A worker's results are copies, which would double the memory use.

@@ -355,7 +355,7 @@ def user_lock(
                     hold(directory, USER_LOCK, timeout=timeout, shared=shared, on_wait=notify, token=token)
                 )
             except LocksUnavailable:
-                if os.access(_nearest(directory), os.W_OK, effective_ids=True):
+                if os.access(_nearest_existing(directory), os.W_OK, effective_ids=True):
                     raise
                 notify(f"{os.path.dirname(directory)} is read-only, and is not locked")
         _own_tokens.add(token)
@@ -363,5 +363,5 @@ def user_lock(
         yield {HELD_VARIABLE: ":".join(filter(None, [os.environ.get(HELD_VARIABLE), token]))}
 
 
-def _nearest(path: str) -> str:
-    return path if os.path.exists(path) else _nearest(os.path.dirname(path))
+def _nearest_existing(path: str) -> str:
+    return path if os.path.exists(path) else _nearest_existing(os.path.dirname(path))

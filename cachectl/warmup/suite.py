@@ -32,11 +32,11 @@ def _files_at(path: str) -> Iterator[str]:
         raise NoMatch(f"{path} does not exist; to run a command, put it after `--` and give no path")
     for directory, below, names in os.walk(path):
         # Copies in a virtual environment or an editor's folder would differ between the shards' machines.
-        below[:] = [name for name in below if not _is_private(os.path.join(directory, name))]
+        below[:] = [name for name in below if not _is_hidden_or_venv(os.path.join(directory, name))]
         yield from (os.path.join(directory, name) for name in fnmatch.filter(names, PATTERN))
 
 
-def _is_private(directory: str) -> bool:
+def _is_hidden_or_venv(directory: str) -> bool:
     return os.path.basename(directory).startswith(".") or os.path.exists(
         os.path.join(directory, "pyvenv.cfg")
     )

@@ -91,7 +91,7 @@ def read_bytes(path: str) -> bytes:
 def private_copy(path: str) -> Iterator[sqlite3.Connection]:
     """A consistent copy, made without creating a file beside the original."""
     _require_readable(path)
-    with _plain_errors(path), ExitStack() as stack:
+    with _translating_errors(path), ExitStack() as stack:
         copy = _back_up(path, "EXCLUSIVE") or _copy_files(path, stack) or _back_up(path, "NORMAL")
         if copy is None:
             raise _busy(path)
@@ -106,7 +106,7 @@ def brief_view(path: str) -> Iterator[sqlite3.Connection]:
     It reads the file itself, in one transaction that blocks writers, and falls back to a private copy.
     """
     _require_readable(path)
-    with _plain_errors(path), ExitStack() as stack:
+    with _translating_errors(path), ExitStack() as stack:
         locking_mode = "NORMAL" if _is_open_here_in_wal_mode(path) else "EXCLUSIVE"
         try:
             view = stack.enter_context(_reading(path, locking_mode))
@@ -180,7 +180,7 @@ def transact(path: str, timeout: float, work: Callable[[sqlite3.Connection], T])
     """Run `work` in one write transaction, waiting up to `timeout` for other writers."""
     stop_sharing(path, COMPANIONS)
     deadline = time.monotonic() + timeout
-    with _plain_errors(path), closing(_connect(path, "rw", min(timeout, _ATTEMPT_SECONDS))) as database:
+    with _translating_errors(path), closing(_connect(path, "rw", min(timeout, _ATTEMPT_SECONDS))) as database:
         while True:
             try:
                 database.execute("BEGIN IMMEDIATE")
@@ -212,7 +212,7 @@ def create(path: str, workspace: Workspace) -> None:
 
 
 def initialise(path: str, access: int = 0) -> None:
-    with _plain_errors(path), closing(_connect(path, "rwc")) as database:
+    with _translating_errors(path), closing(_connect(path, "rwc")) as database:
         database.execute("PRAGMA user_version=0")
     if access:
         with suppress(PermissionError):  # another user's job made it first
@@ -231,7 +231,7 @@ def _busy(path: str) -> LockTimeout:
 
 
 @contextmanager
-def _plain_errors(path: str) -> Iterator[None]:
+def _translating_errors(path: str) -> Iterator[None]:
     """Translate SQLite's errors, separating "cannot be used now" from "is corrupt" (`Unreadable`)."""
     try:
         yield

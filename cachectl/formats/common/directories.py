@@ -203,7 +203,7 @@ class DirectoryFormat(Format):
             fields.clear()
             with self._open(cache, key) as folder:
                 if kind := self.classify(key, folder):
-                    self._judge(kind, key, folder, fields)
+                    self._describe_and_check(kind, key, folder, fields)
                     scan.entries.append(_entry(kind, key, path, folder, fields))
                     self.note_extras(folder, scan)
                 elif folder.is_link or folder.refused_links:
@@ -241,8 +241,8 @@ class DirectoryFormat(Format):
         """Open an entry's folder. Raises `Unknown` if the framework could load files that it leaves out."""
         path, loose, rules = f"{cache.path}/{key}", self.loose_files(key), LinkRules(cache, self.kinds_at)
         folder = Folder(os.path.dirname(path) if loose else path, loose, rules, self.has_subdirectories)
-        # In an input directory, `_judge` marks the entry as unsafe instead. Nothing is ever removed from
-        # there, so an incomplete list of files does no harm.
+        # In an input directory, `_describe_and_check` marks the entry as unsafe instead. Nothing is ever
+        # removed from there, so an incomplete list of files does no harm.
         if folder.refused_links and not cache.is_input:
             folder.unknown = f"holds {folder.refused_links[0]}, a symbolic link that is not followed"
         if folder.unknown:
@@ -250,7 +250,7 @@ class DirectoryFormat(Format):
                 raise Unknown(folder.unknown)
         return folder
 
-    def _judge(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+    def _describe_and_check(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
         """Describe an entry. It is marked as damaged only if that is certain, and otherwise as unknown."""
         try:
             self.describe(kind, key, folder, fields)
@@ -296,7 +296,7 @@ class DirectoryFormat(Format):
             if not (still_empty or self.classify(listed.key, folder) == listed.kind):
                 return None
             fields: dict[str, Any] = {"stamp": folder.stamp()}
-            self._judge(listed.kind, listed.key, folder, fields)
+            self._describe_and_check(listed.kind, listed.key, folder, fields)
             entry = _entry(listed.kind, listed.key, listed.path, folder, fields)
             if entry.size > _MAX_ENTRY_BYTES:
                 raise OSError(errno.EFBIG, f"its {format_size(entry.size)} are over the limit of 2 GB")

@@ -60,7 +60,9 @@ class Folder:
                 raise Unknown("is behind a symbolic link that is not followed") from None
             self._real_path, self._descriptor = target, _open_directory(target)
         try:
-            self._sort(os.listdir(self._descriptor) if only is None else only, rules, listed=only is None)
+            self._classify_children(
+                os.listdir(self._descriptor) if only is None else only, rules, listed=only is None
+            )
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -75,7 +77,7 @@ class Folder:
     def is_link(self) -> bool:
         return self._real_path != self.path
 
-    def _sort(self, names: Collection[str], rules: LinkRules | None, listed: bool) -> None:
+    def _classify_children(self, names: Collection[str], rules: LinkRules | None, listed: bool) -> None:
         for name in names:
             if name.startswith(_SCRATCH) or _SCRATCH_INFIX in name:
                 self.scratch.append(name)

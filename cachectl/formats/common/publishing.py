@@ -95,7 +95,7 @@ class Publisher:
         old, new, staged = change
         key = change.entry.key
         path, loose = os.path.join(self._cache.path, key), self._adapter.loose_files(key)
-        self._require_inside(os.path.dirname(path))
+        self._require_inside_cache(os.path.dirname(path))
         if old:
             directory = os.path.dirname(path) if loose or os.path.islink(path) else path
             self._require_removable(old, directory)
@@ -142,7 +142,7 @@ class Publisher:
             yield
             return
         waiting = self._cache.shared(STRAYS, change.entry.key.replace("/", "-"))
-        self._require_inside(waiting)
+        self._require_inside_cache(waiting)
         try:
             for name in names:
                 make_directories(waiting)
@@ -156,10 +156,10 @@ class Publisher:
                         os.rename(child.path, f"{path}/{child.name}")
                 os.rmdir(waiting)
 
-    def _require_inside(self, directory: str) -> None:
+    def _require_inside_cache(self, directory: str) -> None:
         if directory in self._safe_parents:
             return
-        self._require_inside(os.path.dirname(directory))
+        self._require_inside_cache(os.path.dirname(directory))
         if os.path.islink(directory):
             raise OSError(errno.ELOOP, "a symbolic link leads out of the cache", directory)
         self._safe_parents.add(directory)
@@ -202,7 +202,7 @@ class Publisher:
         _rename(staged, scratch)
         for name in sorted(names, key=lambda name: name == last):
             if "/" in name:
-                self._require_inside(os.path.dirname(f"{path}/{name}"))
+                self._require_inside_cache(os.path.dirname(f"{path}/{name}"))
                 make_directories(os.path.dirname(f"{path}/{name}"))
             _rename(f"{scratch}/{name}", f"{path}/{name}")
         delete(scratch)

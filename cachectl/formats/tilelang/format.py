@@ -37,7 +37,7 @@ _LOOSE = "|".join(map(re.escape, _LOOSE_SUFFIXES))
 _NEWEST_RELEASE = (0, 1, 16)
 # An upstream version has at most a backend and a commit as suffixes. A fork adds others, such as `_maca`.
 _UPSTREAM_VERSION = re.compile(r"[\d.]+(?:(?:post|dev|rc)\d+)?(?:_(?:cuda|cu\d+|rocm\d*|cpu|metal|git\w+))*")
-_PLACES = (
+_KINDS_BY_KEY_PATTERN = (
     (re.compile(rf"{_NAMESPACE}kernels/{_KEY}", re.ASCII), (KERNEL,)),
     (re.compile(rf"(?:{_NAMESPACE})?autotuner/{_KEY}", re.ASCII), (TUNING,)),
     (re.compile(rf"{_VERSION}/{_BINARY_CACHE.pattern}/{_KEY}(?:{_LOOSE})?", re.ASCII), (BINARY,)),
@@ -143,7 +143,7 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         return False
 
     def kinds_at(self, key: str) -> Collection[str]:
-        return next((kinds for place, kinds in _PLACES if place.fullmatch(key)), ())
+        return next((kinds for place, kinds in _KINDS_BY_KEY_PATTERN if place.fullmatch(key)), ())
 
     def loose_files(self, key: str) -> list[str] | None:
         if not key.endswith(_LOOSE_SUFFIXES):
@@ -176,9 +176,9 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         _require_loadable(folder, needs_manifest=kind == KERNEL and has_manifest)
 
     def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
-        return self._knows(key, folder.stats)
+        return self._is_known_release_and_files(key, folder.stats)
 
-    def _knows(self, key: str, names: Collection[str]) -> bool:
+    def _is_known_release_and_files(self, key: str, names: Collection[str]) -> bool:
         version, known = _version(key), self.loose_files(key) or _KNOWN_FILES
         if _release(version) > _NEWEST_RELEASE or not (_is_upstream(version) or "_maca" in (version or "")):
             return False
@@ -192,7 +192,9 @@ class Tilelang(TilelangFramework, DirectoryFormat):
         # A file that matches its checksum is what tilelang wrote, so its structure is not checked.
         loaded = self.loose_files(entry.key) or _KNOWN_FILES
         names = [name for name in files if name in loaded and name not in checksums]
-        return binaries.check_structure(files, names, is_known_vendor=self._knows(entry.key, files))
+        return binaries.check_structure(
+            files, names, is_known_vendor=self._is_known_release_and_files(entry.key, files)
+        )
 
     def has_checksums(self, files: Files) -> bool:
         return bool(_checksums(files))

@@ -99,11 +99,11 @@ class Triton(TritonFramework, DirectoryFormat):
             return MODULE if names else None
         if self.commit_mark(names):
             return KERNEL
-        if _ending(names, _TUNING_SUFFIX):
+        if _first_with_suffix(names, _TUNING_SUFFIX):
             return TUNING
         # Triton writes the group file last. Without one, this is a failed or running compile, unless the
         # binary and its metadata are there and no write is in progress.
-        binary = _ending(names, _BINARY_SUFFIXES)
+        binary = _first_with_suffix(names, _BINARY_SUFFIXES)
         lost_its_group = binary and _metadata_of(binary) in names and not folder.scratch
         return KERNEL if lost_its_group else None
 
@@ -130,7 +130,7 @@ class Triton(TritonFramework, DirectoryFormat):
         # So an unexpected tuning counts as an unknown layout.
         if kind != KERNEL or not all(name.endswith(_STAGE_SUFFIXES) for name in names):
             return False
-        name = self.anchor(names) or _metadata_of(_ending(names, _BINARY_SUFFIXES) or "")
+        name = self.anchor(names) or _metadata_of(_first_with_suffix(names, _BINARY_SUFFIXES) or "")
         metadata = _object_in(folder.read(name)) if name in names else {}
         release = re.findall(r"\d{1,9}", as_text(metadata.get("triton_version")) or "")[:2]
         is_known = _backend(metadata) in (None, "cuda", "hip", "maca", "npu")
@@ -210,9 +210,9 @@ class Triton(TritonFramework, DirectoryFormat):
         # without hooks.
         version = _VERSION.search(files[name].data) if (name := self.anchor(files) or "") in files else None
         header = f"// triton {version and version[1].decode()}, {entry.arch}\n"
-        if assembly := _ending(files, (".ptx", ".amdgcn")):
+        if assembly := _first_with_suffix(files, (".ptx", ".amdgcn")):
             return header + _without_debug_information(files[assembly].data.decode(errors="replace"))
-        source = _ending(files, ".ttir") or _ending(files, ".source")
+        source = _first_with_suffix(files, ".ttir") or _first_with_suffix(files, ".source")
         return header + (_LOCATION.sub("", files[source].data.decode(errors="replace")) if source else "")
 
     def instructions(self, entry: Entry, files: Files) -> str | None:
@@ -220,7 +220,7 @@ class Triton(TritonFramework, DirectoryFormat):
         return text and _ASSEMBLER_VERSION.sub("", text)
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
-        name = _ending(files, _TUNING_SUFFIX)
+        name = _first_with_suffix(files, _TUNING_SUFFIX)
         with suppress(Flaw, Unknown):  # a bundle may claim that a damaged entry is ok
             return parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
         return []
@@ -233,7 +233,7 @@ def arch_name(backend: str | None, arch: object) -> str | None:
     return sys.intern(f"{'sm' if backend in (None, 'cuda') else backend}_{arch}")
 
 
-def _ending(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
+def _first_with_suffix(names: Iterable[str], suffix: str | tuple[str, ...]) -> str | None:
     for name in names:
         if name.endswith(suffix) and not name.startswith("."):  # macOS puts a `._NAME` beside each file
             return name
@@ -254,7 +254,7 @@ def _is_unfinished_compile(folder: Folder) -> bool:
         return False
     if not names or any(UNFINISHED in name for name in folder.scratch):
         return True
-    return bool(_ending(names, _FIRST_STAGES)) and not _ending(names, ".json")
+    return bool(_first_with_suffix(names, _FIRST_STAGES)) and not _first_with_suffix(names, ".json")
 
 
 def _object_in(data: bytes) -> dict[str, Any]:
@@ -273,7 +273,11 @@ def _backend(metadata: dict[str, Any]) -> str | None:
 
 def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) -> None:
     stats = folder.stats
-    name = group.removeprefix(GROUP_PREFIX) if group else _metadata_of(_ending(stats, _BINARY_SUFFIXES) or "")
+    name = (
+        group.removeprefix(GROUP_PREFIX)
+        if group
+        else _metadata_of(_first_with_suffix(stats, _BINARY_SUFFIXES) or "")
+    )
     fields["name"] = name.removesuffix(".json")
     if name not in stats:
         raise missing(name, Unexpected)
@@ -299,7 +303,7 @@ def _describe_kernel(folder: Folder, group: str | None, fields: dict[str, Any]) 
     # Some forks call their backend `cuda` too, and have a binary of their own.
     if (
         metadata.get("backend_name") in ("cuda", "hip")
-        and not _ending(children, _BINARY_SUFFIXES)
+        and not _first_with_suffix(children, _BINARY_SUFFIXES)
         and all(child.endswith(_STAGE_SUFFIXES) for child in children)
     ):
         raise missing("the binary", Unexpected)
@@ -322,7 +326,7 @@ def _describe_build(metadata: dict[str, Any], folder: Folder, fields: dict[str, 
 
 def _argument_types(folder: Folder) -> str | None:
     """Read the argument types from the IR's first function, because the metadata has none."""
-    name = _ending(folder.stats, ".ttir") or _ending(folder.stats, ".source")
+    name = _first_with_suffix(folder.stats, ".ttir") or _first_with_suffix(folder.stats, ".source")
     match = name and (_FUNCTION.search(folder.read(name, 8192)) or _FUNCTION.search(folder.read(name)))
     return _summarise_arguments(match[1]) if match else None
 
@@ -334,7 +338,7 @@ def _summarise_arguments(declaration: bytes) -> str:
 
 
 def _describe_tuning(folder: Folder, fields: dict[str, Any]) -> None:
-    name = _ending(folder.stats, _TUNING_SUFFIX) or ""
+    name = _first_with_suffix(folder.stats, _TUNING_SUFFIX) or ""
     fields.update(name=name.removesuffix(_TUNING_SUFFIX), mark=fingerprint(folder.read(name)))
     key, candidates = parse_tuning(name, folder.read(name), limit=1)
     fields["signature"] = join_values(key)

@@ -173,11 +173,11 @@ def problems(history: History, found: HistoryCheck) -> dict[Problem, list[str]]:
         )
     for record in incomplete:
         what = f"lacks the contents of {count(len(found.lacking[record.id]), 'entry')}"
-        add(history.record_path(record.id), f"{what}; {_way_to_give_up(record)}", [record.title])
+        add(history.record_path(record.id), f"{what}; {_advice_for_lost_contents(record)}", [record.title])
     return listed
 
 
-def _way_to_give_up(record: Record) -> str:
+def _advice_for_lost_contents(record: Record) -> str:
     if record.operation == SNAPSHOT:
         return f"`restore {record.name} --partial` does without them, and `snapshot {record.name} --delete` drops it"
     return f"`undo {record.short_id} --partial` does without them, and `prune --history` expires it"

@@ -182,14 +182,14 @@ class _Repairer:
         record = self._history.new_record(SNAPSHOT, (), name=name, named=True, detail="found by a repair")
         self._history.write(self._history.with_manifest(record, entries, manifest))
 
-    def _aside(self, path: str) -> str:
+    def _set_aside_path(self, path: str) -> str:
         make_directories(self._history.path(SET_ASIDE))
         return self._history.path(SET_ASIDE, f"{unique_name()}-{os.path.basename(path)}")
 
     def _note_as_lost(self, id: str) -> None:
         with suppress(FileNotFoundError):
             damaged = read_file(path := self._history.record_path(id))
-            replace_file(self._aside(path), damaged)
+            replace_file(self._set_aside_path(path), damaged)
         record = Record(id, LOST, min(int(id.partition("-")[0]), time.time_ns()), "?", "?", {})
         if known := next((each for each in self._found.records if each.id == id), None):
             kept = ("time_ns", "user", "host", "caches", "cache_ids", "undoes")
@@ -201,7 +201,7 @@ class _Repairer:
             self._history.manifest(name)  # succeeds if the repair has rewritten an identical manifest
         except HistoryDamaged as error:
             with suppress(FileNotFoundError):
-                os.rename(error.file.path, self._aside(name))
+                os.rename(error.file.path, self._set_aside_path(name))
 
     def _set_pack_aside(self, path: str) -> None:
         pack, entries = Bundle(path, local=True), list[Entry]()
@@ -211,4 +211,4 @@ class _Repairer:
             entries += pack.entries()
         self._history.packs.save(self._salvage, entries, self._progress, reuse=False)
         with suppress(FileNotFoundError):
-            os.rename(path, self._aside(path))
+            os.rename(path, self._set_aside_path(path))

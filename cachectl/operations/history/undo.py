@@ -165,8 +165,8 @@ class _Chooser:
         return notes
 
 
-def _refusal(cause: str, *ways_on: str) -> str:
-    return f"nothing was undone: {cause}; {', or '.join(filter(None, ways_on))}"
+def _refusal(cause: str, *next_steps: str) -> str:
+    return f"nothing was undone: {cause}; {', or '.join(filter(None, next_steps))}"
 
 
 def plan_undo(live: Live, history: History, operation: str | None, *, partial: bool, force: bool) -> Plan:
@@ -178,7 +178,7 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     plan.notes += chooser.passed_over(records)
 
     known, unknown = split_by_known_kind(_copies(history, records, partial))
-    _note_what_stays(history, records, unknown, plan)
+    _note_unknown_kinds_and_caches(history, records, unknown, plan)
     unknown_ids = {entry.copy_id for entry in unknown}
     steps = [step for step in _net_steps(history, records) if step.id not in unknown_ids]
     copies = {(entry.copy_id, entry.digest): state.place(entry) for entry in known}
@@ -208,7 +208,9 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     return plan
 
 
-def _note_what_stays(history: History, records: list[Record], unknown: list[Entry], plan: Plan) -> None:
+def _note_unknown_kinds_and_caches(
+    history: History, records: list[Record], unknown: list[Entry], plan: Plan
+) -> None:
     plan.skipped += [(entry, UNKNOWN_KIND) for entry in unknown]
     identity = history.identity()
     if names := sorted({name for record in records for name in record.caches if not identity.knows(name)}):

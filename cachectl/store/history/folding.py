@@ -22,7 +22,7 @@ from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import Record, Step, undone_ids
 from cachectl.units import count
 
-_FEW = 4  # up to this many operations are not merged, because separate records say more
+_MAX_UNFOLDED = 4  # up to this many operations are not merged, because separate records say more
 
 
 def fold(locations: Locations, group: str) -> None:
@@ -32,13 +32,13 @@ def fold(locations: Locations, group: str) -> None:
     """
     history = History(locations)
     with suppress(OSError, CachectlError):
-        if len(history.files("log")) > _FEW and _stretches(history, group):
+        if len(history.files("log")) > _MAX_UNFOLDED and _foldable_sequences(history, group):
             with locks.hold(history.directory, History.LOCK, timeout=0):
-                for records in _stretches(history, group):
+                for records in _foldable_sequences(history, group):
                     _fold(history, records)
 
 
-def _stretches(history: History, group: str) -> list[list[Record]]:
+def _foldable_sequences(history: History, group: str) -> list[list[Record]]:
     """The sequences of this host's replacements with no other operation in between, oldest first."""
     unreadable: list[BadFile] = []
     records = history.records(unreadable)
@@ -50,11 +50,13 @@ def _stretches(history: History, group: str) -> list[list[Record]]:
             bool(only_replaces) and (record.group, record.host) == (group, host) and record.id not in undone
         )
 
-    stretches = [list(own) for foldable, own in groupby(reversed(records), is_foldable) if foldable]
-    return [own for own in stretches if len(own) > _FEW and _share_places(own) and not unreadable]
+    sequences = [list(own) for foldable, own in groupby(reversed(records), is_foldable) if foldable]
+    return [
+        own for own in sequences if len(own) > _MAX_UNFOLDED and _agree_on_cache_paths(own) and not unreadable
+    ]
 
 
-def _share_places(records: list[Record]) -> bool:
+def _agree_on_cache_paths(records: list[Record]) -> bool:
     places = {place for record in records for place in record.caches.items()}
     return len(places) == len(dict(places))
 

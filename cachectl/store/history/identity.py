@@ -74,29 +74,29 @@ class Identity:
         """Whether the cache that the record calls `name` is our cache of that name."""
         if name not in self.caches or name not in record.caches:
             return Owner.OTHERS
-        theirs = record.cache_ids and record.cache_ids.get(name)
+        recorded_id = record.cache_ids and record.cache_ids.get(name)
         is_old = record.cache_ids is None
-        ours = self.id_of(name) or ""
+        current_id = self.id_of(name) or ""
         # Two ids that existed at the same time belong to different caches. An id that is newer than the
         # record may belong to the same cache, deleted and created again.
-        coexisted = ID.match(ours) is not None and ours < record.id
-        return self._owner(name, record.caches[name], theirs or None, record.host, is_old, coexisted)
+        coexisted = ID.match(current_id) is not None and current_id < record.id
+        return self._owner(name, record.caches[name], recorded_id or None, record.host, is_old, coexisted)
 
     def _find_owner(
-        self, name: str, path: str, theirs: str | None, host: str, is_old: bool, coexisted: bool
+        self, name: str, path: str, recorded_id: str | None, host: str, is_old: bool, coexisted: bool
     ) -> Owner:
         place = self.places[name]
-        if theirs and theirs == self.id_of(name):
-            return Owner.OTHERS if path != place and self._has_twin_at(name, path) else Owner.US
-        if theirs and coexisted:
+        if recorded_id and recorded_id == self.id_of(name):
+            return Owner.OTHERS if path != place and self._has_copy_at(name, path) else Owner.US
+        if recorded_id and coexisted:
             return Owner.OTHERS
         if is_old and self.moves_with_the_store(name) and os.path.basename(path) == os.path.basename(place):
             return Owner.US
         if path == place:
             return Owner.US if host == self.host else Owner.UNKNOWN
-        return Owner.OTHERS if theirs or os.path.exists(path) else Owner.UNKNOWN
+        return Owner.OTHERS if recorded_id or os.path.exists(path) else Owner.UNKNOWN
 
-    def _has_twin_at(self, name: str, path: str) -> bool:
+    def _has_copy_at(self, name: str, path: str) -> bool:
         """Whether this cache and the one at `path` have one id because one was copied from the other."""
         own = self.caches[name]
         other = os.path.dirname(path) if own.file else path
