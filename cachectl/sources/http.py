@@ -1,4 +1,4 @@
-"""Downloads with bounded retries, which keep a token to its own host and secrets out of messages."""
+"""HTTP downloads with limited retries. A token is sent only to its own host, and messages omit secrets."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 MAX_REDIRECTS = 8
 MAX_PAGES = 100
 TIMEOUT = (10, 60)  # seconds to connect, and between two reads
-SECONDARY_LIMIT_PAUSE = 60  # GitHub asks for at least a minute when it names no time
+SECONDARY_LIMIT_PAUSE = 60  # GitHub asks clients to wait at least a minute if it gives no retry time
 _LATER = "try again later"
 
 
@@ -49,7 +49,7 @@ class _TryAgain(Exception):
 
 
 class Client:
-    """`secret` headers go to `home`'s scheme, host and port, and nowhere else."""
+    """An HTTP client that sends the `secret` headers only to the scheme, host and port of `home`."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Client:
         self._secret = dict(secret or {})
         self._access_hint = access_hint
         self._retries = retries()
-        self._patience: float = max_wait_seconds()
+        self._wait_budget: float = max_wait_seconds()
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"cachectl/{__version__}"
 
@@ -79,7 +79,7 @@ class Client:
         return self._get(url, _parse_json)[0]
 
     def items(self, url: str, field: str | None = None) -> Iterator[dict[str, Any]]:
-        """The objects of a paged listing, fetched as they are asked for."""
+        """The objects of a paginated listing. Pages are fetched on demand."""
         for _ in range(MAX_PAGES):
             body, following = self._get(url, _parse_json)
             page = body.get(field) if field and isinstance(body, dict) else body
@@ -97,7 +97,7 @@ class Client:
                 for chunk in response.iter_content(1 << 20):
                     digest.update(chunk)
                     file.write(chunk)
-            # urllib3 1.x does not compare these itself.
+            # urllib3 1.x does not check Content-Length itself.
             promised = response.headers.get("Content-Length", "")
             if promised.isdigit() and response.raw.tell() < int(promised):
                 raise _cut_short(url)
@@ -107,7 +107,10 @@ class Client:
         self._get(url, save, {"Accept-Encoding": "identity"})
 
     def _get(self, url: str, use: Callable[[Response], T], headers: Mapping[str, str] | None = None) -> T:
-        """Every try starts at `url` again, because the signed address behind it soon expires."""
+        """GET with retries.
+
+        Each retry starts at `url`, because the signed URL that it redirects to soon expires.
+        """
         failures = 0
         while True:
             try:
@@ -115,10 +118,10 @@ class Client:
             except _TryAgain as failure:
                 pause = 0.5 * 2**failures if failure.pause is None else failure.pause
                 failures += 1
-                if failures > self._retries or pause > self._patience:
+                if failures > self._retries or pause > self._wait_budget:
                     raise failure.error from None
                 self._notify(f"{failure.error.cause}; trying again in {pause:g} s")
-                self._patience -= pause
+                self._wait_budget -= pause
                 sleep(pause)
 
     def _try(self, url: str, use: Callable[[Response], T], headers: Mapping[str, str]) -> T:
@@ -131,7 +134,7 @@ class Client:
                 with self._session.get(
                     url,
                     headers={**(self._headers if at_home else {}), **headers},
-                    auth=self._sign if at_home and self._secret else None,
+                    auth=self._add_secret_headers if at_home and self._secret else None,
                     allow_redirects=False,
                     stream=True,
                     timeout=TIMEOUT,
@@ -155,8 +158,8 @@ class Client:
                 raise BadInput(f"cannot request {shown(url)}; check the address and the proxy") from None
         raise Refused(f"{_host(url)} redirected more than {MAX_REDIRECTS} times; check the address")
 
-    def _sign(self, request: PreparedRequest) -> PreparedRequest:
-        # As `auth`, so that an entry in ~/.netrc cannot replace the token.
+    def _add_secret_headers(self, request: PreparedRequest) -> PreparedRequest:
+        # Passed to requests as `auth`, so that an entry in ~/.netrc cannot replace the token.
         request.headers.update(self._secret)
         return request
 
@@ -171,7 +174,7 @@ class Client:
             raise _TryAgain(RateLimited(message, advice=advice), pause)
         if status >= 500 or status == 408:
             raise _TryAgain(
-                ServerDown(f"{_host(url)} is failing (HTTP {status})", advice=_LATER), _asked(response)
+                ServerDown(f"{_host(url)} is failing (HTTP {status})", advice=_LATER), _retry_after(response)
             )
         if status in (404, 410):
             raise NotFound(f"{shown(url)} was not found (HTTP {status}); {self._access_hint}")
@@ -193,7 +196,7 @@ def fetch_url(url: str, path: str, sha256: str | None, notify: Notify) -> None:
 def token_from(*variables: str) -> str | None:
     for variable in variables:
         if token := os.environ.get(variable, "").strip():
-            # Caught here, since the HTTP library's complaint would quote the token.
+            # Check it here, because the HTTP library's error message would quote the token.
             if not re.fullmatch(r"[!-~]+", token):
                 raise UsageError(f"{variable} holds characters that no token has; set it again")
             return token
@@ -232,10 +235,13 @@ def _parse_json(response: Response) -> tuple[Any, str | None]:
 
 
 def _rate_limit_pause(response: Response) -> float | None:
-    """None if this is no rate limit: GitHub also answers 403 to a token that lacks a permission."""
+    """The seconds to wait, or None if this is not a rate limit.
+
+    GitHub also answers 403 to a token that lacks a permission.
+    """
     if response.status_code not in (403, 429):
         return None
-    if (asked := _asked(response)) is not None:
+    if (asked := _retry_after(response)) is not None:
         return asked
     reset = response.headers.get("X-RateLimit-Reset", "")
     if response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdigit():
@@ -245,7 +251,7 @@ def _rate_limit_pause(response: Response) -> float | None:
     return None
 
 
-def _asked(response: Response) -> float | None:
+def _retry_after(response: Response) -> float | None:
     value = response.headers.get("Retry-After", "").strip()
     try:
         return int(value) if value.isdigit() else _seconds_until(parsedate_to_datetime(value).timestamp())

@@ -14,7 +14,7 @@ PATTERN = "bench_*.py"
 
 
 def shard_files(paths: Sequence[str | os.PathLike[str]], shard: int, total_shards: int) -> list[str]:
-    """Of the sorted files, every `total_shards`th from the `shard`th."""
+    """One shard's files: of the sorted files, every `total_shards`th one, starting at index `shard`."""
     if not 0 <= shard < total_shards:
         raise UsageError(
             f"there is no shard {shard} of {total_shards}; --shard counts from 0 to --total-shards minus 1"
@@ -32,11 +32,11 @@ def _files_at(path: str) -> Iterator[str]:
         raise NoMatch(f"{path} does not exist; to run a command, put it after `--` and give no path")
     for directory, below, names in os.walk(path):
         # Copies in a virtual environment or an editor's folder would differ between the shards' machines.
-        below[:] = [name for name in below if not _is_private(os.path.join(directory, name))]
+        below[:] = [name for name in below if not _is_hidden_or_venv(os.path.join(directory, name))]
         yield from (os.path.join(directory, name) for name in fnmatch.filter(names, PATTERN))
 
 
-def _is_private(directory: str) -> bool:
+def _is_hidden_or_venv(directory: str) -> bool:
     return os.path.basename(directory).startswith(".") or os.path.exists(
         os.path.join(directory, "pyvenv.cfg")
     )
@@ -53,6 +53,6 @@ def pytest_command(files: Sequence[str], workers: int, extra: Sequence[str]) -> 
         *("-p", "cachectl.warmup.passes", *files),
         # A project's `-x` would leave the rest of its kernels cold.
         *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", *extra),
-        # Last, so that no other `-n` can make validation parallel.
+        # This comes last, so that no other `-n` can override it and make validation parallel.
         *(("-n", str(workers if workers > 1 else 0)) if has_xdist else ()),
     ]

@@ -1,4 +1,4 @@
-"""Choosing the operation to take back, and planning that."""
+"""Choosing the operation to undo, and planning the undo."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHORTEST_ID = 4
 
 
 def find_operation(history: History, id: str) -> Record:
-    """By its whole id, or by the start of the short one that `log` shows."""
+    """Find a record by its full id, a prefix of the short id that `log` shows, or a snapshot's name."""
 
     def is_meant(candidate: str) -> bool:
         return candidate == id or (len(id) >= _SHORTEST_ID and candidate.partition("-")[2].startswith(id))
@@ -42,7 +42,7 @@ def find_operation(history: History, id: str) -> Record:
 class _Chooser:
     def __init__(self, history: History) -> None:
         self._history, self._identity = history, history.identity()
-        # Before the log, since an operation that is under way writes its record first.
+        # Read the receipts before the log: a running operation writes its record before its receipt.
         self._receipts = receipts.read(cache.path for cache in self._identity.caches.values())
         self._bad: list[BadFile] = []
         self._records = history.records(self._bad)
@@ -100,7 +100,10 @@ class _Chooser:
         return group
 
     def _owners(self, record: Record) -> set[Owner]:
-        """A cache that was cloned to several hosts has one id on all, but receipts only for its own changes."""
+        """Like `Identity.owners`, but another host's record may also need a receipt to count as ours.
+
+        A cache cloned to several hosts has the same id on all of them, but receipts only for its own changes.
+        """
         owners = self._identity.owners(record)
         if owners != {Owner.US} or record.host == self._identity.host:
             return owners
@@ -141,7 +144,7 @@ class _Chooser:
         return NoMatch(f"nothing to undo here{why}; `cachectl log` shows the history")
 
     def passed_over(self, chosen: list[Record]) -> list[str]:
-        """A note for each kind of later operation that stays as it is."""
+        """A note for each kind of later operation that this undo leaves in place."""
         later = [
             r for r in self._records if r.id > chosen[-1].id and r.id not in self._undone and r not in chosen
         ]
@@ -162,8 +165,8 @@ class _Chooser:
         return notes
 
 
-def _refusal(cause: str, *ways_on: str) -> str:
-    return f"nothing was undone: {cause}; {', or '.join(filter(None, ways_on))}"
+def _refusal(cause: str, *next_steps: str) -> str:
+    return f"nothing was undone: {cause}; {', or '.join(filter(None, next_steps))}"
 
 
 def plan_undo(live: Live, history: History, operation: str | None, *, partial: bool, force: bool) -> Plan:
@@ -175,7 +178,7 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     plan.notes += chooser.passed_over(records)
 
     known, unknown = split_by_known_kind(_copies(history, records, partial))
-    _note_what_stays(history, records, unknown, plan)
+    _note_unknown_kinds_and_caches(history, records, unknown, plan)
     unknown_ids = {entry.copy_id for entry in unknown}
     steps = [step for step in _net_steps(history, records) if step.id not in unknown_ids]
     copies = {(entry.copy_id, entry.digest): state.place(entry) for entry in known}
@@ -205,7 +208,9 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
     return plan
 
 
-def _note_what_stays(history: History, records: list[Record], unknown: list[Entry], plan: Plan) -> None:
+def _note_unknown_kinds_and_caches(
+    history: History, records: list[Record], unknown: list[Entry], plan: Plan
+) -> None:
     plan.skipped += [(entry, UNKNOWN_KIND) for entry in unknown]
     identity = history.identity()
     if names := sorted({name for record in records for name in record.caches if not identity.knows(name)}):
