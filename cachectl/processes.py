@@ -123,9 +123,9 @@ class Descendants:
 
     def __init__(self, pid: int) -> None:
         self._known = {process for process in _processes() if process[0] == pid}
-        self.look()
+        self.refresh()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         running = _processes()
         self._known &= running.keys()
         while True:
@@ -135,7 +135,7 @@ class Descendants:
             self._known |= children
 
     def kill(self) -> None:
-        self.look()
+        self.refresh()
         for pid, _ in self._known:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)

@@ -35,8 +35,8 @@ def _unrecognised(live: Live) -> str | None:
     for cache in (cache for cache in live.locations.caches if cache.family in frameworks()):
         if unknown := [path for path in live.scan(cache).unknown if not is_ignored(os.path.basename(path))]:
             return (
-                f"{cache.path} holds no {cache.family} entry that cachectl knows, only the likes of {min(unknown)}; "
-                "`cachectl status` shows what chose that path"
+                f"{cache.path} holds no {cache.family} entry that cachectl knows, only other files "
+                f"such as {min(unknown)}; `cachectl status` shows what chose that path"
             )
     return None
 

@@ -32,14 +32,14 @@ class Unrecognised(BadInput):
     """A source that is not empty, but in which no entries could be found."""
 
 
-class _Place(NamedTuple):
+class _SearchPath(NamedTuple):
     path: str
     name: str  # for messages
     depth: int = 0
     nesting: int = 0  # how many archives enclose it
 
-    def child(self, name: str) -> _Place:
-        return _Place(
+    def child(self, name: str) -> _SearchPath:
+        return _SearchPath(
             os.path.join(self.path, name), os.path.join(self.name, name), self.depth + 1, self.nesting
         )
 
@@ -58,7 +58,7 @@ def find_states(
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise BadInput(f"{name} is not a regular file; save it to one first")
     finder = _Finder(stack, notify)
-    states = finder.given(_Place(os.path.realpath(path), name))
+    states = finder.given(_SearchPath(os.path.realpath(path), name))
     passed_over = [f"{_some(names)}: {why}" for why, names in finder.passed_over.items()]
     if (passed_over or finder.other_files) and not any(map(_is_recognised, states)):
         cause = f"passed over {passed_over[0]}" if passed_over else f"only {_some(finder.other_files)}"
@@ -85,7 +85,7 @@ class _Finder:
         self.other_files: list[str] = []  # files that were examined and are unrelated
         self.passed_over: dict[str, list[str]] = {}  # possible sources that were skipped, by reason
 
-    def given(self, place: _Place) -> list[State]:
+    def given(self, place: _SearchPath) -> list[State]:
         if os.path.isdir(place.path):
             part = cache_parts.part_of_a_cache(place.path, place.name, self._notify)
             return [self._report_unknown_paths(part, place)] if part else self._in_directory(place)
@@ -96,13 +96,13 @@ class _Finder:
             return [Bundle(place.path, name=place.name)]
         return [self._single_file(place)]
 
-    def _pass_over(self, place: _Place, why: str) -> None:
+    def _pass_over(self, place: _SearchPath, why: str) -> None:
         self.passed_over.setdefault(why, []).append(place.name)
 
-    def _live(self, caches: Iterable[Cache], place: _Place) -> Live:
+    def _live(self, caches: Iterable[Cache], place: _SearchPath) -> Live:
         return Live(as_inputs(caches), name=place.name, use_index=not place.nesting, notify=self._notify)
 
-    def _single_file(self, place: _Place) -> State:
+    def _single_file(self, place: _SearchPath) -> State:
         path, name = place.path, place.name
         adapters = [adapter for adapter in FORMATS.values() if isinstance(adapter, SharedFileFormat)]
         # Fall back to the suffix, so that a damaged file is reported with its real problem.
@@ -120,7 +120,7 @@ class _Finder:
             f"{name} is not a bundle, a zip or tar, a FlagGems database, recorded configs or benchmarks"
         )
 
-    def _in_file(self, place: _Place) -> list[State]:
+    def _in_file(self, place: _SearchPath) -> list[State]:
         if any(_is_database_of(FORMATS[family], place.path) for family in frameworks()):
             return [self._single_file(place)]
         start = file_types.start_of(place.path)
@@ -136,7 +136,7 @@ class _Finder:
             self.other_files.append(place.name)
         return []
 
-    def _in_archive(self, place: _Place, is_given: bool) -> list[State]:
+    def _in_archive(self, place: _SearchPath, is_given: bool) -> list[State]:
         if place.nesting >= MAX_NESTING:
             raise Unrecognised(
                 f"{place.name} lies inside more archives than the limit of {MAX_NESTING}; unpack them first"
@@ -144,7 +144,9 @@ class _Finder:
         # Start a new set, because inodes of deleted temporary files are reused.
         outer, self._seen = self._seen, set()
         with ExitStack() as own:
-            top = _Place(own.enter_context(scratch_directory()), place.name, place.depth, place.nesting + 1)
+            top = _SearchPath(
+                own.enter_context(scratch_directory()), place.name, place.depth, place.nesting + 1
+            )
             unpacked = self._unpacker.unpack(place.path, place.name, top.path)
             if is_given:
                 _refuse_escaping(place, unpacked)
@@ -156,7 +158,7 @@ class _Finder:
         self._seen = outer
         return states
 
-    def _report_lost_links(self, top: _Place, links: list[str], states: list[State]) -> None:
+    def _report_lost_links(self, top: _SearchPath, links: list[str], states: list[State]) -> None:
         caches = [c for state in states if isinstance(state, Live) for c in state.locations.caches]
         inside = tuple(f"{cache.path}/" for cache in caches if cache.family in frameworks())
         for link in map(top.child, links):
@@ -167,7 +169,7 @@ class _Finder:
                 )
             self._pass_over(link, "a link to something that the archive does not hold")
 
-    def _in_directory(self, place: _Place) -> list[State]:
+    def _in_directory(self, place: _SearchPath) -> list[State]:
         self._seen.add(_inode(place))
         if is_remote(place.path):
             from cachectl.remote.remote import Remote
@@ -191,7 +193,7 @@ class _Finder:
                 states += self._in_child(place.child(child.name))
         return states
 
-    def _in_child(self, place: _Place) -> list[State]:
+    def _in_child(self, place: _SearchPath) -> list[State]:
         if not os.path.exists(place.path):
             self._pass_over(place, "a link to nothing")
         elif _inode(place) in self._seen:
@@ -216,7 +218,7 @@ class _Finder:
             return self._in_directory(place)
         return []
 
-    def _in_root(self, place: _Place, caches: tuple[Cache, ...]) -> list[State]:
+    def _in_root(self, place: _SearchPath, caches: tuple[Cache, ...]) -> list[State]:
         """Read exactly what `--root` would read. A bundle that was exported into the root is not included."""
         own = {cache.path for cache in caches}
         for child in (
@@ -230,7 +232,7 @@ class _Finder:
                 self._pass_over(child, "beside the caches of a root; name it by itself to read it")
         return [self._report_unknown_paths(self._live(caches, place), place)]
 
-    def _report_unknown_paths(self, live: Live, place: _Place) -> Live:
+    def _report_unknown_paths(self, live: Live, place: _SearchPath) -> Live:
         """Report the files that the caches' scans do not recognise, since caches are not searched further."""
         for cache in live.locations.caches:
             for unknown in (
@@ -242,7 +244,7 @@ class _Finder:
                     self.other_files.append(unknown.name)
         return live
 
-    def _unmarked_cache(self, place: _Place) -> list[State] | None:
+    def _unmarked_cache(self, place: _SearchPath) -> list[State] | None:
         """Read a directory as a cache although no intact entry identifies it, as with an emptied cache.
 
         Returns None if it holds any unrecognised file.
@@ -264,7 +266,7 @@ def _unknown_paths(live: Live, cache: Cache) -> list[str]:
     return [path for path in live.scan(cache).unknown if not file_types.is_ignored(os.path.basename(path))]
 
 
-def _inode(place: _Place) -> tuple[int, int]:
+def _inode(place: _SearchPath) -> tuple[int, int]:
     status = os.stat(place.path)
     return status.st_dev, status.st_ino
 
@@ -284,6 +286,6 @@ def _leads_upwards(link: str) -> bool:
     return os.path.commonpath([target, os.path.realpath(os.path.dirname(link))]) == target
 
 
-def _refuse_escaping(place: _Place, unpacked: archives.Unpacked) -> None:
+def _refuse_escaping(place: _SearchPath, unpacked: archives.Unpacked) -> None:
     if unpacked.escaping:
         raise archives.refusal(place.name, f"holds {unpacked.escaping[0][:100]!r}, a path that leaves it")

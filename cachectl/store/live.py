@@ -20,7 +20,7 @@ from cachectl.store import facts, index
 
 T = TypeVar("T")
 
-_RUN_ENTRIES = 20_000  # the most entries whose facts and checksums are in memory at once
+_PORTION_ENTRIES = 20_000  # the most entries whose facts and checksums are in memory at once
 _MAX_READERS = 4  # each holds a batch of contents, and perhaps its compressed form
 
 
@@ -126,22 +126,22 @@ class Live(State):
             yield from zip(read, results, strict=True)
 
     def in_batches(self, work: Callable[[Batch], T], entries: Sequence[Entry]) -> Iterator[Done[T]]:
-        runs = self._runs(entries)
+        portions = self._portions(entries)
         if sum([entry.size for entry in entries]) <= state.BATCH_BYTES:  # all caches share one batch
             yield from work_through(
-                work, (pair for run in runs for pair in run.read(run.entries, self.notify))
+                work, (pair for portion in portions for pair in portion.read(portion.entries, self.notify))
             )
             return
-        for run in runs:
-            if _has_directories(run.cache):
-                yield from run.spread(work, self.notify)
+        for portion in portions:
+            if _has_directories(portion.cache):
+                yield from portion.spread(work, self.notify)
             else:
-                yield from work_through(work, run.read(run.entries, self.notify))
+                yield from work_through(work, portion.read(portion.entries, self.notify))
 
-    def _runs(self, entries: Sequence[Entry]) -> Iterator[_Run]:
+    def _portions(self, entries: Sequence[Entry]) -> Iterator[_Portion]:
         for cache, own in groupby(entries, self.cache_of):
-            while some := list(islice(own, _RUN_ENTRIES if _has_directories(cache) else None)):
-                yield _Run(cache, some, self._facts(cache, some), self._observed.checksums(cache, some))
+            while some := list(islice(own, _PORTION_ENTRIES if _has_directories(cache) else None)):
+                yield _Portion(cache, some, self._facts(cache, some), self._observed.checksums(cache, some))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
         """Those of the entries that have been written or used since `time_ns`."""
@@ -156,7 +156,7 @@ class Live(State):
                     yield entry
 
 
-class _Run(NamedTuple):
+class _Portion(NamedTuple):
     """Entries to read from one cache, with what was observed about them."""
 
     cache: Cache

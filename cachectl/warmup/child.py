@@ -59,7 +59,7 @@ def _stop(child: subprocess.Popen[bytes], output: _Output) -> None:
         # The child may have received the Ctrl-C too. Wait before sending one, because a second interrupt
         # would cut its clean-up short.
         if not output.follow(1):
-            workers.look()
+            workers.refresh()
             child.send_signal(signal.SIGINT)
             output.follow(_GRACE_SECONDS)
     finally:

@@ -106,7 +106,7 @@ def warm_up(
         _check_writable(os.fspath(output))
     cores = usable_cores()
     files = suite.shard_files(paths, shard, total_shards) if paths else []
-    run = _Run(store, on_progress, on_line)
+    run = _WarmUpRun(store, on_progress, on_line)
     outcome = WarmUpResult(files, run.report())
     workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
         {"validate": 1} if validate else {}
@@ -175,7 +175,7 @@ def _threads_from_environment() -> int:
     return DEFAULT_THREADS
 
 
-class _Run:
+class _WarmUpRun:
     """Both phases log to one run, so that `cachectl report` and `--used-by last` cover the whole warm-up."""
 
     def __init__(

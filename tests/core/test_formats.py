@@ -229,3 +229,8 @@ def test_a_broken_recorded_file_is_never_overwritten(root, bundle):
     assert "line 10" in cachectl("import", bundle, "--root", root, code=1).err
     assert "line 10" in cachectl("diff", file, "--root", root, code=1).err
     assert tree(root) == before
+
+
+def test_recorded_configs_are_found_by_their_variable(corpus, monkeypatch):
+    monkeypatch.setenv("CACHECTL_RECORDED_DIR", str(corpus / "gpu" / "recorded"))
+    assert [entry.kind for entry in Store().ls()] == ["recorded-config"] * 10

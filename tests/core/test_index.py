@@ -96,7 +96,7 @@ def test_whatever_copies_or_checks_contents_reads_the_files(root, indexed, tmp_p
 def test_worker_processes_change_no_answer(root, tmp_path, workers_die):
     def in_parallel():
         parallel.enable()
-        live._RUN_ENTRIES = 25
+        live._PORTION_ENTRIES = 25
         parallel.usable_cores, parallel.CHUNK_SIZE, state.BATCH_BYTES = lambda: 3, 2, 100_000
         directories._STATS_AT_ONCE = 2
         forks, fork = [], os.fork

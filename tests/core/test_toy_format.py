@@ -96,18 +96,15 @@ class TestWithTheFormat:
         ]
         assert "block=64" in cachectl("ls", "--root", toys).out
         assert "toy-graph" in cachectl("status", "--root", toys).out
-        assert (
-            "build/cpu/code.txt"
-            in cachectl("show", listed[0]["id"], "--root", toys).out
-            + cachectl("show", listed[1]["id"], "--root", toys).out
-        )
+        graph = next(entry for entry in listed if entry["kind"] == GRAPH)
+        assert "build/cpu/code.txt" in cachectl("show", graph["id"], "--root", toys).out
 
     def test_it_is_exported_and_seeded(self, toys, tmp_path):
         bundle, new = tmp_path / "toys.parquet", tmp_path / "new"
         assert cachectl("export", "-o", bundle, "--root", toys, "--json").json["entries"] == 4
         assert cachectl("seed", bundle, "--root", new, "--json").json["added"] == 4
         assert toy_files(new) == toy_files(toys)
-        cachectl("diff", toys, "--root", new, "--exit-code")
+        cachectl("diff", toys, "--root", new, "--check")
         write(new / "toy/graphs/ab/ab12/build/cpu/code.txt", "other code")
         assert "build/cpu/code.txt does not match" in cachectl("verify", "--root", new, code=3).out
 
@@ -165,7 +162,7 @@ class TestWithTheFormat:
         write_packed(
             str(tmp_path / "bad.parquet"), [pack([(entry._replace(digest=exact_digest(files)), files)])]
         )
-        with pytest.raises(BadInput, match="refusing toy-graph"):
+        with pytest.raises(BadInput, match=r"no file name inside an entry|a file and a directory"):
             Store(tmp_path / "new").import_(tmp_path / "bad.parquet")
         assert not (tmp_path / "new").exists()
 
@@ -177,10 +174,10 @@ class TestBesideAReleaseWithoutIt:
 
     @pytest.fixture
     def newer(self):
-        def run(*arguments):
+        def run(*arguments, code=0):
             formats.register(Toy())
             try:
-                return cachectl(*arguments)
+                return cachectl(*arguments, code=code)
             finally:
                 formats.unregister("toy")
 
@@ -227,14 +224,18 @@ class TestBesideAReleaseWithoutIt:
         without_hop = toy_files(mixed)
         for command in ("restore new", "prune * --leftovers", "prune --history 0"):
             cachectl(*command.split(), "--yes", "--root", mixed)
-        cachectl("verify", "--history", "--repair", "--root", mixed, code=None)
+        cachectl("verify", "--history", "--repair", "--root", mixed)
         assert toy_files(mixed) == without_hop
         newer("restore", "new", "--yes", "--root", mixed)
         assert toy_files(mixed) == before and len(digests(mixed)) == 1
 
-    def test_an_undo_that_the_older_release_cannot_finish_stays_open(self, newer, mixed):
+    def test_the_newer_release_finishes_an_undo_of_the_older_one(self, newer, mixed):
         before = tree(mixed)
         newer("invalidate", "*", "--yes", "--root", mixed)
-        cachectl("undo", "--yes", "--root", mixed, code=None)
-        newer("undo", "--yes", "--root", mixed)
+        operation = Store(mixed).log()[0].short_id
+        done = cachectl("undo", "--yes", "--root", mixed, "--json").json
+        assert done["added"] == 1 and f"`cachectl undo {operation}`" in done["notes"][-1]
+        assert "undone already" in cachectl("undo", operation, "--root", mixed, code=1).err
+        assert newer("undo", operation, "--yes", "--root", mixed, "--json").json["added"] == 4
         assert tree(mixed) == before
+        assert "undone already" in newer("undo", operation, "--root", mixed, code=1).err

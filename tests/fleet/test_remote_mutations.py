@@ -32,7 +32,7 @@ def mutate(remote, chance):
 
 
 @pytest.mark.slow
-def test_a_mutated_remote_is_read_or_refused_with_a_way_on(tmp_path):
+def test_a_mutated_remote_is_read_or_refused_with_advice(tmp_path):
     for gpu in (H100, H200):
         Store(tuned(tmp_path / gpu, 64, gpu=gpu)).push(tmp_path / "sound")
     codes = set()

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from cachectl import Store
+from cachectl import Store, UsageError
 from cachectl.runs import logs
 from tests import workloads
 from tests.hooks.support import report, tunings
@@ -114,3 +114,19 @@ def test_use_is_recorded_for_prune(warm):
     used = {entry.id for entry in Store(warm).ls() if entry.last_used != before[entry.id]}
     assert used == logs.needed_by(str(warm / ".cachectl"), "last") and len(used) == 3
     assert tunings(warm)["scale"].id in used
+
+
+def test_the_store_runs_a_command_and_reports_on_its_runs(empty, monkeypatch):
+    store = Store(empty)
+    assert store.runs() == []
+    monkeypatch.setenv("CACHECTL_RUN", "first")
+    first = store.run([*PYTHON, "exit(7)"], mode="warmup")
+    assert (first.code, first.report["modes"], first.strict_failure) == (7, ["warmup"], None)
+    age(empty / ".cachectl" / "runs", 60)
+    monkeypatch.setenv("CACHECTL_RUN", "second")
+    second = store.run([*PYTHON, "pass"])
+    assert [run.id for run in store.runs()] == ["second", "first"]
+    assert (store.report(), store.report("fir")) == (second.report, first.report)
+    assert "no process was hooked" in store.run(["true"], strict=True).strict_failure
+    with pytest.raises(UsageError, match="list of words"):
+        store.run("python train.py")

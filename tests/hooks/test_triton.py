@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,7 +111,7 @@ def test_a_build_is_known_by_its_content(tmp_path, monkeypatch):
         library.write_bytes(content)
         (library.parent / "__init__.py").write_text("raise ImportError('must not be imported')")
         monkeypatch.syspath_prepend(tmp_path / str(number))
-        monkeypatch.setitem(installed._LIBRARIES, "compiler_", ("lib*.so",))
+        monkeypatch.setitem(installed.FORMATS, "compiler_", SimpleNamespace(native_libraries=["lib*.so"]))
         found.append(installed.installed_build("compiler_"))
     assert None is not found[0] == found[1] != found[2]
 
@@ -284,8 +285,8 @@ def test_a_full_disk_gives_one_warning(warm, error):
 def test_a_whole_entry_that_does_not_load_is_left_alone(warm, tmp_path, options, advice):
     (tmp_path / "mounts").write_text(f"disk / ext4 {options} 0 0\n")
     code = f"""
-        import cachectl.filesystem, triton.runtime.build as build
-        cachectl.filesystem.MOUNT_TABLE = {str(tmp_path / "mounts")!r}
+        import cachectl.machine.mounts, triton.runtime.build as build
+        cachectl.machine.mounts.MOUNT_TABLE = {str(tmp_path / "mounts")!r}
         load, failures = build._load_module_from_path, [ImportError("failed to map segment")]
 
         def fail_once(*args):

@@ -247,3 +247,12 @@ def test_a_terminal_shows_a_bar_below_pytests_lines(tmp_path):
     assert runner.returncode == 0
     assert any("2/2 tests, 0 compiled, 0 tuned, 0 validated" in line for line in bar_lines)
     assert shown.count(b"2 passed") == 2
+
+
+def test_the_store_warms_up_a_suite(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"bench_a.py": bench("a", "left_out")}))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    store = Store(tmp_path / "root")
+    result = store.warm_up("bench_a.py", ["-k", "not left_out"], workers=1, on_line=lambda line: None)
+    assert (result.exit_code, seen(tmp_path, "name", "mode")) == (0, [("a", "warmup"), ("a", "validate")])
+    assert store.report() == result.report

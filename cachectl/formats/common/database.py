@@ -63,7 +63,7 @@ def signature(path: str) -> tuple[int, ...]:
     return (max(status.st_ctime_ns for status in stats), *details)
 
 
-def may_be_one(path: str) -> bool:
+def may_be_a_database(path: str) -> bool:
     """Whether a file is, or by its name should be, a database. FLAGGEMS_DB_URL allows any name."""
     if path.endswith(".db"):
         return True

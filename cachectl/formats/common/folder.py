@@ -197,7 +197,7 @@ class Folder:
             raise OSError(errno.ESTALE, "replaced while it was read", self.path)
 
 
-def is_same_writing(stamp: str, other: str | None) -> bool:
+def is_same_publication(stamp: str, other: str | None) -> bool:
     """Whether two stamps describe the same files, with no write in between."""
     return other is not None and stamp.rpartition(":")[2] == other.rpartition(":")[2]
 

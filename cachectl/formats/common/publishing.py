@@ -23,7 +23,7 @@ from cachectl.filesystem import (
     write_file,
 )
 from cachectl.formats.common.changes import CHANGED, TRASH_PREFIX, Change, ChangeResult, Workspace
-from cachectl.formats.common.folder import UNFINISHED, Unknown, is_same_writing
+from cachectl.formats.common.folder import UNFINISHED, Unknown, is_same_publication
 from cachectl.formats.common.scan import STRAYS, Scan
 from cachectl.grouping import grouped
 
@@ -165,7 +165,7 @@ class Publisher:
         self._safe_parents.add(directory)
 
     def _require_removable(self, old: Entry, directory: str) -> None:
-        if old.stamp and not is_same_writing(old.stamp, self._adapter.stamp(old)):
+        if old.stamp and not is_same_publication(old.stamp, self._adapter.stamp(old)):
             raise _Skip(CHANGED)
         if old.path in self._last_written and _modified(old.path) != self._last_written[old.path]:
             raise _Skip(CHANGED)

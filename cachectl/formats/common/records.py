@@ -106,7 +106,9 @@ class RecordFormat(SharedFileFormat):
         if os.path.isdir(path):
             return any(c.name.endswith(self.suffix) and self.recognises(c.path) for c in list_directory(path))
         try:
-            if not path.endswith(self.suffix) and database.may_be_one(path):  # only SQLite may open those
+            if not path.endswith(self.suffix) and database.may_be_a_database(
+                path
+            ):  # only SQLite may open those
                 return False
             with open(path, "rb") as file:
                 start = file.read(4096)

@@ -50,7 +50,7 @@ class HistoryCheck:
     unclaimed: dict[str, int] = field(default_factory=dict)
     lacking: dict[str, list[str]] = field(default_factory=dict)  # by record id, the digests of lost contents
     # By a bad pack's path, the digests that could not be read from it.
-    listed_by: dict[str, set[str]] = field(default_factory=dict)
+    unreadable_digests: dict[str, set[str]] = field(default_factory=dict)
 
 
 def unclaimed_manifests(history: History, timeout: float | None, notify: Callable[[str], None]) -> set[str]:
@@ -132,7 +132,7 @@ def _read_pack(pack: Bundle, found: HistoryCheck, progress: Progress) -> None:
             raise ValueError("its checksum is wrong")
     except (*READ_ERRORS, ValueError) as error:
         found.bad_packs.append(BadFile.of(pack.path, error))
-        found.listed_by[pack.path] = set(wanted)
+        found.unreadable_digests[pack.path] = set(wanted)
 
 
 def _entries_in(pack: Bundle) -> list[Entry]:
@@ -165,7 +165,7 @@ def problems(history: History, found: HistoryCheck) -> dict[Problem, list[str]]:
         )
     incomplete = [record for record in in_force if record.id in found.lacking]
     for file in found.bad_packs:
-        held = found.listed_by[file.path]  # empty if the pack's list of digests is unreadable too
+        held = found.unreadable_digests[file.path]  # empty if the pack's list of digests is unreadable too
         add(
             file.path,
             file.problem,

@@ -35,7 +35,7 @@ class Placed(State):
         return self._saved.read(entries)  # contents are found by digest, under any key
 
 
-def skip_what_cannot_return(history: History, plan: Plan, partial: bool) -> None:
+def skip_unrestorable(history: History, plan: Plan, partial: bool) -> None:
     """Skip entries whose cache is unavailable, and with `partial`, entries whose contents history has lost.
 
     Without `partial` those stay in the plan, and make it fail before it changes anything.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.formats import FIRST_RELEASE_KINDS
-from cachectl.operations.history.placing import Placed, skip_what_cannot_return
+from cachectl.operations.history.placing import Placed, skip_unrestorable
 from cachectl.store.history.files import History
 from cachectl.store.history.records import Record
 from cachectl.store.live import Live
@@ -40,7 +40,7 @@ def plan_restore(
             plan.replace.append((entry, target))
     plan.add = list(wanted.values())
     skip_unknown_kinds(state, plan)
-    skip_what_cannot_return(history, plan, partial)
+    skip_unrestorable(history, plan, partial)
 
     identity = history.identity()
     foreign = [name for name in snapshot.caches if not identity.covers(snapshot, name)]

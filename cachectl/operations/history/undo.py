@@ -6,7 +6,8 @@ from itertools import takewhile
 
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, CachectlError, NoMatch, UsageError
-from cachectl.operations.history.placing import Placed, skip_what_cannot_return
+from cachectl.formats import KINDS
+from cachectl.operations.history.placing import Placed, skip_unrestorable
 from cachectl.store.history import receipts
 from cachectl.store.history.files import REPAIR, BadFile, History, HistoryDamaged, lacks_contents
 from cachectl.store.history.identity import Owner
@@ -14,7 +15,11 @@ from cachectl.store.history.records import LOST, PRUNE, SNAPSHOT, UNDO, Record, 
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.units import count
-from cachectl.unknown_kinds import UNKNOWN_KIND, split_by_known_kind, unknown_kinds_note
+from cachectl.unknown_kinds import (
+    UNKNOWN_KIND,
+    describe_unknown_kinds,
+    split_by_known_kind,
+)
 
 CHANGED_SINCE = "changed since"
 _SHORTEST_ID = 4
@@ -56,9 +61,11 @@ class _Chooser:
             )
         if record.id in self._undone:
             undo = next(r for r in self._records if record.id in r.undoes and r.id not in self._undone)
-            raise CachectlError(
-                f"{record.title} is undone already; `cachectl undo {undo.short_id}` does it again"
-            )
+            # An older release skips the kinds that it does not know, and leaves them for a later one to undo.
+            if undo.kinds is None or set(undo.kinds) >= KINDS.keys():
+                raise CachectlError(
+                    f"{record.title} is undone already; `cachectl undo {undo.short_id}` does it again"
+                )
         if not (record.undoable or record.operation == UNDO):
             why = {PRUNE: "kept no copy", LOST: "has lost its record"}.get(
                 record.operation, "changed nothing"
@@ -88,7 +95,7 @@ class _Chooser:
         )
         since = group[-1].id if group else ""
         if bad := next((file for file in self._bad if file.record_id > since), None):
-            raise BadInput(_refusal(f"a later record, {bad.path}, {bad.problem}", bad.way_on, instead))
+            raise BadInput(_refusal(f"a later record, {bad.path}, {bad.problem}", bad.advice, instead))
         if doubtful := next((r for r in possible if r.id > since and r not in group), None):
             mixed = Owner.OTHERS in self._owners(doubtful)
             doubt = f"{doubtful.title} {'also changed' if mixed else 'may have changed'} other caches"
@@ -204,7 +211,7 @@ def plan_undo(live: Live, history: History, operation: str | None, *, partial: b
         raise lacks_contents(without_copy, saved.name, "its manifest does not list them")
     if without_copy:
         plan.notes.append(f"history has no copy of {count(without_copy, 'entry')}")
-    skip_what_cannot_return(history, plan, partial)
+    skip_unrestorable(history, plan, partial)
     return plan
 
 
@@ -215,8 +222,11 @@ def _note_unknown_kinds_and_caches(
     identity = history.identity()
     if names := sorted({name for record in records for name in record.caches if not identity.knows(name)}):
         plan.notes.append(f"the changes to {', '.join(names)} stay, because no such cache is known here")
-    elif unknown:
-        plan.notes.append(unknown_kinds_note(unknown, records[0].title))
+    if unknown:
+        again = ", ".join(f"`cachectl undo {record.short_id}`" for record in records if record.manifest)
+        plan.notes.append(
+            f"skipped {describe_unknown_kinds(unknown)}; a later release restores them with {again}"
+        )
 
 
 def _is_as_before(now: Entry | None, step: Step, old: Entry | None) -> bool:

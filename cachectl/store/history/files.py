@@ -55,13 +55,13 @@ class BadFile(NamedTuple):
         return os.path.basename(self.path).removesuffix(SUFFIX)
 
     @property
-    def way_on(self) -> str:
+    def advice(self) -> str:
         return f"{REPAIR} mends what it can" if self.is_damaged else "make it readable, and try again"
 
 
 class HistoryDamaged(BadInput):
     def __init__(self, file: BadFile) -> None:
-        super().__init__(f"{file.path} {file.problem}; {file.way_on}")
+        super().__init__(f"{file.path} {file.problem}; {file.advice}")
         self.file = file
 
     def __reduce__(self) -> tuple[Any, ...]:

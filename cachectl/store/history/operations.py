@@ -6,12 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
+from cachectl.formats import KINDS
 from cachectl.formats.common.changes import Change
 from cachectl.store.history import receipts
 from cachectl.store.history.files import History
 from cachectl.store.history.receipts import Receipt
 from cachectl.store.history.records import Record, Step
 from cachectl.store.plan import Plan
+from cachectl.unknown_kinds import UNKNOWN_KIND
 
 
 def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str | None) -> Record:
@@ -22,6 +24,7 @@ def begin(history: History, plan: Plan, changes: Sequence[Change], manifest: str
         manifest=manifest,
         undoable=plan.keeps_copy and not plan.undoes,
         group=plan.group,
+        kinds=list(KINDS) if plan.undoes and UNKNOWN_KIND in plan.reasons else None,
     )
     record = _write(history, record, changes, with_steps=plan.keeps_copy)
     identity = history.identity()

@@ -47,7 +47,8 @@ class Record(NamedTuple):
     cache_ids: Mapping[str, str | None] | None = None  # by `Cache.name`; see `identity.py`
     listing: str | None = None  # a snapshot's `listing_digest`
     steps_checksum: str | None = None
-    kinds: Sequence[str] | None = None  # for a snapshot, the kinds that its release of cachectl knew
+    # For a snapshot, and for an undo that skipped unknown kinds: the kinds that its release of cachectl knew.
+    kinds: Sequence[str] | None = None
 
     @property
     def short_id(self) -> str:

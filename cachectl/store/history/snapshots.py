@@ -25,7 +25,7 @@ def find(history: History, name: str) -> Record:
     advice = f"the latest are {known}" if known else "`cachectl snapshot NAME` takes one"
     if bad:
         raise NoMatch(
-            f"no readable snapshot is named {name!r}, and {bad[0].path} {bad[0].problem}; {bad[0].way_on}"
+            f"no readable snapshot is named {name!r}, and {bad[0].path} {bad[0].problem}; {bad[0].advice}"
         )
     raise NoMatch(f"there is no snapshot named {name!r}; {advice}")
 

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachectl.hooks.adapters.tilelang.keywords import patch_tilelang
+from cachectl.hooks.adapters.tilelang.modules import module
 from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import UNWRITABLE, session
-
-if TYPE_CHECKING:
-    from cachectl.hooks.request.request import Place
 
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
 # From 0.1.12 and from 0.1.16. PTO's cache inherits from Ascend's.
 _BINARY_CACHES = {"cuda_binary_cache": "CUDABinaryCache", "ascend_binary_cache": "AscendBinaryCache"}
-
-
-def module(name: str = "") -> Any:
-    """Attributes such as `tilelang.jit` hide the modules of the same name."""
-    return sys.modules[f"tilelang.{name}".rstrip(".")]
 
 
 def allow_read_only(patches: Patches) -> None:
@@ -71,20 +62,3 @@ def unless_read_only(original: Hook, *args: Any, **kwargs: Any) -> None:
         if error.errno not in UNWRITABLE:
             raise
         session.cannot_write(error)
-
-
-def places(directory: str, key: str) -> list[Place]:
-    from cachectl.cache import Cache, absolute
-    from cachectl.hooks.request.request import Place
-
-    env = module().env
-    roots = env.get_cache_read_dirs() if hasattr(env, "get_cache_read_dirs") else [env.TILELANG_CACHE_DIR]
-    namespace = module("cache.kernel_cache").KernelCache._get_cache_namespace()
-    if directory.endswith("-binaries"):
-        namespace = os.path.dirname(namespace)
-    caches = (Cache("tilelang", absolute(root), "tilelang", writable=i == 0) for i, root in enumerate(roots))
-    return [Place(cache, f"{namespace}/{directory}/{key}") for cache in caches]
-
-
-def is_stored(directory: str, key: str) -> bool:
-    return any(os.path.isdir(os.path.join(cache.path, path)) for cache, path in places(directory, key))

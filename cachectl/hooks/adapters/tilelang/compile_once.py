@@ -16,7 +16,7 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from cachectl.bundle.reader import Bundle
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
-from cachectl.hooks.adapters.tilelang import places
+from cachectl.hooks.adapters.tilelang.places import places
 from cachectl.hooks.distributed.protocol import Offer, build_once, part_of_a_round
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.texts import as_json

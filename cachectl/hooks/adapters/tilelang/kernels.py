@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from cachectl.formats.installed import installed_build
 from cachectl.formats.tilelang.framework import BINARY, KERNEL
-from cachectl.hooks.adapters.tilelang import is_stored, module, places, unless_read_only
+from cachectl.hooks.adapters.tilelang import unless_read_only
+from cachectl.hooks.adapters.tilelang.modules import module
+from cachectl.hooks.adapters.tilelang.places import is_stored, places
 from cachectl.hooks.adapters.tilelang.programs import ATTRIBUTE, Program, Traced
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.request import gpu, tracking

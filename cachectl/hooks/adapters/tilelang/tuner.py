@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from cachectl.entry import Entry, File, Files, measured
 from cachectl.formats.recorded.format import LATENCY, REFERENCE
 from cachectl.formats.tilelang.framework import TUNING
-from cachectl.hooks.adapters.tilelang import is_stored, module, places
 from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu, withhold_candidate
+from cachectl.hooks.adapters.tilelang.modules import module
+from cachectl.hooks.adapters.tilelang.places import is_stored, places
 from cachectl.hooks.adapters.tilelang.programs import Program, Traced, program_of
 from cachectl.hooks.patching import Hook, as_framework_call
 from cachectl.hooks.request import reasons, tracking
