@@ -48,6 +48,9 @@ class Toy(DirectoryFormat):
             return [GRAPH]
         return [TUNING] if re.fullmatch(r"tunings/\w{4}", key) else []
 
+    def anchor(self, names):
+        return "graph.json" if "graph.json" in names else "best.json"
+
     def describe(self, kind, key, folder, fields):
         name = "graph.json" if kind == GRAPH else "best.json"
         if name not in folder.stats:
