@@ -573,11 +573,14 @@ class Store:
         max_workers: int | None = None,
         validate: bool = True,
         revalidate: bool = False,
+        record: bool = False,
+        from_state: Path | None = None,
+        top: int | None = None,
         output: Path | None = None,
         on_progress: Callable[[Phase], None] = lambda phase: None,
         on_line: Callable[[str], None] | None = None,
     ) -> WarmUpResult:
-        """Compile and tune a suite in parallel, then validate its winners. See `warmup.runner.warm_up`."""
+        """Compile and tune a suite in parallel, and validate its winners. See `warmup.runner.warm_up`."""
         from cachectl.warmup.runner import warm_up
 
         return warm_up(
@@ -590,6 +593,9 @@ class Store:
             max_workers=max_workers,
             validate=validate,
             revalidate=revalidate,
+            record=record,
+            from_state=from_state,
+            top=top,
             output=output,
             on_progress=on_progress,
             on_line=on_line,

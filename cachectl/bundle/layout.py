@@ -10,7 +10,8 @@ from itertools import repeat
 from typing import Any
 
 from cachectl.bundle import arrow
-from cachectl.entry import LATEST_TIME, Entry, measured
+from cachectl.entry import LATEST_TIME, Entry, Files, measured
+from cachectl.formats.candidates import candidates_of
 from cachectl.json_text import parse_json
 
 VERSION = 1
@@ -27,6 +28,7 @@ _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
 _ORIGIN = ("module", "qualname", "source")  # also copied from facts; older bundles lack them
+_SWEEP = ("shortlisted", "candidates")  # likewise only for queries, and absent from older bundles
 
 
 @cache
@@ -47,6 +49,8 @@ def schema(contents: bool, local: bool) -> Any:
         ("links", pa.list_(text)),
         *((name, text) for name in ("mark", "digest", "code", *(LOCAL_COLUMNS if local else ()))),
         *((name, text) for name in _ORIGIN),
+        ("shortlisted", pa.bool_()),
+        ("candidates", pa.list_(pa.struct([("config", text), ("latency_ms", pa.float64())]))),
     ]
     if contents:
         file = pa.struct([("name", text), ("mode", pa.int32()), ("sha256", text), ("data", pa.binary())])
@@ -54,22 +58,27 @@ def schema(contents: bool, local: bool) -> Any:
     return pa.schema(columns, metadata={VERSION_KEY: str(VERSION)})
 
 
-def to_columns(entries: Sequence[Entry], local: bool) -> list[Any]:
+def to_columns(entries: Sequence[Entry], local: bool, contents: Sequence[Files] = ()) -> list[Any]:
+    """`contents` are the entries' files, if they are at hand."""
     values: dict[str, Sequence[Any]] = dict(zip(Entry._fields, zip(*entries, strict=True), strict=False))
     for name in _TIMES:
         values[name] = [None if seconds is None else round(seconds * 1e6) for seconds in values.get(name, ())]
     for name in _JSON:
         values[name] = [None if item is None else json.dumps(item) for item in values.get(name, ())]
-    for name in _FLAGS:
+    for name in (*_FLAGS, "shortlisted"):
         values[name] = [entry.flag(name) for entry in entries]
     for name in _ORIGIN:
         values[name] = [getattr(entry, name) if entry.facts else None for entry in entries]
+    values["candidates"] = [
+        [(json.dumps(config), latency) for config, latency in candidates_of(entry, files)] or None
+        for entry, files in zip(entries, contents or repeat({}), strict=False)
+    ]
     pa = arrow.load()
     return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
 
 
 def fields_to_read(local: bool, present: Collection[str]) -> list[Any]:
-    skipped = (*_FLAGS, *_ORIGIN, *(name for name in _OPTIONAL if name not in present))
+    skipped = (*_FLAGS, *_ORIGIN, *_SWEEP, *(name for name in _OPTIONAL if name not in present))
     return [field for field in schema(False, local) if field.name not in skipped]
 
 

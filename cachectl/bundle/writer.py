@@ -124,7 +124,7 @@ def _table(group: Batch) -> Any:
     contents = pa.ListArray.from_arrays(
         offsets, pa.StructArray.from_arrays([*fields, data], fields=list(file_type))
     )
-    columns = layout.to_columns([entry for entry, _ in group], local=False)
+    columns = layout.to_columns([entry for entry, _ in group], False, [each for _, each in group])
     return pa.table([*columns, contents], schema=schema)
 
 

@@ -5,38 +5,35 @@ It does nothing unless a variable, such as `TILEOPS_WARMUP_MODE` or `CACHECTL_MO
 
 from __future__ import annotations
 
-import functools
 import gc
-import inspect
 import os
-import pkgutil
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import pytest
 
 from cachectl import hooks
 from cachectl.errors import CachectlError
+from cachectl.hooks.session import session as hook_session
+from cachectl.hooks.skipped_baselines import TILEOPS_CLASSES, skip_baselines
+from cachectl.hooks.timing import turns
 from cachectl.hooks.worker_gpus import spread_over_gpus
-from cachectl.runs.settings import Settings
-from cachectl.warmup import progress
+from cachectl.runs.settings import GPU_TURNS, Settings
+from cachectl.warmup import pending, progress
 
 _MODES = pytest.StashKey[frozenset[str]]()
 _WARMING_MODES = {"warmup", "validate"}
-_TILEOPS_CLASSES = ["benchmarks.benchmark_base.BenchmarkBase", "tileops.ops.op_base.Op"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "cachectl_benchmark_class",
-        "Class whose profile(functor, ...) skips baselines during a warm-up; empty for none",
-        default=_TILEOPS_CLASSES[0],
+        "Class whose profile() and compare() skip baselines during a warm-up; empty for none",
+        default=TILEOPS_CLASSES[0],
     )
     parser.addini(
-        "cachectl_op_class", "Class of the functors that are not baselines", default=_TILEOPS_CLASSES[1]
+        "cachectl_op_class", "Class of the functors that are not baselines", default=TILEOPS_CLASSES[1]
     )
 
 
@@ -88,14 +85,27 @@ class _Warming:
         """
         was_enabled = gc.isenabled()
         gc.disable()
-        yield
+        with turns.running_tests():  # a module may launch kernels when it is imported
+            yield
         if was_enabled:
             gc.enable()
         gc.collect()
         gc.freeze()
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        is_pending = pending.selection()
+        if is_pending and (selected := [item for item in items if is_pending(item.nodeid)]):
+            self._config.hook.pytest_deselected(items=[item for item in items if not is_pending(item.nodeid)])
+            items[:] = selected
+
     def pytest_collection_finish(self) -> None:
-        self._skip_baselines()
+        skip_baselines(self._config, self._patches)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self) -> Iterator[None]:
+        with turns.running_tests():
+            yield
 
     def pytest_runtest_logfinish(self) -> None:
         if self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
@@ -109,35 +119,6 @@ class _Warming:
                 torch.cuda.empty_cache()
             except RuntimeError as error:  # a test broke the CUDA context, and has been reported
                 print(f"cachectl: could not release GPU memory: {error}".splitlines()[0], file=sys.stderr)
-
-    def _skip_baselines(self) -> None:
-        names = [self._config.getini(name) for name in ("cachectl_benchmark_class", "cachectl_op_class")]
-        if not all(names) or (names == _TILEOPS_CLASSES and not _importable("tileops")):
-            return
-        try:
-            benchmark_class, op_class = map(pkgutil.resolve_name, names)
-            method = inspect.getattr_static(benchmark_class, "profile")
-        except Exception as error:
-            message = f"cachectl: baselines are profiled, since {' or '.join(names)} is unusable: {error}"
-            warnings.warn(pytest.PytestWarning(message), stacklevel=1)
-            return
-        self._patches.setattr(benchmark_class, "profile", _only_for(op_class, method))
-
-
-def _importable(module: str) -> bool:
-    return module in sys.modules or find_spec(module) is not None
-
-
-def _only_for(op_class: type, method: Any) -> Any:
-    function = getattr(method, "__func__", method)
-    position = 0 if isinstance(method, staticmethod) else 1
-
-    @functools.wraps(function)
-    def profile(*args: Any, **kwargs: Any) -> Any:
-        functor = args[position] if len(args) > position else kwargs.get("functor")
-        return function(*args, **kwargs) if isinstance(functor, op_class) else {"latency_ms": 0.0}
-
-    return profile if function is method else type(method)(profile)
 
 
 class _Counter:
@@ -165,6 +146,8 @@ class _Counter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
             self._failed.add(report.nodeid)
+            if os.environ.get(GPU_TURNS):  # it may pass once it has the GPU's memory to itself
+                hook_session.log("pending", test=report.nodeid)
         if report.failed or report.when == "teardown":  # a test that kills its worker has no teardown
             self._done.add(report.nodeid)
             self._publish()

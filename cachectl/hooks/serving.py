@@ -6,14 +6,15 @@ An adapter describes what its framework was asked for, and calls one of the firs
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import NamedTuple, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from cachectl.entry import Entry
+from cachectl.formats.candidates import UNTIMED
 from cachectl.hooks.patching import is_framework_error
 from cachectl.hooks.replay.pinning import pinned_winner
 from cachectl.hooks.replay.recording import record_winner
-from cachectl.hooks.request import gpu, tracking, validation
+from cachectl.hooks.request import tracking
 from cachectl.hooks.request.compile_call import CacheMiss, CompileCall
 from cachectl.hooks.request.context import Sweep, within
 from cachectl.hooks.request.hook_store import hook_store
@@ -21,6 +22,8 @@ from cachectl.hooks.request.locking import key_lock
 from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.request.tuning import Tuning, Winner
 from cachectl.hooks.session import StrictMiss, session, summary
+from cachectl.hooks.timing import turns, validation
+from cachectl.hooks.timing.first_sweep import first_sweep
 from cachectl.warmup.slots import compile_slot
 
 T = TypeVar("T")
@@ -33,7 +36,7 @@ def serve_compile(request: Request, call_framework: Callable[[], T]) -> T:
         with suppress(CacheMiss):
             return call.load(call_framework)
 
-        with key_lock(request):
+        with turns.away(), key_lock(request):
             # Look again: the lock's last holder may have built it, but may also have failed or been killed.
             with suppress(CacheMiss):
                 return call.load(call_framework)
@@ -53,26 +56,27 @@ def serve_tuning(tuning: Tuning) -> Winner:
     if "replay" in modes and (pinned := pinned_winner(tuning)):
         return pinned
 
-    winner = _use(tuning, _look_up(tuning))
+    winner, conditions = _use(tuning, _look_up(tuning)), None
 
     if winner is None:
-        gpu_lock = gpu.exclusive(request.gpu()) if "validate" in modes else nullcontext(None)
-        with gpu_lock as is_quiet, key_lock(request):
+        with turns.away(), key_lock(request):
             stored = _look_up(tuning)
             winner = _use(tuning, stored)
 
             if winner is None:
                 if stored and not (request.damage or request.outdated):
-                    winner, is_saved = validation.validate(tuning, stored.winner)
+                    winner, conditions = validation.validate(tuning, stored.winner)
                 else:
-                    winner, is_saved = _tune(tuning, stored)
+                    winner, conditions = _tune(tuning, stored)
 
-                if is_saved:
-                    tracking.record_tuning(tuning, winner, validation.conditions(tuning, is_quiet))
+                if conditions is not None:
+                    tracking.record_tuning(tuning, winner, conditions)
                 winner = tuning.prepare(winner)
 
     if "record" in modes:
-        record_winner(request, tuning.name, winner, tuning.record_of(winner))
+        record_winner(
+            request, tuning.name, winner, tuning.record_of(winner), _sweep_facts(tuning, conditions)
+        )
     return winner
 
 
@@ -115,8 +119,8 @@ def _use(tuning: Tuning, stored: _Stored | None) -> Winner | None:
     return winner
 
 
-def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, bool]:
-    """The winner of a sweep, and whether it was saved."""
+def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, dict[str, Any] | None]:
+    """The winner of a sweep, and the facts to record if it was saved."""
     request = tuning.request
     must_replace = unusable and unusable.place == request.places[0]  # else it is in a read-only fallback
     with (
@@ -125,8 +129,17 @@ def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, bool]:
     ):
         if not unusable:
             hook_store.set_aside_unusable(request)
-        winner = tuning.sweep(store=not must_replace)
-    if not must_replace:
-        return winner, True
+        winner, conditions = first_sweep(tuning, reuse=not must_replace)
+        if not must_replace:
+            tuning.save(winner)
+            return winner, conditions
     # Replace the old winner only now that another one works, since the fault may have been in this call.
-    return winner, winner.latency_ms is not None and validation.replace_winner("retune", tuning, winner)
+    is_saved = winner.latency_ms is not None and validation.replace_winner("retune", tuning, winner)
+    return winner, conditions if is_saved else None
+
+
+def _sweep_facts(tuning: Tuning, conditions: dict[str, Any] | None) -> dict[str, Any]:
+    """With these, `CACHECTL_FROM` can start from a recorded config, also of a tuning that is never stored."""
+    if conditions is None:
+        return {}
+    return tuning.timings_fact() | {name: conditions[name] for name in ("shortlisted", UNTIMED)}

@@ -1,4 +1,4 @@
-"""What `nvidia-smi` says about the cards, their MIG partitions and their processes."""
+"""What `nvidia-smi` says about the cards, their MIG partitions, their load and their processes."""
 
 from __future__ import annotations
 
@@ -34,6 +34,13 @@ class Card(NamedTuple):
     partitions: tuple[Partition, ...] = ()
 
 
+class Load(NamedTuple):
+    """None where the driver does not say, as for a card with MIG partitions."""
+
+    percent: int | None = None  # of the last fraction of a second in which a kernel ran
+    used_bytes: int | None = None
+
+
 def cards() -> list[Card] | None:
     """None if nvidia-smi cannot tell."""
     queried = [_card(*row) for line in _lines(_QUERY, _CSV) or () if len(row := line.split(", ", 4)) == 5]
@@ -45,9 +52,32 @@ def cards() -> list[Card] | None:
     return [card._replace(partitions=partitions.get(card.uuid, ())) for card in queried] or listed
 
 
-def process_count(uuid: str) -> int:
-    """How many processes compute on this GPU; 0 if nvidia-smi cannot tell."""
-    return sum(uuid in line for line in _lines("--query-compute-apps=gpu_uuid,pid", _CSV) or ())
+def loads() -> dict[str, Load]:
+    """By the card's UUID. Empty if nvidia-smi cannot tell."""
+    lines = _lines("--query-gpu=uuid,utilization.gpu,memory.used", _CSV) or ()
+    rows = [row for line in lines if len(row := line.split(", ")) == 3]
+    return {uuid: Load(_number(percent), _bytes(memory)) for uuid, percent, memory in rows}
+
+
+def load_of(uuid: str) -> Load:
+    """torch gives the UUID without nvidia-smi's prefix."""
+    return next((load for card, load in loads().items() if uuid in card), Load())
+
+
+def memory_of_processes(uuid: str) -> list[int]:
+    """The bytes of each process that is listed as computing on this GPU, or 0 where they are not given."""
+    lines = _lines("--query-compute-apps=gpu_uuid,pid,used_memory", _CSV) or ()
+    return [_bytes("".join(line.split(", ")[2:])) or 0 for line in lines if uuid in line]
+
+
+def _number(text: str) -> int | None:
+    """A value without its unit. None for `[N/A]` and the like."""
+    digits = text.strip().partition(" ")[0]
+    return int(digits) if digits.isdecimal() else None
+
+
+def _bytes(mebibytes: str) -> int | None:
+    return None if (number := _number(mebibytes)) is None else number << 20
 
 
 def _card(number: str, uuid: str, capability: str, mig: str, name: str) -> Card:

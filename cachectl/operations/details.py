@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from cachectl.entry import Candidate, Entry, Files, strict_json
 from cachectl.errors import NoMatch
-from cachectl.formats import FORMATS, TIMING_KINDS
+from cachectl.formats import TIMING_KINDS
+from cachectl.formats.candidates import candidates_of, fastest_first
 from cachectl.operations.invalidate import related
 from cachectl.select import Selector, no_match
 from cachectl.state import State
@@ -47,14 +48,11 @@ def details(state: State, wanted: str) -> Details:
         same_family = (e for e in entries if e.family == entry.family and e.kind != entry.kind)
         others = [e for e in same_family if e.kernel.may_be(entry.kernel)]
     if not state.has_contents:
-        return Details(entry, {}, others, [])
+        return Details(entry, {}, others, candidates_of(entry, {}))
     evidence = [e for e in others if e.kind in TIMING_KINDS and e.links[0] == entry.links[0]]
     contents = {each.id: (each, files) for each, files in state.read([entry, *evidence])}
     if entry.id not in contents:
         raise NoMatch(f"{entry.id[:8]} was removed a moment ago")
-    candidates = [
-        c for each, files in contents.values() for c in FORMATS[each.family].candidates(each, files)
-    ]
-    candidates.sort(key=lambda candidate: (candidate.latency_ms is None, candidate.latency_ms))
+    candidates = fastest_first(c for each, files in contents.values() for c in candidates_of(each, files))
     read, files = contents[entry.id]
     return Details(read._replace(superseded=entry.superseded), files, others, candidates)

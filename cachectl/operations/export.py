@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachectl.bundle.writer import listing, pack, packing_order, write_packed
-from cachectl.entry import Entry
+from cachectl.entry import Candidate, Entry, Files
 from cachectl.errors import CachectlError, NewerFormat, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
+from cachectl.formats.candidates import candidates_of, with_timings
 from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
 from cachectl.unknown_kinds import describe_unknown_kinds
 
@@ -65,11 +66,9 @@ def export(
     with replacing(target) as temporary:
         if with_files:
             write_packed(temporary, parts())
-        else:  # the code digests let `diff` work without the contents
-            coded = progress(state.each(code_digests, packing_order(entries)), "Exporting", len(entries))
-            write_file(
-                temporary, listing(sound([_with_digests(entry, *digests) for entry, digests in coded]))
-            )
+        else:
+            read = progress(state.each(_from_contents, packing_order(entries)), "Exporting", len(entries))
+            write_file(temporary, listing(sound([_without_contents(entry, *kept) for entry, kept in read])))
         if entries and not sizes:
             raise NoMatch(
                 f"no entry is sound ({len(entries):,} tried), so {path} was not written; "
@@ -78,9 +77,16 @@ def export(
     return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
 
 
-def _with_digests(entry: Entry, code: str, instructions: str | None) -> Entry:
+def _from_contents(entry: Entry, files: Files) -> tuple[str, str | None, list[Candidate]]:
+    """What `diff` and `warmup --from` need of the files."""
+    return *code_digests(entry, files), candidates_of(entry, files)
+
+
+def _without_contents(
+    entry: Entry, code: str, instructions: str | None, candidates: list[Candidate]
+) -> Entry:
     facts = (entry.facts or {}) | {INSTRUCTIONS: instructions} if instructions else entry.facts
-    return entry._replace(code=code, facts=facts)
+    return with_timings(entry._replace(code=code, facts=facts), candidates)
 
 
 def _pack_sound(batch: Batch) -> bytes:

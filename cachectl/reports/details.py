@@ -8,7 +8,7 @@ from cachectl.reports import terminal
 from cachectl.reports.entries import by_name, print_entries, winner
 from cachectl.units import count, format_config, format_latency, format_size
 
-_SHOWN_FACTS = ("contended", "validated", "sm_count", "build")
+_SHOWN_FACTS = ("contended", "validated", "shortlisted", "sm_count", "build")
 _BAR = 12
 
 

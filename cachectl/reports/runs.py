@@ -20,9 +20,7 @@ def print_report(report: RunReport, limit: int | None = None) -> None:
         count(report["compiles"], "compile") + _took(seconds["compiling"]),
         count(report["tunes"], "tuning") + _took(seconds["tuning"]),
     ]
-    parts += [
-        f"{n:,} {word}" for n, word in ((report["recorded"], "recorded"), (report["pinned"], "pinned")) if n
-    ]
+    parts += [f"{n:,} {word}" for word in ("shortlisted", "recorded", "pinned") if (n := report[word])]
     refused = sum(miss["refused"] for miss in report["misses"])
     parts += [f"{refused:,} refused"] if refused else []
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
@@ -64,17 +62,15 @@ def _print_validations(report: RunReport, names: ShortNames, limit: int | None) 
         return
     terminal.say()
     took = _took(report["seconds"]["validating"])
-    terminal.say(
-        f"Measured {count(len(validations), 'tuning')} again{took}, and corrected {report['corrected']}:"
-    )
+    terminal.say(f"Validated {count(len(validations), 'tuning')}{took}, and corrected {report['corrected']}:")
     for each in validations[:limit]:
-        old, new = (format_latency(side["latency_ms"]) or "no time" for side in (each["old"], each["new"]))
+        old, new = (format_latency(side["latency_ms"]) or "fails" for side in (each["old"], each["new"]))
         if each["corrected"]:
             terminal.say(f"{_label(each, names)}: corrected", "green", indent=2)
             terminal.say(f"old {format_config(each['old']['config'])}, {old}", indent=4)
             terminal.say(f"new {format_config(each['new']['config'])}, {new}", indent=4)
         else:
-            terminal.say(f"{_label(each, names)}: kept, {old} -> {new}", indent=2)
+            terminal.say(f"{_label(each, names)}: kept, {new}", indent=2)
     _print_rest(len(validations), limit)
 
 

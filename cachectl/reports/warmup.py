@@ -18,8 +18,9 @@ def print_result(outcome: WarmUpResult) -> None:
             [(title_of(p).partition(",")[0], f"{p.seconds:.0f} s", counts_of(p)) for p in outcome.phases],
             right=(1,),
         )
+        shortlisted = f" ({report['shortlisted']} from shortlists)" if report["shortlisted"] else ""
         terminal.say(
-            f"Compiled {report['compiles']:,}, tuned {report['tunes']}, "
+            f"Compiled {report['compiles']:,}, tuned {report['tunes']}{shortlisted}, "
             f"validated {report['validated']}, corrected {count(report['corrected'], 'winner')}.",
             "bold",
         )
@@ -27,10 +28,8 @@ def print_result(outcome: WarmUpResult) -> None:
         if change["corrected"]:
             terminal.say(f"{change['name']}({change['arguments'] or ''})", indent=2)
             for word, side in (("was", change["old"]), ("now", change["new"])):
-                terminal.say(
-                    f"{word} {format_config(side['config'])} at {format_latency(side['latency_ms'])}",
-                    indent=4,
-                )
+                timing = f"at {format_latency(side['latency_ms'])}" if side["latency_ms"] else "which fails"
+                terminal.say(f"{word} {format_config(side['config'])} {timing}", indent=4)
     if bundle := outcome.bundle:
         terminal.say(
             f"Exported {count(bundle.entries, 'entry')} to {bundle.path}: {format_size(bundle.file_size)}."
@@ -40,7 +39,7 @@ def print_result(outcome: WarmUpResult) -> None:
 def print_advice(outcome: WarmUpResult) -> None:
     if not outcome.phases:
         return
-    last, report = outcome.phases[-1], outcome.report
+    last, report = [phase for phase in outcome.phases if not phase.skipped][-1], outcome.report
     for warning in report["warnings"]:
         terminal.note(warning)
     if outcome.did_nothing:
@@ -53,7 +52,7 @@ def print_advice(outcome: WarmUpResult) -> None:
     if unsaved := {(m["name"], m["arguments"]) for m in report["misses"] if m["reason"] == "not cacheable"}:
         terminal.note(
             f"the frameworks do not save {len(unsaved)} of these, so every run does them again; "
-            "`cachectl report` says why, and record and replay pins them"
+            "`cachectl report` says why, and --record with mode replay pins them"
         )
     if outcome.bundle and outcome.bundle.damaged:
         terminal.note(

@@ -19,9 +19,13 @@ def title_of(phase: Phase) -> str:
 
 
 def counts_of(phase: Phase) -> str:
+    if phase.skipped:
+        return "not needed"
     words = [f"{phase.tests.done}/{phase.tests.total} tests"] if phase.tests else []
     words += [f"{phase.compiles} compiled", f"{phase.tunes} tuned"]
-    return ", ".join(words + [f"{phase.validated} validated"] * (phase.mode == "validate"))
+    return ", ".join(
+        words + [f"{phase.validated} validated"] * bool(phase.validated or phase.mode == "validate")
+    )
 
 
 class ProgressLog:

@@ -10,7 +10,7 @@ from cachectl.json_text import parse_json
 Event = dict[str, Any]
 
 _TEXTS = frozenset(
-    "kind name module qualname source arguments id reason detail nearest message what".split()  # noqa: SIM905
+    "kind name module qualname source arguments id reason detail nearest message what test".split()  # noqa: SIM905
 )
 _INTEGERS = frozenset({"format", "twin", "miss"})
 
@@ -32,6 +32,7 @@ def parse_event(line: bytes) -> Event | None:
     if event["event"] == "validated":
         event |= {side: _timed_config(stored.get(side)) for side in ("old", "new")}
         event["corrected"] = stored.get("corrected") is True
+        event["quiet"] = stored.get("quiet") if isinstance(stored.get("quiet"), bool) else None
     return event
 
 

@@ -38,9 +38,10 @@ class TimedConfig(TypedDict):
 
 
 class ReportedValidation(KernelFields):
-    old: TimedConfig
+    old: TimedConfig  # timed beside `new`; it also has `stored_latency_ms`, from before the validation
     new: TimedConfig
     corrected: bool
+    quiet: bool | None  # whether the GPU was otherwise idle; None if that is unknown
 
 
 class Seconds(TypedDict):
@@ -63,6 +64,7 @@ class RunReport(TypedDict):
     recorded: int
     validated: int
     corrected: int
+    shortlisted: int
     seconds: Seconds
     misses: list[ReportedMiss]
     validations: list[ReportedValidation]
@@ -107,6 +109,7 @@ def summarise(run: str, events: Sequence[Event]) -> RunReport:
         "recorded": len(all_of("recorded")),
         "validated": len(validations),
         "corrected": sum(bool(event.get("corrected")) for event in validations),
+        "shortlisted": len(all_of("shortlisted")),
         "seconds": {
             "compiling": seconds(compiles),
             "tuning": seconds(tunes),

@@ -9,6 +9,8 @@ from cachectl.errors import UsageError
 
 MODES = ("track", "warmup", "validate", "record", "replay")
 LEGACY_RECORD, LEGACY_REPLAY = "FLAGGEMS_PERF_AUTOTUNE_RECORD_DIR", "FLAGGEMS_PERF_AUTOTUNE_REPLAY_DIR"
+# Names the directory through which test workers take turns on a GPU. `warmup` and the benchmark plugin set it.
+GPU_TURNS = "CACHECTL_GPU_TURNS"
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -25,6 +27,8 @@ class Settings:
     max_workers = 64
     noise = 0.03
     only_pending = False
+    earlier_state = ""
+    top = 3
 
     def __init__(self) -> None:
         self.problems: list[str] = []
@@ -39,6 +43,8 @@ class Settings:
         self.only_pending = self._choice(env, "CACHECTL_VALIDATE", {"all": False, "pending": True}, False)
         self.timeout = self._number(env, "CACHECTL_LOCK_TIMEOUT", cls.timeout)
         self.noise = self._number(env, "CACHECTL_NOISE", cls.noise)
+        self.earlier_state = env.get("CACHECTL_FROM", "").strip()
+        self.top = self._count(env, "CACHECTL_TOP", cls.top)
         legacy_workers = self._number(env, "TILEOPS_WARMUP_MAX_WORKERS", cls.max_workers)
         self.max_workers = max(1, int(self._number(env, "CACHECTL_MAX_WORKERS", legacy_workers)))
         return self
@@ -73,6 +79,13 @@ class Settings:
             self.problems.append(f"{name}={env[name]!r} is ignored; use a number, 0 or more")
             return default
         return number
+
+    def _count(self, env: Mapping[str, str], name: str, default: int) -> int:
+        text = env.get(name, "").strip() or str(default)
+        if not (text.isdecimal() and int(text)):
+            self.problems.append(f"{name}={env[name]!r} is ignored; use a whole number, 1 or more")
+            return default
+        return int(text)
 
 
 def _parse_modes(text: str) -> set[str]:

@@ -1,4 +1,4 @@
-"""The warm-up: a parallel phase that compiles and tunes, then a serial one that measures the tunings again.
+"""The warm-up: a parallel phase that compiles, tunes and validates, then a serial one for what that left.
 
     result = Store("cache").warm_up(["benchmarks"], workers=8, output="kernel-cache.parquet")
 
@@ -10,22 +10,28 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
 from cachectl.locations import Locations
+from cachectl.machine import nvidia_smi
 from cachectl.operations.export import Export
 from cachectl.parallel import usable_cores
 from cachectl.runs import logs
+from cachectl.runs.events import Event
 from cachectl.runs.ids import directory_of, group_of, new_run_id
 from cachectl.runs.report import RunReport, summarise
+from cachectl.runs.settings import GPU_TURNS
 from cachectl.scratch import scratch_directory
+from cachectl.state import State
 from cachectl.store.history.folding import fold
 from cachectl.store.live import Live
-from cachectl.warmup import passes, progress, suite
+from cachectl.warmup import passes, pending, progress, suite
 from cachectl.warmup.child import run_child
+from cachectl.warmup.earlier_state import write_timings
 from cachectl.warmup.slots import create_slots
 
 DEFAULT_WORKERS = 16
@@ -40,6 +46,7 @@ class Caches(Protocol):
     locations: Locations
 
     def live(self) -> Live: ...
+    def open(self, state: str | os.PathLike[str]) -> AbstractContextManager[State]: ...
     def export(self, path: str | os.PathLike[str]) -> Export: ...
 
 
@@ -54,6 +61,7 @@ class Phase(NamedTuple):
     validated: int = 0
     tests: progress.Tests | None = None
     exit_code: int | None = None
+    skipped: bool = False  # the parallel phase left nothing for it to do
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"tests": self.tests and self.tests._asdict()}
@@ -92,6 +100,9 @@ def warm_up(
     max_workers: int | None = None,
     validate: bool = True,
     revalidate: bool = False,
+    record: bool = False,
+    from_state: str | os.PathLike[str] | None = None,
+    top: int | None = None,
     output: str | os.PathLike[str] | None = None,
     on_progress: Callable[[Phase], None] = lambda phase: None,
     on_line: Callable[[str], None] | None = None,
@@ -102,11 +113,13 @@ def warm_up(
     children's output, which otherwise goes to this process's streams.
     """
     _check(paths, arguments, (shard, total_shards) != (0, 1) or workers is not None, validate, revalidate)
+    from_state = from_state or (not revalidate and os.environ.get("CACHECTL_FROM", "").strip()) or None
+    _check_shortlisting(from_state, top, revalidate)
     if output is not None:
         _check_writable(os.fspath(output))
     cores = usable_cores()
     files = suite.shard_files(paths, shard, total_shards) if paths else []
-    run = _WarmUpRun(store, on_progress, on_line)
+    run = _WarmUpRun(store, record or _is_recording(), on_progress, on_line)
     outcome = WarmUpResult(files, run.report())
     workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
         {"validate": 1} if validate else {}
@@ -115,12 +128,29 @@ def warm_up(
         variables = create_slots(os.path.join(scratch, "slots"), cores) | {
             "CACHECTL_MAX_WORKERS": str(min(max_workers or _threads_from_environment(), cores)),
             "CACHECTL_VALIDATE": "all" if revalidate else "pending",
+            "CACHECTL_FROM": os.path.join(scratch, "from.parquet") if from_state else "",
             passes.VARIABLE: os.path.join(scratch, "passed"),
         }
+        variables |= {"CACHECTL_TOP": str(top)} if top else {}
+        if from_state:
+            with store.open(from_state) as earlier:
+                write_timings(earlier, variables["CACHECTL_FROM"])
+        validates_in_parallel = validate and _can_see_gpu_load()
+
         for mode, count in workers_by_mode.items() if files or not paths else ():
+            phase = Phase(mode, count if paths else None)
+            own = {progress.VARIABLE: os.path.join(scratch, mode), GPU_TURNS: ""}
+            if validates_in_parallel and mode == "warmup":
+                own[GPU_TURNS] = os.path.join(scratch, "turns")
+                os.mkdir(own[GPU_TURNS])
+            elif validates_in_parallel:
+                if not (tests := pending.pending_tests(run.events())):
+                    no_tests = progress.Tests(0, 0, 0) if paths else None
+                    outcome.phases.append(phase._replace(tests=no_tests, exit_code=0, skipped=True))
+                    break
+                own |= pending.select(tests, os.path.join(scratch, "pending")) if paths else {}
             command = suite.pytest_command(files, count, arguments) if paths else arguments
-            counter = {progress.VARIABLE: os.path.join(scratch, mode)}
-            phase = run.perform(Phase(mode, count if paths else None), command, variables | counter)
+            phase = run.perform(phase, command, variables | own)
             outcome.phases.append(phase)
             if paths and _expects_a_pass(phase, total_shards):
                 has_passed = os.path.exists(variables[passes.VARIABLE])
@@ -135,6 +165,16 @@ def warm_up(
     if output is not None and not outcome.exit_code:
         outcome.bundle = store.export(output)
     return outcome
+
+
+def _can_see_gpu_load() -> bool:
+    """Otherwise nothing could confirm that the GPU is quiet while the workers pause, so all is timed serially."""
+    return any(None not in load for load in nvidia_smi.loads().values())
+
+
+def _is_recording() -> bool:
+    """Whether the environment asks for mode `record`, which the phases' own modes would otherwise replace."""
+    return "record" in map(str.strip, os.environ.get("CACHECTL_MODE", "").split(","))
 
 
 def _expects_a_pass(phase: Phase, total_shards: int) -> bool:
@@ -155,6 +195,15 @@ def _check(
         raise UsageError("-n, --shard and --total-shards divide pytest's files; leave them out for a command")
     if again and not validate:
         raise UsageError("--revalidate and --no-validate exclude each other; choose one")
+
+
+def _check_shortlisting(from_state: object, top: int | None, revalidate: bool) -> None:
+    if from_state and revalidate:
+        raise UsageError("--from times a few candidates and --revalidate all; run one after the other")
+    if top is not None and not from_state:
+        raise UsageError("--top says how many candidates to take from an earlier state; name it with --from")
+    if top is not None and top < 1:
+        raise UsageError("--top must be 1 or more")
 
 
 def _check_writable(output: str) -> None:
@@ -179,14 +228,22 @@ class _WarmUpRun:
     """Both phases log to one run, so that `cachectl report` and `--used-by last` cover the whole warm-up."""
 
     def __init__(
-        self, store: Caches, on_progress: Callable[[Phase], None], on_line: Callable[[str], None] | None
+        self,
+        store: Caches,
+        record: bool,
+        on_progress: Callable[[Phase], None],
+        on_line: Callable[[str], None] | None,
     ) -> None:
         self._locations, self._on_progress, self._on_line = store.locations, on_progress, on_line
         self._store, self._id, self._started_ns = store, new_run_id(), time.time_ns()
+        self._extra_mode = ",record" if record else ""
         self._counted = progress.LogCounter(self._locations.store, self._id)
 
+    def events(self) -> list[Event]:
+        return logs.read_events(logs.log_files(self._locations.store, self._id))
+
     def report(self) -> RunReport:
-        return summarise(self._id, logs.read_events(logs.log_files(self._locations.store, self._id)))
+        return summarise(self._id, self.events())
 
     def has_cached_anything(self) -> bool:
         """Whether this run created or used any entry.
@@ -217,7 +274,9 @@ class _WarmUpRun:
         # Fail now if the store is not writable. The hooks would only warn, wasting the whole phase.
         make_directories(directory_of(self._locations.store, self._id))
         publish()
-        environment = logs.child_environment(self._locations, phase.mode, self._id) | variables
+        environment = (
+            logs.child_environment(self._locations, phase.mode + self._extra_mode, self._id) | variables
+        )
         # A job may set this variable to check its caches, but its warm-up must still be able to fill them.
         environment.pop("CACHECTL_STRICT", None)
         exit_code = run_child(command, environment, publish, self._on_line)

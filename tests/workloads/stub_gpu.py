@@ -6,7 +6,7 @@ import meter
 import triton
 import triton.runtime.build
 import triton.testing
-from stub_torch import SM_COUNT, properties
+from stub_torch import SM_COUNT, install_nvidia_smi, properties
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -125,6 +125,7 @@ def _install():
     triton.knobs.compilation.listener = lambda *, cache_hit, **details: cache_hit or meter.count_compile()
     if not meter.options.gpu:
         triton.runtime.driver.set_active(Driver())
+        install_nvidia_smi()
 
 
 _install()

@@ -14,9 +14,14 @@ def properties(device=None):
     return SimpleNamespace(name=name, uuid=name, major=9, minor=0, multi_processor_count=SM_COUNT)
 
 
+def install_nvidia_smi():
+    os.environ["PATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "bin"), os.environ["PATH"]])
+
+
 def install():
     import torch
 
+    install_nvidia_smi()
     os.environ["GEMS_VENDOR"] = "nvidia"
     vars(torch.cuda).update(
         is_initialized=lambda: True,

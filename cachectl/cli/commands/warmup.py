@@ -48,17 +48,27 @@ def warmup(
         _number("--max-workers", least=1, help="Threads per tuning (default: one per core, up to 64)."),
     ] = None,
     no_validate: Annotated[
-        bool, typer.Option("--no-validate", help="Skip the serial validation phase.")
+        bool, typer.Option("--no-validate", help="Keep the tuners' own choices, timed on a busy GPU.")
     ] = False,
     revalidate: Annotated[
-        bool, typer.Option("--revalidate", help="Also measure tunings that were validated before.")
+        bool, typer.Option("--revalidate", help="Sweep validated and shortlisted tunings again, in full.")
     ] = False,
+    from_state: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="STATE", help="Time only the candidates that were best in this earlier state."
+        ),
+    ] = None,
+    top: Annotated[
+        int | None, _number("--top", least=1, help="How many candidates --from takes (default: 3).")
+    ] = None,
+    record: Annotated[bool, typer.Option("--record", help="Also record the winners, for replay.")] = False,
     bundle: Annotated[
         str | None, typer.Option("-o", "--output", metavar="FILE", help="Export the caches to this bundle.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a suite in parallel, then validate its winners.
+    """Compile a suite in parallel, and validate its winners.
 
     Arguments after `--` are passed to pytest. Without a PATH, they are the command to run instead of pytest.
     Run it again to resume: what is compiled or validated is not done twice.
@@ -66,6 +76,7 @@ def warmup(
     \b
     Examples:
       cachectl warmup benchmarks -n 8 -o kernel-cache.parquet
+      cachectl warmup benchmarks --from kernel-cache.parquet
       cachectl warmup benchmarks --shard 1 --total-shards 4 -- -k gemm
       cachectl warmup -- python serve.py --one-request
     """
@@ -85,6 +96,9 @@ def warmup(
                 max_workers=max_workers,
                 validate=not no_validate,
                 revalidate=revalidate,
+                record=record,
+                from_state=from_state,
+                top=top,
                 output=bundle,
                 on_progress=display.show,
                 on_line=display.print if reads_lines else None,

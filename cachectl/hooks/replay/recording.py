@@ -26,8 +26,14 @@ def op_file(cache: Cache) -> str:
     return os.path.join(cache.path, f"{(current_op() or 'default').replace('/', '_')}.json")
 
 
-def record_winner(request: Request, name: RecordName, winner: Winner, fields: dict[str, Any]) -> None:
-    """`fields` are the winner as the file will hold it."""
+def record_winner(
+    request: Request,
+    name: RecordName,
+    winner: Winner,
+    fields: dict[str, Any],
+    facts: dict[str, Any] | None = None,
+) -> None:
+    """`fields` are the winner as the file will hold it. `facts` are kept beside the file."""
     with session.warn_on_failure():
         cache = Locations.resolve().cache("recorded")
         path = op_file(cache)
@@ -46,10 +52,24 @@ def record_winner(request: Request, name: RecordName, winner: Winner, fields: di
                 return
             gpu = request.gpu()
             seen = {"recorded_in": session.run, "gpu": gpu and gpu.name, "latency_ms": winner.latency_ms}
-            hook_store.record_facts(
-                cache, entry, seen | request.definition_facts() | {"candidates": name.candidates}
-            )
+            seen |= {"candidates": name.candidates, "validating": _is_validating() or None}
+            hook_store.record_facts(cache, entry, seen | request.definition_facts() | (facts or {}))
         session.log("recorded", **request.fields() | {"id": entry.id})
+
+
+def recorded_config(request: Request, name: RecordName) -> dict[str, Any] | None:
+    """The winner that `record_winner` would replace."""
+    with session.warn_on_failure():
+        cache = Locations.resolve().cache("recorded")
+        with holding_lock(cache.shared(), WRITE_LOCK, os.path.basename(op_file(cache))):
+            file = RECORDED.open_for_recording(op_file(cache))
+            present = file.entry(_free_id(cache, file, name, request), name.key)
+            return present.config if present else None
+    return None
+
+
+def _is_validating() -> bool:
+    return "validate" in session.settings.modes
 
 
 def _add(cache: Cache, request: Request, entry: Entry, files: Files) -> None:
@@ -82,8 +102,11 @@ def _free_id(cache: Cache, file: RecordedFile, name: RecordName, request: Reques
 
 
 def _displaces(new: Entry, present: Entry, request: Request) -> bool:
-    """A later run replaces a record. Within one run, the choice must not depend on which process is first."""
-    if present.fact("recorded_in") != session.run:
+    """A later run replaces a record, and so does a warm-up's second phase.
+
+    Otherwise the choice must not depend on which process is first.
+    """
+    if present.fact("recorded_in") != session.run or (_is_validating() and not present.fact("validating")):
         return new.config != present.config or new.latency_ms not in (None, present.latency_ms)
     if new.config == present.config:
         return False

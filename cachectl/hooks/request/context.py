@@ -24,6 +24,10 @@ class _Context(threading.local):
     call: Any = None  # the adapter's own note of the framework call that is under way
     sweep: Sweep | None = None
     traced: Any = None  # the function whose compile is asked for only to see its program
+    postponed: list[Any] | None = (
+        None  # collects the compiles that are asked for, to run them on other threads
+    )
+    gpu_activity: Any = None  # while the GPU is reserved for timing: what else uses it
 
 
 context = _Context()

@@ -1,21 +1,15 @@
-"""The GPU that a process works on, and the lock that reserves it for timing."""
+"""The GPU that a process works on."""
 
 from __future__ import annotations
 
 import os
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from cachectl.hooks.request.locking import holding_lock
-from cachectl.hooks.session import session
-from cachectl.machine import nvidia_smi
 from cachectl.machine.gpus import Gpu
-
-_SECONDS_PER_LOOK = 10  # its answer is reused, because nvidia-smi can take longer than a tuning
 
 
 def describe(interface: Any) -> Gpu | None:
@@ -31,25 +25,16 @@ def describe(interface: Any) -> Gpu | None:
     return None
 
 
-@contextmanager
-def exclusive(gpu: Gpu | None) -> Iterator[bool]:
-    """Hold the GPU's lock, which all caches and users of this host share. Yields whether the GPU is quiet."""
-    directory = os.path.join(tempfile.gettempdir(), "cachectl-gpus")
-    with suppress(OSError):
-        os.mkdir(directory)
-        os.chmod(directory, 0o777)
-    with holding_lock(directory, f"gpu {gpu and gpu.uuid}", gpu.name if gpu else "the GPU") as alone:
-        others = _other_processes(gpu, int(time.monotonic() / _SECONDS_PER_LOOK)) if gpu else 0
-        if gpu and others:
-            session.warn(
-                "busy GPU",
-                f"{others} other process(es) use {gpu.name}, so timings stay marked as contended; "
-                "stop them and validate again",
-            )
-        yield alone and not others
+def reserved_bytes() -> int:
+    """The GPU memory that torch holds in this process."""
+    with suppress(Exception):
+        return int(sys.modules["torch"].cuda.memory_reserved())
+    return 0
 
 
-@lru_cache(maxsize=1)
-def _other_processes(gpu: Gpu, period: int) -> int:
-    """Counted, not compared by pid: in a container nvidia-smi shows the host's pids."""
-    return max(0, nvidia_smi.process_count(gpu.uuid) - 1)
+def device_selector() -> Callable[[], object]:
+    """A function that gives another thread this thread's device. A new thread starts on device 0."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda and cuda.is_available() and cuda.is_initialized():
+        return partial(cuda.set_device, cuda.current_device())
+    return lambda: None

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 from cachectl.errors import LockTimeout
 from cachectl.formats import TUNING_KINDS
+from cachectl.hooks.request.context import context
 from cachectl.hooks.request.request import Request
 from cachectl.hooks.session import session
 from cachectl.store import locks
@@ -62,6 +63,8 @@ def key_lock(request: Request) -> AbstractContextManager[object]:
     if not (request.id and session.settings.wait):
         return nullcontext()
     is_tuning = request.kind in TUNING_KINDS
+    if is_tuning and context.gpu_activity:  # the key's holder may be waiting for the GPU, which we hold
+        return nullcontext()
 
     def announce(holder: str) -> None:
         # Name each tuning, since any of them may hang. Compiles are many and never hang, so say that once.

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cachectl.entry import Entry, Files
+from cachectl.entry import Candidate, Entry, Files
+from cachectl.formats.candidates import TIMINGS, as_fact
 from cachectl.formats.common.values import flat_config
 from cachectl.hooks.request.request import Place, Request
 from cachectl.names import KernelName
@@ -63,12 +64,40 @@ class Tuning(ABC):
         """The stored winner."""
 
     @abstractmethod
-    def sweep(self, store: bool) -> Winner:
-        """Time the candidates. With `store`, the framework saves the result; without, it reuses no timing."""
+    def to_sweep(self) -> list[Winner]:
+        """The candidates that the framework would time, after its own pruning."""
 
     @abstractmethod
-    def time_again(self, stored: Winner) -> Winner | None:
-        """After a sweep: the stored winner with its present latency, or None if it fails."""
+    def compile(self, candidates: list[Winner]) -> None:
+        """Compile these in parallel, ahead of their sweep. The sweep does not try a failed one again."""
+
+    @abstractmethod
+    def uncompilable(self) -> list[Winner]:
+        """The candidates for which `compile` failed."""
+
+    @abstractmethod
+    def sweep(self, candidates: list[Winner] | None, *, reuse: bool, precise: bool = False) -> Winner:
+        """The framework's choice among these candidates, or among all. It checks each and times it once.
+
+        With `reuse`, timings that the framework has stored count. With `precise`, its default timer is
+        replaced by `timing.device_timer`.
+        """
+
+    @abstractmethod
+    def timed(self) -> list[Winner]:
+        """After a sweep: its candidates, each with its latency, or with None if it failed."""
+
+    @abstractmethod
+    def time(self, candidate: Winner) -> float | None:
+        """After a precise sweep: time one of its candidates again."""
+
+    @abstractmethod
+    def adopt(self, winner: int, latencies: list[float | None]) -> Winner:
+        """Replace the sweep's winner and latencies. Both arguments refer to the list from `timed`."""
+
+    @abstractmethod
+    def save(self, winner: Winner) -> None:
+        """After a sweep: store its result as the framework would, where nothing is stored yet."""
 
     @abstractmethod
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
@@ -89,6 +118,11 @@ class Tuning(ABC):
     def facts_of(self, winner: Winner) -> dict[str, Any]:
         """Facts about the winner that a listing cannot read from the entry's files."""
         return {}
+
+    def timings_fact(self) -> dict[str, Any]:
+        """The fact that holds the sweep's timings, for an entry whose files do not. Empty without a sweep."""
+        timed = [Candidate(each.config, each.latency_ms) for each in self.timed()]
+        return {TIMINGS: as_fact(timed)} if timed else {}
 
     def timing_entries(self) -> list[tuple[str, Place]]:
         """The kinds and places of the entries that hold this tuning's timings, if they are stored apart."""

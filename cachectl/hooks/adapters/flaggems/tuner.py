@@ -17,8 +17,8 @@ from cachectl.formats.common.database import Failure, failure_of
 from cachectl.formats.flaggems.framework import CONFIG, TIMINGS
 from cachectl.formats.flaggems.tables import dump_values, unpack
 from cachectl.hooks.adapters.flaggems import TableWithWinners, library
-from cachectl.hooks.adapters.triton.tuner import ConfigTuning, as_winner, key_of, named_arguments
-from cachectl.hooks.patching import Hook
+from cachectl.hooks.adapters.triton.config_tuning import ConfigTuning, as_winner, key_of, named_arguments
+from cachectl.hooks.patching import Hook, as_framework_call
 from cachectl.hooks.request import tracking
 from cachectl.hooks.request.context import context, within
 from cachectl.hooks.request.hook_store import hook_store
@@ -85,6 +85,8 @@ def set_timing(original: Hook, table: Any, config: Any, timing: Any) -> None:
     job.timings[config] = timing
     if job.storing:
         job.guarded(original, table, config, timing)
+    else:
+        job.timing_table = table
 
 
 class _Chosen(BaseException):
@@ -109,7 +111,8 @@ class _TableTuning(ConfigTuning):
             tuner.cache.table if isinstance(tuner.cache, TableWithWinners) else tuner.cache,
         )
         self._model = self._table.model
-        self.storing = False
+        self.storing = False  # whether FlagGems reads and writes timings as it goes
+        self.timing_table: Any = None  # where it would have written them otherwise
         self._cache, self._file = _database(self._model.engine.url)
         self.request.places = [self._place(self._table.table_name, key)]
         self.before_timing: Any = lambda: None
@@ -172,23 +175,38 @@ class _TableTuning(ConfigTuning):
         # The candidate, if it is one, still has its `pre_hook`.
         return config and self.decode(as_winner(config).config)[0]
 
-    def sweep(self, store: bool) -> Winner:
-        if self.request.damage and store:
-            self._model.engine.dispose()  # its connections are to the file that was set aside
+    def to_sweep(self) -> list[Winner]:
         probe = copy.copy(self.tuner)
-        probe.cache, self.storing = _EmptyTable(), store
+        probe.nargs = self.named_positionals()
+        return list(map(as_winner, as_framework_call(probe.prune_configs)(self.kwargs)))
+
+    def compile(self, candidates: list[Winner]) -> None:
+        if isinstance(self.tuner, library().LibTuner.get("default")):  # another policy may time only a few
+            super().compile(candidates)
+
+    def sweep(self, candidates: list[Winner] | None, *, reuse: bool, precise: bool = False) -> Winner:
+        if self.request.damage:
+            self._model.engine.dispose()  # its connections may be to a file that was set aside
+        probe = copy.copy(self.tuner)
+        probe.cache, self.storing, self.timings = _EmptyTable(), reuse, {}
+        if candidates is not None:
+            probe.prune_configs = lambda *args, **kwargs: [each.native for each in candidates]
+            probe._bench = lambda *args, config, **kwargs: self.bench(config, precise)
         try:
             with within(call=self):
                 self._run(probe, *self.args, **self.kwargs)
         except _Chosen as chosen:
             config = chosen.args[0]
-        self.tuner.pre_hook(probe.nargs | self.kwargs | config.all_kwargs(), reset_only=True)
+        self.reset_arguments(config)
         self.tuner.bench_time = getattr(probe, "bench_time", 0.0)
         self.counters = {name: value for name, value in vars(probe).items() if name in _COUNTERS}
-        winner = self.chosen(config)
-        if store:
-            self.guarded(self._table.set, self.key, winner.native)
-        return winner
+        return self.chosen(config)
+
+    def save(self, winner: Winner) -> None:
+        with within(call=None):
+            for config, timing in self.timings.items() if self.timing_table else ():
+                self.guarded(self.timing_table.set, config, tuple(timing))
+        self.guarded(self._table.set, self.key, winner.native)
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
         found = [self._rewritten(self.request.places[0], [(winner.native, {})])]

@@ -8,25 +8,25 @@ import json
 import pickle
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cachectl.entry import Entry, File, Files, measured
+from cachectl.entry import Entry, File, Files
 from cachectl.formats.recorded.format import LATENCY, REFERENCE
 from cachectl.formats.tilelang.framework import TUNING
 from cachectl.hooks.adapters.tilelang.kernels import Call, compiler, current_gpu, withhold_candidate
 from cachectl.hooks.adapters.tilelang.modules import module
 from cachectl.hooks.adapters.tilelang.places import is_stored, places
 from cachectl.hooks.adapters.tilelang.programs import Program, Traced, program_of
+from cachectl.hooks.adapters.tilelang.sweep import SweptTuning, as_arguments, as_winner, with_result
 from cachectl.hooks.patching import Hook, as_framework_call
 from cachectl.hooks.request import reasons, tracking
 from cachectl.hooks.request.cause import Cause
-from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.context import within
 from cachectl.hooks.request.request import Place
 from cachectl.hooks.request.texts import as_json, short_hash, stable_repr
-from cachectl.hooks.request.tuning import RecordName, Tuning, Winner, find_candidate, with_occurrence
+from cachectl.hooks.request.tuning import RecordName, Winner, find_candidate, with_occurrence
 from cachectl.hooks.serving import serve_tuning
 from cachectl.hooks.session import StrictMiss, session, summary
 
@@ -39,7 +39,9 @@ class _Keyed(BaseException):
 
 
 def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    job = _TilelangTuning(tuner, lambda probe: original(probe, *args, **kwargs))
+    job = _TilelangTuning(
+        tuner, lambda probe, **changed: original(probe, *args, **kwargs | _given(changed, kwargs))
+    )
     if job.is_given_a_config:
         result = original(tuner, *args, **kwargs)
         tracking.record_needed(result.kernel)
@@ -52,11 +54,16 @@ def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-class _TilelangTuning(Tuning):
+def _given(changed: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Only options that the program gave are changed, since older releases lack some."""
+    return {name: value for name, value in changed.items() if name in kwargs}
+
+
+class _TilelangTuning(SweptTuning):
     """Runs copies of the program's tuner, each with the parts of `run` that it must not do taken out."""
 
-    def __init__(self, tuner: Any, run: Callable[[Any], Any]) -> None:
-        self._tuner, self._run = tuner, run
+    def __init__(self, tuner: Any, run: Callable[..., Any]) -> None:
+        super().__init__(tuner, run)
         self._programs: dict[str, Program] = {}  # by config
         self._program: Program | None = None  # the winner's
         key_parts = self._find_key_parts()
@@ -135,7 +142,7 @@ class _TilelangTuning(Tuning):
             try:
                 with within(traced=self._call.function):
                     self._programs[repr(config)] = program_of(
-                        self._compile_config(None, **_arguments(config))
+                        self._compile_config(None, **as_arguments(config))
                     )
             except Traced as traced:
                 self._programs[repr(config)] = traced.program
@@ -188,36 +195,19 @@ class _TilelangTuning(Tuning):
         withhold_candidate(kernel)
         return kernel
 
-    def _time(self, configs: Any) -> Winner:
-        probe = copy.copy(self._tuner)
-        probe.configs, probe._memory_cache = configs, {}
-        probe._load_result_from_disk = probe._save_result_to_disk = lambda *args: None
-        probe.jit_compile = partial(self._compile_config, context.sweep)
-        return _as_winner(self._run(probe))
-
     def load(self) -> Winner | None:
         entry, digest = self.stored_entry, self._program and self._program.digest
         if entry and entry.config and digest and _loaded.setdefault(self.key, digest) != digest:
             # Another process has replaced the files since this one loaded them, so build from the config.
             return self.decode(entry.config)[0]._replace(latency_ms=entry.latency_ms)
         result = as_framework_call(self._tuner._load_result_from_disk)(self.key)
-        return result and _as_winner(result)
+        return result and as_winner(result)
 
-    def sweep(self, store: bool) -> Winner:
-        winner = self._time(self._tuner.configs)
+    def save(self, winner: Winner) -> None:
         self._program = program_of(winner.native.kernel)
-        if store and self.request.places:
+        if self.request.places:
             with session.warn_on_failure():
                 self._tuner._save_result_to_disk(self.key, winner.native)
-        return winner
-
-    def time_again(self, stored: Winner) -> Winner | None:
-        """tilelang keeps only the best timing, so the stored winner gets a sweep of its own."""
-        with suppress(RuntimeError, ValueError):  # it failed, or is no candidate
-            return self._time(
-                [config for config in self._tuner.configs if as_json(config) == stored.config][:1]
-            )
-        return None
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
         self._program = program_of(winner.native.kernel)
@@ -227,38 +217,30 @@ class _TilelangTuning(Tuning):
             files = {f.name: File.of(f.read_bytes(), f.stat().st_mode & 0o777) for f in path.iterdir()}
         return [(self.request.places[0], files)]
 
-    def _candidates(self) -> list[Winner]:
-        return [Winner({"kwargs": as_json(config)}, None, dict(config)) for config in self._tuner.configs]
-
     def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]:
-        candidate = find_candidate(self._candidates(), config)
+        candidate = find_candidate(self.to_sweep(), config)
         return candidate or Winner({"kwargs": config}, None, dict(config)), candidate is not None
 
     def record_of(self, winner: Winner) -> dict[str, Any]:
         """Programs choose among tunings by their times, so a replay needs those too."""
         times = {LATENCY: winner.latency_ms, REFERENCE: winner.reference_ms}
         record = with_occurrence(
-            self._candidates(), winner, lambda config: repr(config) == repr(winner.native.config)
+            self.to_sweep(), winner, lambda config: repr(config) == repr(winner.native.config)
         )
         return record | {name: value for name, value in times.items() if value is not None}
 
     def facts_of(self, winner: Winner) -> dict[str, Any]:
-        return {REFERENCE: winner.reference_ms}
+        return {REFERENCE: winner.reference_ms} | self.timings_fact()
 
     def prepare(self, winner: Winner) -> Winner:
         if not isinstance(winner.native, dict):  # a result holds its kernel
             return winner
         config = winner.native
-        kernel = as_framework_call(self._compile_config)(None, **_arguments(config))
+        kernel = as_framework_call(self._compile_config)(None, **as_arguments(config))
         tracking.record_needed(kernel)
         if winner.latency_ms is None:  # a record that was written by hand, or before records held times
-            return self._time([config])
-        times = {"latency": winner.latency_ms, "ref_latency": winner.reference_ms}
-        kernel.update_tuner_result(config=config, **times)
-        result = module("autotuner.tuner").AutotuneResult(
-            config=config, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel, **times
-        )
-        return winner._replace(native=result)
+            return self.sweep([winner], reuse=False)
+        return with_result(winner, kernel)
 
 
 def _digest_in(pickled: bytes) -> str | None:
@@ -268,20 +250,6 @@ def _digest_in(pickled: bytes) -> str | None:
     except Exception:
         return None
     return Program(func).digest
-
-
-def _arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """A config as the keyword arguments that the tuner passes to its compile function."""
-    arguments, name = dict(config), getattr(module("autotuner.tuner"), "_PASS_CONFIGS_KEY", None)
-    if name:
-        arguments[name] = arguments.pop("pass_configs", None)
-    return arguments
-
-
-def _as_winner(result: Any) -> Winner:
-    return Winner(
-        {"kwargs": as_json(result.config)}, measured(result.latency), result, measured(result.ref_latency)
-    )
 
 
 class _Tensor(NamedTuple):

@@ -90,6 +90,10 @@ def describe(request: Request, function: Any) -> None:
     request.find_outdated = find_outdated
 
 
+class Postponed(BaseException):
+    """Stops a candidate's compile, which is now in `context.postponed`."""
+
+
 def compile_kernel(
     original: Hook, src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -105,7 +109,11 @@ def compile_kernel(
         request.source_traits = lambda: source_traits() | _variant(src, options)
     if triton.knobs.compilation.always_compile:
         request.not_cacheable = "TRITON_ALWAYS_COMPILE is set"
-    kernel = serve_compile(request, partial(original, src, target, options, *args, **kwargs))
+    compile = partial(serve_compile, request, partial(original, src, target, options, *args, **kwargs))
+    if context.postponed is not None and request.sweep and not request.not_cacheable:
+        context.postponed.append(compile)
+        raise Postponed
+    kernel = compile()
     if request.sweep:
         kernel.launch_metadata = partial(_notice_launch, kernel, request.kernel)
     return kernel

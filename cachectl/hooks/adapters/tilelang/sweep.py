@@ -1,0 +1,118 @@
+"""Sweeping a tilelang tuning through the tuner's own `run`, and timing its candidates again."""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from cachectl.entry import measured
+from cachectl.hooks.adapters.tilelang.candidates import Inputs, TimedKernel
+from cachectl.hooks.adapters.tilelang.modules import module
+from cachectl.hooks.patching import as_framework_call
+from cachectl.hooks.request.context import context
+from cachectl.hooks.request.texts import as_json
+from cachectl.hooks.request.tuning import Tuning, Winner
+from cachectl.hooks.timing.parallel_compile import compile_all
+
+
+class SweptTuning(Tuning):
+    def __init__(self, tuner: Any, run: Callable[..., Any]) -> None:
+        """`run` calls the tuner's original method on a copy of it, with the program's arguments."""
+        self._tuner, self._run = tuner, run
+        self._compiled: dict[str, Any] = {}  # by config: the kernel, or the error
+        self._swept: list[Winner] = []
+        self._timed: dict[str, TimedKernel] = {}  # by config
+        self._reference_ms: float | None = None
+        self._inputs = Inputs(tuner.profile_args.supply_prog)
+
+    @abstractmethod
+    def _compile_config(self, sweep: Any, /, **config: Any) -> Any: ...
+
+    def to_sweep(self) -> list[Winner]:
+        return [Winner({"kwargs": as_json(config)}, None, dict(config)) for config in self._tuner.configs]
+
+    def compile(self, candidates: list[Winner]) -> None:
+        missing = {
+            _name(each.native): each.native for each in candidates if _name(each.native) not in self._compiled
+        }
+        compiles = [
+            partial(self._compile_config, context.sweep, **as_arguments(config))
+            for config in missing.values()
+        ]
+        threads = getattr(self._tuner, "_resolve_num_compile_workers", lambda: None)()
+        self._compiled |= zip(missing, compile_all(compiles, threads), strict=True)
+
+    def uncompilable(self) -> list[Winner]:
+        return [each for each in self._swept if isinstance(self._compiled.get(_name(each.native)), Exception)]
+
+    def sweep(self, candidates: list[Winner] | None, *, reuse: bool, precise: bool = False) -> Winner:
+        sweep, gpu_activity = context.sweep, context.gpu_activity
+        self._swept, self._timed = candidates or self.to_sweep(), {}
+
+        def kernel_of(**arguments: Any) -> TimedKernel:
+            kernel = self._compiled.get(_name(arguments)) or self._compile_config(sweep, **arguments)
+            if isinstance(kernel, Exception):
+                raise kernel
+            timed = self._timed[_name(arguments)] = TimedKernel(kernel, precise, gpu_activity)
+            return timed
+
+        probe = copy.copy(self._tuner)
+        probe.configs, probe._memory_cache = [each.native for each in self._swept], {}
+        probe._load_result_from_disk = probe._save_result_to_disk = lambda *args: None
+        probe.jit_compile = kernel_of
+        # A grouped compile would not ask `kernel_of`, and build everything a second time.
+        winner = as_winner(self._run(probe, **{"enable_grouped_compile": False} if precise else {}))
+        self._reference_ms = winner.reference_ms
+        return winner
+
+    def timed(self) -> list[Winner]:
+        if not self._timed:  # there was no sweep, or it used grouped compiles
+            return []
+        latencies = {name: timed.latency_ms for name, timed in self._timed.items()}
+        return [each._replace(latency_ms=latencies.get(_name(each.native))) for each in self._swept]
+
+    def time(self, candidate: Winner) -> float | None:
+        return as_framework_call(self._timed[_name(candidate.native)].time_again)(self._inputs)  # type: ignore[no-any-return]
+
+    def adopt(self, winner: int, latencies: list[float | None]) -> Winner:
+        for candidate, latency in zip(self._swept, latencies, strict=True):
+            if kernel := self._timed.get(_name(candidate.native)):
+                kernel.latency_ms = latency
+        self._inputs = Inputs(self._tuner.profile_args.supply_prog)  # frees the tensors
+        adopted = self._swept[winner]._replace(latency_ms=latencies[winner], reference_ms=self._reference_ms)
+        return with_result(adopted, self._timed[_name(adopted.native)].kernel)
+
+
+def with_result(winner: Winner, kernel: Any) -> Winner:
+    """A winner whose `native` is a config, with the result that tilelang's sweep would have returned."""
+    config, times = winner.native, {"latency": winner.latency_ms, "ref_latency": winner.reference_ms}
+    kernel.update_tuner_result(config=config, **times)
+    result = module("autotuner.tuner").AutotuneResult(
+        config=config, libcode=kernel.get_kernel_source(), func=kernel.prim_func, kernel=kernel, **times
+    )
+    return winner._replace(native=result)
+
+
+def _name(config: dict[str, Any]) -> str:
+    """The same for a config, and for the arguments that the tuner makes of it."""
+    arguments = dict(config)
+    key = getattr(module("autotuner.tuner"), "_PASS_CONFIGS_KEY", None)
+    passes = arguments.pop(key, None) or arguments.pop("pass_configs", None) if key else None
+    return repr([sorted(arguments.items()), passes or None])
+
+
+def as_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """A config as the keyword arguments that the tuner passes to its compile function."""
+    arguments, name = dict(config), getattr(module("autotuner.tuner"), "_PASS_CONFIGS_KEY", None)
+    if name:
+        arguments[name] = arguments.pop("pass_configs", None)
+    return arguments
+
+
+def as_winner(result: Any) -> Winner:
+    return Winner(
+        {"kwargs": as_json(result.config)}, measured(result.latency), result, measured(result.ref_latency)
+    )

@@ -1,0 +1,234 @@
+"""Tuning over `triton.Config` objects, which Triton's tuner and FlagGems' subclass of it share."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import triton
+from triton.runtime import JITFunction
+
+from cachectl.entry import measured
+from cachectl.formats.common.values import flat_config, join_values
+from cachectl.hooks.adapters.triton.kernels import (
+    Postponed,
+    compiler,
+    current_gpu,
+    describe,
+    mark_needed,
+)
+from cachectl.hooks.patching import as_framework_call
+from cachectl.hooks.request.context import within
+from cachectl.hooks.request.definitions import closure_text
+from cachectl.hooks.request.request import Request
+from cachectl.hooks.request.texts import as_json, short_hash
+from cachectl.hooks.request.tuning import (
+    OCCURRENCE,
+    RecordName,
+    Tuning,
+    Winner,
+    find_candidate,
+    record_key,
+    with_occurrence,
+)
+from cachectl.hooks.timing import device_timer
+from cachectl.hooks.timing.parallel_compile import compile_all
+
+_OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
+
+
+def name_of(tuner: Any) -> str:
+    names = (getattr(each, "__name__", None) for each in (tuner, getattr(tuner, "base_fn", None), tuner.fn))
+    return str(next(filter(None, names)))
+
+
+def describe_tuning(kind: str, tuner: Any, key: Any) -> tuple[Request, RecordName]:
+    function = tuner.fn
+    while not isinstance(function, JITFunction):
+        function = function.fn
+    request = Request(kind, name_of(tuner), arguments=join_values(as_json(key)), gpu=current_gpu)
+    describe(request, function)
+    short = f"{tuner.fn.__module__}::{name_of(tuner)}"
+    candidates = short_hash(*map(str, tuner.configs))
+    return request, RecordName.of(
+        request.kernel, short, record_key(key), candidates, closure_text(function.fn)
+    )
+
+
+def named_arguments(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    return {name: value for name, value in given.items() if name in tuner.arg_names}
+
+
+def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    named = named_arguments(tuner, args, kwargs)
+    if hasattr(tuner, "get_key"):
+        return tuple(tuner.get_key(named))
+    dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
+    return (*(named[name] for name in tuner.keys if name in named), *dtypes)
+
+
+def as_winner(config: Any, timing: Any = None) -> Winner:
+    record = {"kwargs": config.kwargs, **{name: getattr(config, name, None) for name in _OPTIONS}}
+    record |= {
+        name: v for name, v in vars(config).items() if v is not None and name not in (*record, "pre_hook")
+    }
+    return Winner(as_json(record), median(timing), config)
+
+
+def median(timing: Any) -> float | None:
+    return measured(timing[0] if isinstance(timing, list | tuple) else timing)
+
+
+class ConfigTuning(Tuning):
+    def __init__(
+        self, kind: str, tuner: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.tuner, self.key, self.args, self.kwargs = tuner, key, args, kwargs
+        self.timings: dict[Any, Any] = {}  # of this process's sweep
+        self.stored_timings: dict[Any, Any] = {}
+        self._compile_errors: dict[Any, Exception] = {}
+        self.request, self.name = describe_tuning(kind, tuner, key)
+        self.signature = self.request.arguments
+        source_traits = self.request.source_traits
+        self.request.source_traits = lambda: source_traits() | {"candidates": self.name.candidates}
+        self.request.compiler_traits = self.compiler_traits
+
+    def compiler_traits(self) -> dict[str, Any]:
+        return compiler(None)
+
+    def candidates(self) -> Iterable[Any]:
+        return list(self.tuner.configs)
+
+    def chosen(self, config: Any) -> Winner:
+        """The framework's choice, unless it failed and another did not: `min` lets a NaN win."""
+        timed = [
+            as_winner(each, timing) for each, timing in self.timings.items() if median(timing) is not None
+        ]
+        winner = as_winner(config, self.timings.get(config))
+        if winner.latency_ms is None and config in self.timings:
+            return min(timed, key=lambda each: each.latency_ms or 0, default=winner)
+        return winner
+
+    def compile(self, candidates: list[Winner]) -> None:
+        """Triton's launch code is not made for threads, so only the compiles that it asks for go to others."""
+        compiles: dict[Any, Callable[[], Any]] = {}
+        for config in (each.native for each in candidates if each.native not in self._compile_errors):
+            asked: list[Callable[[], Any]] = []
+            # The sweep meets any error here again, and Triton decides there whether it ends the tuning.
+            with within(postponed=asked), suppress(Postponed, Exception):
+                self._warm_up(config)
+            if asked:
+                compiles[config] = asked[0]
+        outcomes = zip(compiles, compile_all(list(compiles.values())), strict=True)
+        self._compile_errors |= {config: error for config, error in outcomes if isinstance(error, Exception)}
+
+    def uncompilable(self) -> list[Winner]:
+        return list(map(as_winner, self._compile_errors))
+
+    def bench(self, config: Any, precise: bool) -> Any:
+        """Time one candidate through the tuner, which runs its hooks and knows which errors are failures."""
+        probe = copy.copy(self.tuner)
+        probe.nargs = self.named_positionals()
+        if config in self._compile_errors:
+            probe.do_bench = partial(_raise, self._compile_errors[config])
+        elif precise and device_timer.is_available() and _has_default_timer(self.tuner):
+            probe.do_bench = lambda launch, *args, **options: device_timer.quantiles(launch)
+        return as_framework_call(probe._bench)(*self.args, config=config, **self.kwargs)
+
+    def named_positionals(self) -> dict[str, Any]:
+        return dict(zip(self.tuner.arg_names, self.args, strict=False))
+
+    def reset_arguments(self, config: Any) -> None:
+        """Zero what the timed launches have added up in, as the tuner does after its sweep."""
+        arguments = self.named_positionals() | self.kwargs | config.all_kwargs()
+        as_framework_call(self.tuner.pre_hook)(arguments, reset_only=True)
+
+    def timed(self) -> list[Winner]:
+        return [as_winner(config, timing) for config, timing in self.timings.items()]
+
+    def time(self, candidate: Winner) -> float | None:
+        return median(self.bench(candidate.native, precise=True))
+
+    def adopt(self, winner: int, latencies: list[float | None]) -> Winner:
+        timings = zip(self.timings.items(), latencies, strict=True)
+        self.timings = {config: _scaled(timing, latency) for (config, timing), latency in timings}
+        adopted = self.timed()[winner]
+        self.reset_arguments(adopted.native)
+        return adopted
+
+    def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]:
+        wanted, candidates = flat_config(_OPTIONS) | config, list(map(as_winner, self.candidates()))
+        if found := find_candidate(candidates, wanted):
+            return found, True
+        # Older records lack the fields beyond `_OPTIONS`, and `ir_override` is a path, which a move changes.
+        wanted = {name: value for name, value in wanted.items() if name not in ("ir_override", OCCURRENCE)}
+        alike = [each for each in candidates if _basic_config(each) == wanted]
+        if "ir_override" in config:
+            file = os.path.basename(config["ir_override"])
+            alike = [each for each in alike if os.path.basename(each.record.get("ir_override", "")) == file]
+        if alike:
+            return alike[0], True
+        options = {name: wanted.pop(name) for name in _OPTIONS if name in wanted}
+        return as_winner(triton.Config(wanted, **options)), False
+
+    def record_of(self, winner: Winner) -> dict[str, Any]:
+        return with_occurrence(
+            map(as_winner, self.candidates()), winner, lambda config: config is winner.native
+        )
+
+    def show_timings(self, winner: Winner) -> None:
+        """Set the attributes that programs read after a sweep. Unknown timings are infinite, the duration 0."""
+        won = [math.nan if winner.latency_ms is None else winner.latency_ms] * 3
+        others = {config: [math.inf] * 3 for config in self.candidates() if config is not winner.native}
+        self.tuner.configs_timings = self.timings or self.stored_timings or {winner.native: won} | others
+        vars(self.tuner).setdefault("bench_time", 0.0)
+
+    def _warm_up(self, config: Any) -> Any:
+        """The config's kernel, compiled but not launched."""
+        keywords = self.kwargs | config.all_kwargs()
+        if config.pre_hook:  # it may shape the arguments, such as a tensor descriptor's block
+            config.pre_hook(self.named_positionals() | keywords)
+        return self.tuner.fn.run(*self.args, **keywords | {"warmup": True})
+
+    def prepare(self, winner: Winner) -> Winner:
+        def compile_and_load() -> Any:
+            kernel = self._warm_up(winner.native)
+            kernel = kernel.result() if hasattr(kernel, "result") else kernel  # an asynchronous compile
+            if isinstance(kernel, triton.compiler.CompiledKernel):
+                kernel.run  # noqa: B018  this loads it, which fails if it needs too much shared memory
+                mark_needed(kernel)
+
+        as_framework_call(compile_and_load)()
+        return winner
+
+
+def _has_default_timer(tuner: Any) -> bool:
+    """A program that brings its own timer, or asks for CUDA graphs, measures something else on purpose."""
+    is_tritons = str(getattr(tuner.do_bench, "__module__", "")).startswith("triton.")
+    asks_for_graphs = getattr(tuner, "use_cuda_graph", False) or "graph" in getattr(
+        tuner.do_bench, "__name__", ""
+    )
+    return is_tritons and not asks_for_graphs
+
+
+def _raise(error: Exception, *args: Any, **kwargs: Any) -> None:
+    raise error
+
+
+def _scaled(timing: Any, latency: float | None) -> Any:
+    """A timing of the same shape, with this latency as its median."""
+    if not isinstance(timing, list | tuple):  # from a program's own timer
+        return math.inf if latency is None else latency
+    if latency is None:
+        return [math.inf] * len(timing)
+    return [latency, *(each * latency / timing[0] if timing[0] else latency for each in timing[1:])]
+
+
+def _basic_config(winner: Winner) -> dict[str, Any]:
+    return flat_config({name: winner.record[name] for name in ("kwargs", *_OPTIONS)})

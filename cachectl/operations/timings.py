@@ -1,0 +1,28 @@
+"""A state's tunings with the timings of their candidates, which a later sweep can start from."""
+
+from __future__ import annotations
+
+from cachectl.entry import Candidate, Entry
+from cachectl.formats import TIMING_KINDS, TUNING_KINDS
+from cachectl.formats.candidates import candidates_of, timings_in, with_timings
+from cachectl.state import State
+from cachectl.store.conflicts import timings_link
+
+
+def tunings_with_timings(state: State) -> list[Entry]:
+    """Each has the fact `timings`, if the state knows more of it than the winner."""
+    entries = [entry for entry in state.entries() if entry.kind in TUNING_KINDS and entry.state == "ok"]
+    unread = [entry for entry in entries if not timings_in(entry)] if state.has_contents else []
+    in_files = (
+        {entry.copy_id: candidates_of(entry, files) for entry, files in state.read(unread)} if unread else {}
+    )
+
+    def own(entry: Entry) -> list[Candidate]:
+        return timings_in(entry) or in_files.get(entry.copy_id, [])
+
+    apart = {(timings_link(entry), entry.gpu): own(entry) for entry in entries if entry.kind in TIMING_KINDS}
+    return [
+        with_timings(entry, apart.get((timings_link(entry), entry.gpu)) or own(entry))
+        for entry in entries
+        if entry.kind not in TIMING_KINDS
+    ]
