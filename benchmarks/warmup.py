@@ -1,8 +1,10 @@
-"""Warm up a suite from cold on a GPU: `cachectl warmup` beside plain `pytest -n` and a serial re-tune.
+"""Measure `cachectl warmup` on a GPU, on any pytest suite: its time, and how good and steady its winners are.
 
-    python benchmarks/warmup.py [--workers 8] [--rounds 2] [--logs DIR] [FILE...]
+    python benchmarks/warmup.py [--workers 8] [--old-plugin MODULE] [--from BUNDLE] [TEST...]
 
-The two take turns to go first. Exits with 1 if cachectl's median is the slower one.
+Run it where the suite's pytest is run. For a real upgrade, first run it with `--only cold --save BUNDLE` under
+the old compiler, then with `--from BUNDLE` under the new one. Without `--from`, the cold warm-up's own result
+is the earlier state. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -16,98 +18,173 @@ import time
 from pathlib import Path
 
 from cachectl import Store
+from cachectl.bundle.writer import listing
+from cachectl.formats import TUNING_KINDS
+from cachectl.formats.candidates import timings_in
 from cachectl.select import Selector
 
 SUITE = Path(__file__).resolve().parent / "warmup_suite"
-TUNINGS = Selector(kind=["tilelang-autotune", "triton-autotune"])
+TUNINGS = Selector(kind=sorted(TUNING_KINDS))
 PYTEST_OPTIONS = ["-p", "no:cacheprovider"]
+STEPS = ("old", "cold", "from", "steady", "planted")
+VALIDATIONS = 4
+PLANTED_SLOWDOWN = 1.1
 
 
-class Trial:
-    """One cold warm-up, in a directory of its own."""
+class Root:
+    """Empty caches for all the frameworks, and the commands that fill them."""
 
-    def __init__(self, directory, files, workers, log):
-        self.directory, self.files, self.workers, self.log = directory, files, str(workers), log
-        self.store = Store(directory / "root")
-        variables = os.environ | self.store.env() | {"WARMUP_COMPILE_LOG": str(directory / "compiles")}
+    def __init__(self, name, options):
+        self.name, self.options = name, options
+        self.store = Store(options.work / name)
+        variables = os.environ | self.store.env() | {"CACHECTL_MODE": None}
+        variables["TORCHINDUCTOR_CACHE_DIR"] = str(options.work / f"{name}-inductor")
         self.environment = {name: value for name, value in variables.items() if value is not None}
 
-    def run(self, *arguments):
+    def run(self, *arguments, **variables):
         started = time.perf_counter()
-        command = [sys.executable, "-m", *arguments]
-        options = {"cwd": self.directory, "env": self.environment, "stdout": subprocess.PIPE, "text": True}
-        done = subprocess.run(command, stderr=self.log, **options)
-        seconds = time.perf_counter() - started
-        print(done.stdout, file=self.log, flush=True)
+        command = [sys.executable, "-m", *map(str, arguments)]
+        with open(self.options.logs / f"{self.name}.log", "a") as log:
+            options = {"stdout": subprocess.PIPE, "stderr": log, "text": True}
+            done = subprocess.run(command, env=self.environment | variables, **options)
+            print(done.stdout, file=log)
         if done.returncode:
-            sys.exit(f"{done.stdout[-4000:]}\n{' '.join(command)} exited with {done.returncode}")
-        return seconds, done.stdout
+            sys.exit(f"{' '.join(command)} exited with {done.returncode}; see --logs\n{done.stdout[-2000:]}")
+        return time.perf_counter() - started, done.stdout
+
+    def warm_up(self, *flags):
+        tests = [*self.options.tests, "-n", self.options.workers, "--record", "--json", *flags]
+        seconds, printed = self.run("cachectl", "warmup", *tests, "--", *PYTEST_OPTIONS)
+        report = json.loads(printed)
+        phases = " + ".join(f"{phase['seconds']:.0f}" for phase in report["phases"] if not phase["skipped"])
+        counts = ", ".join(
+            f"{report[name]} {name}" for name in ("compiles", "tunes", "shortlisted", "validated")
+        )
+        print(
+            f"{self.name} {' '.join(map(str, flags[:1]))}: {seconds:.1f} s ({phases}), {counts}", flush=True
+        )
+        if any(phase["tests"]["failed"] for phase in report["phases"]):
+            sys.exit("tests failed; see --logs")
+        if not report["validations"] or not all(each["quiet"] for each in report["validations"]):
+            sys.exit("not every tuning was validated on a quiet GPU; see --logs")
+        return seconds
 
     def winners(self):
-        return {entry.id: entry.config for entry in self.store.ls(TUNINGS)}
-
-    def counts(self):
-        compiles = (self.directory / "compiles").read_text().split()
-        return {"compiles": len(compiles), "tunings": len(self.winners())}
+        """By id. Records cover all three tuners, and also the tunings that a framework never stores."""
+        records = self.store.ls(Selector(kind=["recorded-config"]))
+        return {entry.id: entry for entry in records if timings_in(entry)}
 
 
-def plain(trial):
-    """The frameworks keep a stored winner, so the tunings are removed in between. That is not timed."""
-    pytest = ["pytest", *trial.files, *PYTEST_OPTIONS]
-    parallel, _ = trial.run(*pytest, "-n", trial.workers)
-    contended = trial.winners()
-    trial.store.prune(TUNINGS)
-    serial, _ = trial.run(*pytest)
-    changed = sum(config != contended.get(id) for id, config in trial.winners().items())
-    return {"total": parallel + serial, "parallel": parallel, "serial": serial, "corrected": changed}
+def old_scripts(options):
+    """A parallel run, then a serial one that tunes again."""
+    root = Root("old", options)
+    pytest = [
+        "pytest",
+        *options.tests,
+        *PYTEST_OPTIONS,
+        *(["-p", options.old_plugin] if options.old_plugin else []),
+    ]
+    parallel, _ = root.run(*pytest, "-n", options.workers, TILEOPS_WARMUP_MODE="1")
+    if not options.old_plugin:  # the frameworks would keep their stored winners; this is not timed
+        root.store.prune(TUNINGS)
+    serial, _ = root.run(*pytest, TILEOPS_WARMUP_VALIDATE="1")
+    print(f"old: {parallel + serial:.1f} s ({parallel:.0f} + {serial:.0f})", flush=True)
+    return parallel + serial
 
 
-def cachectl(trial):
-    arguments = ["warmup", *trial.files, "-n", trial.workers, "--json", "--", *PYTEST_OPTIONS]
-    total, printed = trial.run("cachectl", *arguments)
-    report = json.loads(printed)
-    parallel, serial = report["phases"]
-    if (
-        serial["tests"]["failed"]
-        or parallel["tests"]["failed"]
-        or report["validated"] != len(trial.winners())
-    ):
-        sys.exit("tests failed, or not every tuning was validated; see --logs")
-    return {"total": total, "parallel": parallel["seconds"], "serial": serial["seconds"]} | {
-        "corrected": report["corrected"]
-    }
+def changed(before, after):
+    return sum(after[id].config != entry.config for id, entry in before.items())
+
+
+def changes_in_a_row(root):
+    changes = 0
+    for _ in range(VALIDATIONS):
+        before = root.winners()
+        root.warm_up("--revalidate")
+        changes += changed(before, root.winners())
+    return changes, VALIDATIONS * len(before)
+
+
+def latency_of(config, entry):
+    return next(latency for candidate, latency in timings_in(entry) if candidate == config)
+
+
+def against_full_sweep(shortlisted, full):
+    """Each full sweep has timed both winners in the same rounds."""
+    ratios = [
+        latency_of(shortlisted[id].config, each) / latency_of(each.config, each) for id, each in full.items()
+    ]
+    print("shortlisted winners / full sweep's:", *(f"{ratio:.3f}" for ratio in sorted(ratios)), flush=True)
+    return statistics.geometric_mean(ratios)
+
+
+def planted_winners_replaced(root, options):
+    """Make the fastest candidate that is at least 10% behind the stored winner of each tuning, then validate."""
+    planted, slowdowns = {}, []
+    for id, entry in root.winners().items():
+        candidates = [each for each in timings_in(entry) if each.latency_ms]
+        best = candidates[0].latency_ms
+        if slow := next((each for each in candidates if each.latency_ms >= best * PLANTED_SLOWDOWN), None):
+            planted[id] = entry._replace(config=slow.config, digest=entry.mark)
+            slowdowns.append(slow.latency_ms / best)
+    print("planted winners / the best:", *(f"{ratio:.2f}" for ratio in sorted(slowdowns)), flush=True)
+    (options.work / "planted.parquet").write_bytes(listing(list(planted.values())))
+    root.store.prune(TUNINGS)
+    root.warm_up("--from", options.work / "planted.parquet", "--top", 1)
+    if changed(planted, root.winners()):
+        sys.exit("the slow winners could not be planted")
+    root.warm_up("--revalidate")
+    return changed(planted, root.winners()), len(planted)
+
+
+def measure(options):
+    """Yields the rows: what was measured, the result, the target, and whether it is met."""
+    cold = Root("cold", options)
+    seconds = {"cold": cold.warm_up()}
+    earlier = options.save or options.work / "cold.parquet"
+    cold.store.export(earlier, TUNINGS)
+    if "from" in options.only:
+        shortlisted = Root("from", options)
+        seconds["from"] = shortlisted.warm_up("--from", options.earlier or earlier)
+        ratio = against_full_sweep(shortlisted.winners(), cold.winners())
+        yield "--from's winners / a full sweep's", f"{ratio:.3f}", "1.03", ratio <= 1.03
+    if "old" in options.only:
+        old = old_scripts(options)
+        for name, label, target in (("cold", "Cold", 0.6), ("from", "--from", 0.3)):
+            if name in seconds:
+                ratio = seconds[name] / old
+                yield f"{label} / the old scripts", f"{ratio:.2f}", str(target), ratio <= target
+    if "steady" in options.only:
+        changes, total = changes_in_a_row(cold)
+        yield "Winners changed by four validations", f"{changes} of {total}", "1 in 20", changes * 20 <= total
+    if "planted" in options.only:
+        replaced, total = planted_winners_replaced(cold, options)
+        yield "Slow winners replaced", f"{replaced} of {total}", "all", 0 < total == replaced
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="*", type=Path, default=sorted(SUITE.glob("bench_*.py")))
-    parser.add_argument("--workers", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--logs", type=Path, help="keep the output of the runs in this directory")
-    parser.add_argument(
-        "--prime", default="transpose or test_add", help="tests to run once, untimed, as for -k"
-    )
+    add = parser.add_argument
+    add("tests", nargs="*", default=sorted(map(str, SUITE.glob("bench_*.py"))), help="files or pytest ids")
+    add("--workers", type=int, default=8)
+    add("--old-plugin", metavar="MODULE", help="the suite's own warm-up plugin; without one, plain pytest")
+    add("--from", dest="earlier", metavar="STATE", help="the tunings from before an upgrade")
+    add("--save", metavar="BUNDLE", help="export the cold warm-up's tunings, for a later --from")
+    add("--only", nargs="+", choices=STEPS, default=STEPS, help="the cold warm-up always runs")
+    add("--logs", type=Path, help="keep the output of the runs in this directory")
+    add("--work", type=Path, help="keep the caches in this new directory")
     options = parser.parse_args()
-    files = [str(file.resolve()) for file in options.files]
-    # Whichever goes first would otherwise pay for reading the frameworks and compilers from a cold disk.
-    with tempfile.TemporaryDirectory() as scratch, open(os.devnull, "w") as log:
-        primer = ["--no-validate", "--", *PYTEST_OPTIONS, "-k", options.prime]
-        Trial(Path(scratch), files, 1, log).run("cachectl", "warmup", *files, "-n", "2", *primer)
-
-    totals = {plain: [], cachectl: []}
-    print(f"{'':10}{'total':>9}{'parallel':>10}{'serial':>9}{'compiles':>10}{'tunings':>9}{'corrected':>11}")
-    for number in range(options.rounds):
-        for method in (cachectl, plain) if number % 2 == 0 else (plain, cachectl):
-            log_path = options.logs / f"{method.__name__}.log" if options.logs else os.devnull
-            with tempfile.TemporaryDirectory() as scratch, open(log_path, "a") as log:
-                trial = Trial(Path(scratch), files, options.workers, log)
-                row = method(trial) | trial.counts()
-            totals[method].append(row["total"])
-            line = "{total:7.1f} s{parallel:8.1f} s{serial:7.1f} s{compiles:10}{tunings:9}{corrected:11}"
-            print(f"{method.__name__:10}{line.format(**row)}", flush=True)
-    ratio = statistics.median(totals[cachectl]) / statistics.median(totals[plain])
-    print(f"cachectl takes {ratio:.2f} of the time")
-    return int(ratio > 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.work:
+            options.work.mkdir(parents=True)
+        options.work = (options.work or Path(scratch)).resolve()
+        options.logs = options.logs or options.work
+        # Whichever goes first would otherwise pay for reading the frameworks from a cold disk.
+        Root("imports", options).run("pytest", *options.tests, *PYTEST_OPTIONS, "--collect-only")
+        rows = list(measure(options))
+    for what, result, target, is_met in rows:
+        print(f"{what:40}{result:>10}   target {target}{'' if is_met else '   MISSED'}")
+    return int(not all(is_met for *_, is_met in rows))
 
 
 if __name__ == "__main__":

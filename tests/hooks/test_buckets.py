@@ -26,6 +26,7 @@ def test_timings_follow_their_winner_through_use_and_validation(empty):
     code = """
         meter.options.fastest, meter.options.latency = 256, 0.5
         won = [launch(992)]  # another size of the same bucket
+        meter.timed.clear()
         with kernels_buckets.bucketed.use_run_mode("force_policy"):
             kernels_buckets.launches.clear()
             won.append(launch(1008))
@@ -34,7 +35,7 @@ def test_timings_follow_their_winner_through_use_and_validation(empty):
         print(json.dumps([won, once, sum(meter.timed.values())]))
     """
     done = script(empty, code, BUCKETS, mode="validate")
-    assert printed(done) == [[256] * 3, 1, 6] and len(said(done)) == 1 and "corrected" in said(done)[0]
+    assert printed(done) == [[256] * 3, 1, 3] and len(said(done)) == 1 and "corrected" in said(done)[0]
     rows = Store(empty).ls(Selector(kind=["flaggems"]))
     assert [(block(row), row.latency_ms, row.gpu) for row in rows] == [(256, 0.5, "Stub GPU")] * 3
     assert rows == Store(empty).ls(Selector(kind=["flaggems"], used_by="last"))

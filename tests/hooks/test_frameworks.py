@@ -120,10 +120,12 @@ def test_validate_corrects_the_winner_on_disk_without_compiling(cold, validated)
         assert (block(entry), entry.latency_ms) == (256, 0.5)
         assert (entry.fact("contended"), entry.fact("validated")) == (False, True)
     changes = {
-        each["name"]: (each["old"]["latency_ms"], each["new"]["latency_ms"])
+        each["name"]: (each["old"]["stored_latency_ms"], each["old"]["latency_ms"], each["new"]["latency_ms"])
         for each in report(root)["validations"]
     }
-    assert changes == dict.fromkeys((*TUNED, "unchecked"), (1.0, 0.5)) and report(root)["corrected"] == 5
+    assert (
+        changes == dict.fromkeys((*TUNED, "unchecked"), (1.0, 0.75, 0.5)) and report(root)["corrected"] == 5
+    )
     third = workloads.run(root, *TUNED)
     assert third.idle and third.winners == dict.fromkeys(TUNED, 256)
     assert not Store(root).verify().problems

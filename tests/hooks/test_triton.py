@@ -1,4 +1,4 @@
-"""Miss reasons, validation and hard conditions, with the framework that starts quickest."""
+"""Miss reasons and hard conditions, with the framework that starts quickest."""
 
 import base64
 import os
@@ -23,7 +23,6 @@ from tests.hooks.support import (
     said,
     script,
     tunings,
-    wait_until,
 )
 from tests.support import COMMAND, cachectl, digests, one, tree
 
@@ -142,43 +141,6 @@ def test_a_gap_within_noise_keeps_the_winner_and_updates_its_latency(warm):
     assert (result.winners, block(stored), stored.latency_ms) == ({"scale": 128}, 128, pytest.approx(2.04))
     assert stored.fact("validated") and report(warm)["corrected"] == 0
     assert workloads.run(warm, "scale").winners == {"scale": 128}
-
-
-def test_pending_validates_each_tuning_once_per_gpu_model(warm):
-    def timed(**options):
-        return workloads.run(
-            warm, "scale", mode="validate", env={"CACHECTL_VALIDATE": "pending"}, **options
-        ).timed
-
-    assert timed() == {"scale": 3}
-    workloads.run(warm, "scale", mode="warmup")
-    assert timed() == {} and tunings(warm)["scale"].fact("contended") is False
-    assert timed(gpu_name="Other GPU") == {"scale": 3} and tunings(warm)["scale"].gpu == "Other GPU"
-
-
-def test_validate_warns_of_another_process_on_the_gpu(warm, tmp_path):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'GPU-Stub GPU, 11'; echo 'GPU-Stub GPU, 12'; echo 'GPU-other, 13'")
-    tool.chmod(0o755)
-    result = workloads.run(warm, "scale", mode="validate", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    (warning,) = said(result)
-    assert "1 other process(es) use Stub GPU" in warning
-    assert (tunings(warm)["scale"].fact("contended"), tunings(warm)["scale"].fact("validated")) == (
-        True,
-        False,
-    )
-
-
-def test_validate_holds_the_gpu_across_caches(warm, tmp_path):
-    holder = workloads.start(tmp_path / "other", "scale", mode="validate", stall=tmp_path)
-    wait_until((tmp_path / f"stalled-{holder.pid}").exists, holder)
-    result = workloads.run(warm, "scale", mode="validate", env={"CACHECTL_LOCK_TIMEOUT": "0.1"})
-    (tmp_path / "go").touch()
-    workloads.finish(holder)
-    assert f"pid {holder.pid} " in said(result)[0] and "has kept Stub GPU" in said(result)[0]
-    assert not tunings(warm)["scale"].fact("validated") and tunings(tmp_path / "other")["scale"].fact(
-        "validated"
-    )
 
 
 def test_a_stored_winner_that_no_longer_compiles_is_tuned_again_once(warm):

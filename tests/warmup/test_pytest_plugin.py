@@ -11,6 +11,10 @@ BENCHMARK_BASE = """
     class BenchmarkBase:
         def profile(self, functor, *inputs, **kwargs):
             return {"latency_ms": functor(*inputs)}
+
+        def compare(self, functors, *inputs):
+            plan = {tag: each if isinstance(each, tuple) else (each, inputs) for tag, each in functors.items()}
+            return {tag: {"latency_ms": functor(*args)} for tag, (functor, args) in plan.items()}
 """
 OP_BASE = """
     class Op:
@@ -74,6 +78,22 @@ def test_another_project_names_its_own_classes_or_none(tmp_path):
     assert (seen["ours"], seen["baseline"]) == (2, 3)
     outcome = pytest_in(project, *PLUGIN, "-o", "cachectl_op_class=mine.Typo", TILEOPS_WARMUP_MODE=1)
     assert "baselines are profiled" in outcome.out and "Typo" in outcome.out
+
+
+def test_compare_times_only_the_projects_own_operators(tmp_path):
+    test = """
+        from benchmarks.benchmark_base import BenchmarkBase
+        from tileops.ops.op_base import Op
+
+        def times(**functors):
+            return [each["latency_ms"] for each in BenchmarkBase().compare(functors, 2).values()]
+
+        def test_it():
+            own = {"op": Op(), "pair": (Op(), [3]), "method": Op().__call__, "tileops_fused": lambda x: 4}
+            assert times(torch=abs, **own) == [0, 2, 3, 2, 4]
+            assert times(first=abs, second=abs) == [2, 2]  # either may hide an operator
+    """
+    pytest_in(write(tmp_path, TILEOPS | {"test_it.py": test}), *PLUGIN, TILEOPS_WARMUP_MODE=1)
 
 
 def test_all_patches_are_undone_at_the_end(tmp_path):

@@ -38,7 +38,7 @@ _OURS = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_")
 
 class Result(NamedTuple):
     compiled: dict  # kernel: real compiles; a kernel with none is absent, here and below
-    timed: dict  # kernel: candidates measured
+    timed: dict  # kernel: timings taken; a plain sweep takes one for each candidate
     winners: dict  # step, as it was spelt: the block size it ran with; for `library`, all that the step saw
     errors: dict  # step: the exception that `swallow=True` caught
     failures: dict  # "step: Exception: its message up to the first path": how often it was caught

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import random
 import threading
 import time
 from collections import Counter
@@ -25,6 +26,7 @@ def before_compile(block):
     if options.stall:
         pause(options.stall, "stalled")
     if block is not None and block == options.broken:
+        print(f"BROKEN {kernel}", flush=True)
         raise broken_error()
 
 
@@ -44,9 +46,19 @@ def slowdown(block):
     """Count one measurement, and return the factor on this candidate's time."""
     with _lock:
         timed[kernel] += 1
+    if options.stall_timing:
+        pause(options.stall_timing, "stalled")
     if options.gpu:
         return 1 if options.fastest in (None, block) else 1000
-    return options.latency * (1 if block == (options.fastest or 128) else 1 + options.gap)
+    return options.latency * (1 if block == (options.fastest or 128) else 1 + options.gap) * noise()
+
+
+def noise():
+    """Timings scatter by 6%, and one in seven is an outlier, as on an idle GPU."""
+    if options.noise is None:
+        return 1
+    draw = random.Random(f"{options.noise} {kernel} {timed[kernel]}")
+    return draw.uniform(1, 1.06) * (2.5 if draw.random() < 0.15 else 1)
 
 
 def pause(directory, label):

@@ -34,7 +34,8 @@ def reserved_bytes() -> int:
 
 def device_selector() -> Callable[[], object]:
     """A function that gives another thread this thread's device. A new thread starts on device 0."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda and cuda.is_available() and cuda.is_initialized():
-        return partial(cuda.set_device, cuda.current_device())
+    with suppress(KeyError, AttributeError):
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and cuda.is_available():
+            return partial(cuda.set_device, cuda.current_device())
     return lambda: None

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 _FLUSH_BYTES = 256 << 20
@@ -18,8 +19,10 @@ _KERNEL_MILLISECONDS = 3  # spent in the kernel for one timing, unless a single 
 
 
 def is_available() -> bool:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return bool(cuda and cuda.is_available() and cuda.is_initialized())
+    with suppress(KeyError, AttributeError):
+        cuda = sys.modules["torch"].cuda
+        return bool(cuda.is_initialized() and cuda.is_available())
+    return False
 
 
 def quantiles(launch: Callable[[], object]) -> list[float]:

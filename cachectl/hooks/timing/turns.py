@@ -106,9 +106,11 @@ def _change_to(use: _Use | None) -> bool:
 
 def _finish_gpu_work() -> None:
     """Wait for the kernels that this worker has queued, and tell the others how much memory it holds."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda and cuda.is_initialized() and (device := gpu.describe(cuda)):
-        with suppress(Exception):  # a test may have broken the CUDA context, which it reports itself
+    with suppress(
+        Exception
+    ):  # there may be no torch, or a test has broken the CUDA context and says so itself
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and (device := gpu.describe(cuda)):
             path = Path(os.environ[GPU_TURNS], f"{os.getpid()}{_MEMORY_SUFFIX}")
             path.write_text(f"{gpu.reserved_bytes()} {device.uuid}")
             cuda.synchronize()
