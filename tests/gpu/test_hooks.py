@@ -13,7 +13,7 @@ import pytest
 
 from cachectl import Selector, Store
 from tests import workloads
-from tests.hooks.support import block, clone, reasons, report, said, tunings
+from tests.hooks.support import block, clone, printed, reasons, report, said, script, tunings
 from tests.support import COMMAND, database_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks, pytest.mark.usefixtures("real_gpu")]
@@ -134,3 +134,22 @@ def test_a_library_computes_the_same_from_a_used_only_seed_and_under_replay(tmp_
     seeded, result = outputs("seeded", mode="track")
     assert seeded == cold and not result.compiled and set(result.timed) <= {"supplied"}
     assert outputs("empty", mode="replay", env={"CACHECTL_REPLAY": tmp_path / "needed.parquet"})[0] == cold
+
+
+def test_the_timer_sees_a_short_kernel_behind_a_slow_launch(tmp_path):
+    code = """
+        import json, time, torch
+        from cachectl.hooks.timing import device_timer
+
+        small, large = (torch.rand(size, device="cuda") for size in (1 << 10, 1 << 24))
+
+        def late():
+            time.sleep(0.0005)
+            small.mul_(1.0)
+
+        launches = (late, lambda: small.mul_(1.0), lambda: large.mul_(1.0), lambda: small.sum().item())
+        print(json.dumps([device_timer.quantiles(launch)[0] for launch in launches]))
+    """
+    late, prompt, long, synchronous = printed(script(tmp_path / "root", code))
+    print(late, prompt, long, synchronous)
+    assert late < 0.1 and 0 < prompt < long / 2 and synchronous > 0  # the launch alone takes 0.5 ms
