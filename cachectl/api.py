@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, cast
 
 from cachectl.addresses import ArtifactQuery, shown
 from cachectl.entry import Entry
-from cachectl.errors import BadInput, NewerFormat, NoMatch, UsageError
+from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.formats import FORMATS
 from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
 from cachectl.operations import details, diff, invalidate, prune, verify
 from cachectl.operations.advice import add_import_notes
+from cachectl.operations.emptiness import EmptinessCheck, require_matches
 from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.history.restore import plan_restore
 from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
@@ -34,7 +35,7 @@ from cachectl.store.executor import Executor
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.unknown_kinds import describe_unknown_kinds, unknown_kinds_note
+from cachectl.unknown_kinds import unknown_kinds_note
 
 if TYPE_CHECKING:
     from cachectl.operations.export import Export
@@ -72,6 +73,7 @@ class Store:
         self.timeout, self.progress = timeout, progress
         self.notify = notify or (lambda note: None)
         self._warn = notify or _warn_the_caller
+        self._emptiness = EmptinessCheck(self.locations, self._warn)
 
     def live(self) -> Live:
         return Live(self.locations, notify=self.notify)
@@ -118,36 +120,12 @@ class Store:
             everything = versions.mark_superseded(opened.entries())
             entries = self.chooser(select)(everything)
             if not everything and state == "live":
-                self._explain_emptiness(opened)
+                self._emptiness.explain(opened)
             elif not entries and _selector(select).names:
                 self.notify(str(no_match(_selector(select), everything)))
         return entries
 
-    def _explain_emptiness(self, state: State) -> None:
-        if self._is_live_and_empty(state):
-            from cachectl.operations.emptiness import why_empty
-
-            if cause := why_empty(cast(Live, state)):
-                self._warn(cause)
-
-    def _require_recognised(self, state: State) -> None:
-        """Refuse a state that has no entries but holds unrecognised data, or a check would wrongly pass."""
-        if (unknown := state.of_unknown_kinds()) and not state.entries():
-            raise NewerFormat(
-                f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
-            )
-        if self._is_live_and_empty(state):
-            from cachectl.operations.emptiness import require_recognised
-
-            require_recognised(cast(Live, state))
-            self._explain_emptiness(state)
-
-    def _is_live_and_empty(self, state: State) -> bool:
-        return isinstance(state, Live) and state.locations == self.locations and not state.entries()
-
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
-        from cachectl.operations.emptiness import require_matches
-
         require_matches(_selector(select), entries, lambda part: self.chooser(part)(entries))
 
     def _warn_of_damaged_history(self) -> None:
@@ -185,7 +163,7 @@ class Store:
         from cachectl.operations.export import export
 
         with self.open(state) as opened:
-            self._require_recognised(opened)
+            self._emptiness.require_recognised(opened)
             entries = self._selected(opened, select)
             if not (entries or allow_empty):
                 raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
@@ -282,7 +260,7 @@ class Store:
         remote = Remote.at(url, self.notify, may_be_new=True)
         with ExitStack() as stack:
             opened = open_state(state, self.live(), stack)
-            self._require_recognised(opened)
+            self._emptiness.require_recognised(opened)
             plan = plan_push(opened, self._selected(opened, select), remote, on_conflict)
             return self._executor().send(plan, remote, dry_run)
 
@@ -314,7 +292,7 @@ class Store:
             )
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            self._require_recognised(live)
+            self._emptiness.require_recognised(live)
             entries = live.entries()
             if not (matched := self.chooser(selector)(entries)):
                 raise no_match(selector, entries)
@@ -327,7 +305,7 @@ class Store:
 
     def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
         """Take a snapshot. One without `name` is named after the current time, and `prune` can expire it."""
-        self._explain_emptiness(live := self.live())
+        self._emptiness.explain(live := self.live())
         if dry_run:
             return rehearse_snapshot(live, self.history, name)
         return take_snapshot(live, self.history, name, message, self.timeout, self.progress)
@@ -412,8 +390,8 @@ class Store:
             else:
                 old, new = (stack.enter_context(self.open(state)) for state in (a, b))
                 in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
-                self._require_recognised(old)
-                self._require_recognised(new)
+                self._emptiness.require_recognised(old)
+                self._emptiness.require_recognised(new)
                 try:
                     self._require_matches(select, in_a + in_b)
                 except NoMatch as error:
@@ -466,10 +444,11 @@ class Store:
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             if request.is_about_entries or (expiry and not os.path.isdir(self.locations.store)):
-                self._require_recognised(live)
-            plan = prune.plan_prune(live, request, self.chooser(selector))
+                self._emptiness.require_recognised(live)
+            selected = self.chooser(selector)(live.own_entries()) if request.is_about_entries else []
+            plan = prune.plan_prune(live, request, selected)
             if leftovers and not plan.leftovers:
-                self._explain_emptiness(live)
+                self._emptiness.explain(live)
             if expiry:
                 expiry.rehearse(plan, self.timeout)
             return plan
@@ -501,7 +480,7 @@ class Store:
                 "--repair works on the live caches only; to repair another root, pass it as --root"
             )
         with self.open(state) as opened:
-            self._require_recognised(opened)
+            self._emptiness.require_recognised(opened)
             everything = opened.entries()
             self._require_matches(select, everything)
             entries = self.chooser(select)(everything)
@@ -527,7 +506,7 @@ class Store:
             )
         live = self.live()
         if not os.path.isdir(self.locations.store):
-            self._require_recognised(live)
+            self._emptiness.require_recognised(live)
             self.notify(f"there is no history in {self.locations.store}")
         return verify_history(
             live, self.history, repair=repair, dry_run=dry_run, timeout=self.timeout, progress=self.progress
@@ -598,8 +577,9 @@ class Store:
 
 def _warn_the_caller(text: str) -> None:
     """Attribute the warning to the calling line in the user's program, so it is shown once per line."""
-    frames = takewhile(lambda pair: pair[0].f_globals is globals(), traceback.walk_stack(sys._getframe()))
-    warnings.warn(text, stacklevel=len(list(frames)) + 1)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    own_frames = takewhile(lambda module: module.startswith("cachectl."), modules)
+    warnings.warn(text, stacklevel=len(list(own_frames)) + 1)
 
 
 def _paths(given: Path | Sequence[Path]) -> Sequence[Path]:

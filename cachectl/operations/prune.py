@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cachectl.cache import Cache
@@ -59,11 +59,11 @@ class PruneRequest:
         return " ".join(words).strip()
 
 
-def plan_prune(live: Live, request: PruneRequest, choose: Callable[[list[Entry]], list[Entry]]) -> Plan:
+def plan_prune(live: Live, request: PruneRequest, selected: Sequence[Entry]) -> Plan:
     plan = Plan("prune", str(request), keeps_copy=False)
     if request.is_about_entries:
         spared = CURATED_KINDS - request.selector.kinds
-        entries = [entry for entry in choose(live.own_entries()) if entry.kind not in spared]
+        entries = [entry for entry in selected if entry.kind not in spared]
         entries = stale(entries) if request.stale else entries
         plan.remove = (
             over_budget(entries, request.max_bytes, request.max_files) if request.has_budget else entries
