@@ -57,6 +57,16 @@ def test_each_name_in_a_check_must_match(selector, bundle):
     assert "nothing matches" in cachectl("diff", bundle, bundle, *options).err
 
 
+@pytest.mark.parametrize(
+    "command", ["ls", "verify", "diff live", "prune -y", "restore saved", "import live", "pull remote"]
+)
+def test_an_unknown_producer_or_kind_is_an_error_even_beside_a_known_one(command, tmp_path):
+    for option, typo in (("producer", "trition"), ("producer", "triton-3.6*"), ("kind", "trition")):
+        selector = [f"--{option}=triton", f"--{option}={typo}"]
+        error = cachectl(*command.split(), *selector, "--root", tmp_path, code=2).err
+        assert error.startswith(f"error: unknown {option} {typo!r}; use ")
+
+
 def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
     for root, cause in ((tmp_path / "typo", "does not exist"), (bundle, "is not a root")):
         with pytest.warns(UserWarning, match=cause) as caught:
