@@ -10,7 +10,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cachectl.entry import Entry
+from cachectl.store import facts, journal
 from cachectl.store.live import Live
+
+_LATER_CHECKSUMS = "is from a later release, so its checksums were not compared; upgrade cachectl"
 
 
 class Unchecked(NamedTuple):
@@ -21,11 +24,17 @@ class Unchecked(NamedTuple):
 
 
 def unchecked(live: Live, asked: Sequence[Entry], read: Collection[str], *, whole: bool) -> list[Unchecked]:
-    """The entries in `asked` that are unreadable or of unknown layout.
+    """The entries in `asked` that are unreadable or of unknown layout, and checksums of a later release.
 
     `read` holds the `copy_id` of each entry that was read. `whole` adds the paths that are not entries.
     """
-    found = []
+    with_files = {entry.cache_name for entry in asked if entry.files}
+    checksums = (cache.shared(facts.CHECKSUMS) for cache in live.locations.caches if cache.name in with_files)
+    found = [
+        Unchecked(None, path, _LATER_CHECKSUMS, False)
+        for path in checksums
+        if journal.is_of_a_later_release(path)
+    ]
     for entry in asked:
         if entry.copy_id in read:
             found += [Unchecked(entry, entry.path, entry.unknown, False)] if entry.unknown else []

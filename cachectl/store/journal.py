@@ -92,6 +92,13 @@ def load(path: str, subjects: Collection[bytes] | None = None) -> dict[str, Valu
         return {}
 
 
+def is_of_a_later_release(path: str) -> bool:
+    """Whether the file has a version that this release does not read, and so treats as empty."""
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+        return not Layout.read(file.fileno()).is_readable
+    return False
+
+
 def _lines(file: BinaryIO) -> Iterator[bytes]:
     return filter(None, map(bytes.rstrip, lines_of(file)))
 

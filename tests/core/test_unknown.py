@@ -241,3 +241,14 @@ def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(small, tm
     age(root, 86400)
     assert list(Store(root).prune(leftovers=True).leftovers) == [str(ours)]
     assert theirs.exists()
+
+
+@pytest.mark.parametrize("selector", [[], ["vector_add"]])
+def test_checksums_of_a_later_release_are_named_as_not_checked(small_bundle, tmp_path, selector):
+    Store(tmp_path).import_(small_bundle)
+    file = tmp_path / "triton/.cachectl/checksums.jsonl"
+    file.write_bytes(later := file.read_bytes().replace(b'"version": 1', b'"version": 2'))
+    result = cachectl("verify", *selector, "--repair", "--root", tmp_path, "--json").json
+    assert [each["path"] for each in result["unknown"]] == [str(file)] and file.read_bytes() == later
+    assert "its checksums were not compared" in cachectl("verify", *selector, "--root", tmp_path).out
+    assert Store(tmp_path).verify(Selector(kind="tilelang")).unknown == []
