@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple, TypeVar
 
 T = TypeVar("T")
+Inode = tuple[int, int]  # a device and an inode number
 
 # Network filesystems report these errors briefly while another host renames something.
 _TRANSIENT_ERRORS = frozenset({errno.ESTALE, errno.EBUSY, errno.ENOENT, errno.EAGAIN})
@@ -205,6 +206,20 @@ def delete(path: str) -> None:
 
     with suppress(FileNotFoundError):
         retrying(remove, path)
+
+
+def inode_of(path: str) -> Inode:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def open_inodes() -> set[Inode]:
+    """The files that this process has open. Closing any descriptor of a file drops its POSIX locks."""
+    found = set()
+    for descriptor in list_directory("/proc/self/fd"):
+        with suppress(OSError):
+            found.add(inode_of(descriptor.path))
+    return found
 
 
 def list_directory(path: str) -> list[os.DirEntry[str]]:

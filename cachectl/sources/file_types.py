@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 
 from cachectl.bundle import arrow, layout
 from cachectl.bundle.parquet_parts import MAGIC
 from cachectl.cache import SHARED_DIR
 from cachectl.errors import BadInput
-from cachectl.filesystem import TEMPORARY_PREFIX
+from cachectl.filesystem import TEMPORARY_PREFIX, Inode, inode_of
 from cachectl.formats import FORMATS
+from cachectl.formats.common import database
 from cachectl.sources import archives
 
 # These hold no entries, and an empty root may have them.
@@ -20,6 +22,7 @@ _ARCHIVE_NAME = re.compile(
     r"\.(zip|7z|rar|t(ar|gz|xz|bz2?|zst)|(tar|parquet|db)\.(gz|xz|bz2|zstd?|lz\w*|Z))$"
 )
 _COMPRESSED_JSON = re.compile(r"\.jsonl?\.\w+$")
+_START_BYTES = 512
 
 
 def is_ignored(name: str) -> bool:
@@ -32,11 +35,17 @@ def is_named_like_a_source(path: str) -> bool:
     return path.endswith((".parquet", ".db")) or _ARCHIVE_NAME.search(path) is not None
 
 
-def start_of(path: str) -> bytes:
-    if path.endswith(".db"):  # closing it here would drop this process's SQLite locks
+def start_of(path: str, open_here: Collection[Inode]) -> bytes:
+    """The first bytes of a file, read without dropping any lock that SQLite holds in this process.
+
+    A database can have any name, so the files that are `open_here` are read through a subprocess.
+    """
+    if path.endswith(".db"):
         return b""
+    if inode_of(path) in open_here:
+        return database.read_bytes(path, _START_BYTES)
     with open(path, "rb") as file:
-        return file.read(512)
+        return file.read(_START_BYTES)
 
 
 def is_parquet(path: str, start: bytes) -> bool:

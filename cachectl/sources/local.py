@@ -11,7 +11,7 @@ from cachectl.addresses import is_remote
 from cachectl.bundle.reader import Bundle
 from cachectl.cache import Cache
 from cachectl.errors import BadInput
-from cachectl.filesystem import list_directory
+from cachectl.filesystem import Inode, inode_of, list_directory, open_inodes
 from cachectl.formats import FORMATS, frameworks
 from cachectl.formats.common.base import Format
 from cachectl.formats.common.directories import DirectoryFormat
@@ -81,7 +81,8 @@ class _Finder:
     def __init__(self, stack: ExitStack, notify: Callable[[str], None]) -> None:
         self._stack, self._notify = stack, notify
         self._unpacker = archives.Unpacker()
-        self._seen: set[tuple[int, int]] = set()  # by device and inode, so that links add nothing twice
+        self._open_here = open_inodes()
+        self._seen: set[Inode] = set()  # so that links add nothing twice
         self.other_files: list[str] = []  # files that were examined and are unrelated
         self.passed_over: dict[str, list[str]] = {}  # possible sources that were skipped, by reason
 
@@ -89,7 +90,7 @@ class _Finder:
         if os.path.isdir(place.path):
             part = cache_parts.part_of_a_cache(place.path, place.name, self._notify)
             return [self._report_unknown_paths(part, place)] if part else self._in_directory(place)
-        start = file_types.start_of(place.path)
+        start = file_types.start_of(place.path, self._open_here)
         if archives.is_archive(start):
             return self._in_archive(place, is_given=True)
         if file_types.is_parquet(place.path, start):
@@ -123,7 +124,7 @@ class _Finder:
     def _in_file(self, place: _SearchPath) -> list[State]:
         if any(_is_database_of(FORMATS[family], place.path) for family in frameworks()):
             return [self._single_file(place)]
-        start = file_types.start_of(place.path)
+        start = file_types.start_of(place.path, self._open_here)
         if file_types.is_worth_unpacking(place.path, start):
             return self._in_archive(place, is_given=False)
         if file_types.is_parquet(place.path, start):
@@ -170,7 +171,7 @@ class _Finder:
             self._pass_over(link, "a link to something that the archive does not hold")
 
     def _in_directory(self, place: _SearchPath) -> list[State]:
-        self._seen.add(_inode(place))
+        self._seen.add(inode_of(place.path))
         if is_remote(place.path):
             from cachectl.remote.remote import Remote
             from cachectl.remote.storage import Storage
@@ -196,12 +197,12 @@ class _Finder:
     def _in_child(self, place: _SearchPath) -> list[State]:
         if not os.path.exists(place.path):
             self._pass_over(place, "a link to nothing")
-        elif _inode(place) in self._seen:
+        elif inode_of(place.path) in self._seen:
             pass
         elif os.path.isfile(place.path):
             # Otherwise it may still be recognised under another link's name.
             if states := self._in_file(place):
-                self._seen.add(_inode(place))
+                self._seen.add(inode_of(place.path))
             return states
         elif not os.path.isdir(place.path):
             self.other_files.append(place.name)
@@ -264,11 +265,6 @@ class _Finder:
 
 def _unknown_paths(live: Live, cache: Cache) -> list[str]:
     return [path for path in live.scan(cache).unknown if not file_types.is_ignored(os.path.basename(path))]
-
-
-def _inode(place: _SearchPath) -> tuple[int, int]:
-    status = os.stat(place.path)
-    return status.st_dev, status.st_ino
 
 
 def _is_database_of(adapter: Format, path: str) -> bool:

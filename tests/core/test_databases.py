@@ -12,7 +12,7 @@ import pytest
 from cachectl import Selector, Store
 from cachectl.formats import FORMATS
 from cachectl.machine import mounts
-from tests.support import cachectl, database_of, digests, in_child, one, sql, tree
+from tests.support import FIXTURES, cachectl, database_of, digests, in_child, one, sql, tree
 
 
 @contextmanager
@@ -162,6 +162,18 @@ def test_a_database_of_any_name_is_not_opened_as_records(root):
         job.execute("BEGIN IMMEDIATE")
         assert [family for family in FORMATS if FORMATS[family].recognises(str(path))] == ["flaggems"]
         assert is_locked(path)
+
+
+@pytest.mark.parametrize(("mode", "locked_file"), [("DELETE", "tunings"), ("WAL", "tunings-shm")])
+def test_a_search_keeps_the_locks_of_a_database_of_any_name(corpus, tmp_path, mode, locked_file):
+    path = shutil.copy(database_of(corpus / "gpu"), tmp_path / "tunings")
+    shutil.copy(FIXTURES / "formats/bundle-v1.parquet", tmp_path / "bundle")
+    with closing(sqlite3.connect(path, isolation_level=None)) as job, open(tmp_path / "bundle"):
+        job.execute(f"PRAGMA journal_mode={mode}")
+        job.execute("BEGIN IMMEDIATE")
+        for source, entries in ((path, 16), (tmp_path, 10)):
+            assert len(Store().ls(state=source)) == entries
+            assert is_locked(tmp_path / locked_file), source
 
 
 @pytest.mark.parametrize("name", [b"mv_kernel_", b"BLOCK_M", b"CREATE", b"INTEGER"])

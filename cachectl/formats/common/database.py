@@ -76,12 +76,13 @@ def may_be_a_database(path: str) -> bool:
         return failure_of(error) is not Failure.NOT_A_DATABASE
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, limit: int | None = None) -> bytes:
     """Read a database or companion file through a subprocess, so that this process keeps its locks."""
     import subprocess
 
     _require_readable(path)
-    done = subprocess.run(["cat", "--", path], capture_output=True, check=False)
+    reader = ["cat"] if limit is None else ["head", "-c", str(limit)]
+    done = subprocess.run([*reader, "--", path], capture_output=True, check=False)
     if done.returncode:
         raise OSError(errno.EIO, os.strerror(errno.EIO), path)
     return done.stdout

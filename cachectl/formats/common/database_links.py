@@ -13,7 +13,7 @@ import shlex
 import signal
 from contextlib import suppress
 
-from cachectl.filesystem import list_directory, replace_with_copy
+from cachectl.filesystem import inode_of, open_inodes, replace_with_copy
 
 
 def stop_sharing(path: str, companions: tuple[str, ...]) -> None:
@@ -23,7 +23,7 @@ def stop_sharing(path: str, companions: tuple[str, ...]) -> None:
     shared = [file for file in (path + suffix for suffix in (*companions, "")) if _has_other_links(file)]
     if not shared or not os.access(path, os.W_OK):  # without write access, SQLite itself refuses the write
         return
-    if _is_open_here(path):  # closing a second descriptor would drop this process's locks
+    if inode_of(path) in open_inodes():  # closing a second descriptor would drop this process's locks
         raise _refusal(shared[-1])
     with open(path, "rb") as leased:
 
@@ -43,14 +43,6 @@ def stop_sharing(path: str, companions: tuple[str, ...]) -> None:
 def _has_other_links(path: str) -> bool:
     with suppress(FileNotFoundError):
         return os.stat(path).st_nlink > 1
-    return False
-
-
-def _is_open_here(path: str) -> bool:
-    for descriptor in list_directory("/proc/self/fd"):
-        with suppress(OSError):
-            if os.path.samefile(descriptor.path, path):
-                return True
     return False
 
 
