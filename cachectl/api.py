@@ -337,7 +337,12 @@ class Store:
         `partial` skips entries whose contents history has lost. `force` allows a snapshot that was taken of
         other caches.
         """
-        choose = self.chooser(select)
+        selector, chooser = _selector(select), self.chooser(select)
+
+        def choose(entries: list[Entry]) -> list[Entry]:
+            if not (chosen := chooser(entries)) and selector:
+                self.notify(str(no_match(selector, entries)))
+            return chosen
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             snapshot = snapshots.find(self.history, name)

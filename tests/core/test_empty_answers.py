@@ -5,6 +5,7 @@ import warnings
 import pytest
 
 from cachectl import Store
+from tests.fleet.roots import tuned
 from tests.support import FIXTURES, cachectl, tree
 
 REMOTE = FIXTURES / "formats/remote-v1"
@@ -65,6 +66,12 @@ def test_an_unknown_producer_or_kind_is_an_error_even_beside_a_known_one(command
         selector = [f"--{option}=triton", f"--{option}={typo}"]
         error = cachectl(*command.split(), *selector, "--root", tmp_path, code=2).err
         assert error.startswith(f"error: unknown {option} {typo!r}; use ")
+
+
+def test_restore_points_out_a_mistyped_name(tmp_path):
+    Store(tuned(tmp_path, 64)).snapshot("saved")
+    assert "did you mean scale?" in cachectl("restore", "saved", "scael", "--root", tmp_path).err
+    assert cachectl("restore", "saved", "scale", "--root", tmp_path).err == ""
 
 
 def test_python_warns_of_a_mistyped_root(bundle, tmp_path):

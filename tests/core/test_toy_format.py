@@ -201,6 +201,11 @@ class TestBesideAReleaseWithoutIt:
         assert len(listed.json) == 1 and self.NOTE in " ".join(listed.err.split())
         assert "would lose its 4 entries" in cachectl("export", "--in", bundle, "-o", bundle, code=1).err
 
+    def test_a_push_from_a_bundle_says_once_what_it_skipped(self, newer, mixed, tmp_path):
+        newer("export", "-o", tmp_path / "mixed.parquet", "--root", mixed)
+        pushed = cachectl("push", tmp_path / "remote", "--in", tmp_path / "mixed.parquet", "--json")
+        assert (pushed.json["added"], pushed.json["skipped"], pushed.err.count(self.NOTE)) == (1, 4, 1)
+
     def test_a_bundle_of_nothing_else_passes_no_check(self, newer, toys, tmp_path):
         newer("export", "-o", tmp_path / "toys.parquet", "--root", toys)
         assert "upgrade cachectl" in cachectl("verify", "--in", tmp_path / "toys.parquet", code=1).err
