@@ -66,6 +66,7 @@ def rewritten(bundle, path, alter=lambda rows: rows, metadata=None):
     return path
 
 
+@pytest.mark.slow
 def test_truncated_and_foreign_files(bundle, tmp_path, refused):
     path = tmp_path / "b.parquet"
     for data, cause in (
@@ -134,6 +135,7 @@ def test_a_group_file_that_points_outside(crafted, refused):
         ('"INTEGER"', '"INT); DROP"'),
     ],
 )
+@pytest.mark.slow
 def test_sql_in_a_bundles_names(crafted, refused, old, new):
     def alter(files):
         return {"rows.json": File.of(files["rows.json"].data.replace(old.encode(), new.encode()))}
@@ -141,6 +143,7 @@ def test_sql_in_a_bundles_names(crafted, refused, old, new):
     refused(crafted("flaggems-config", alter), "DROP")
 
 
+@pytest.mark.slow
 def test_sql_in_a_raw_databases_names(root, refused):
     sql(database_of(root), 'CREATE TABLE "x""; DROP TABLE y; --/" (key_0 INTEGER PRIMARY KEY, BLOCK INTEGER)')
     sql(database_of(root), 'INSERT INTO "x""; DROP TABLE y; --/" VALUES (1, 2)')
@@ -153,6 +156,7 @@ def test_sql_in_a_raw_databases_names(root, refused):
     [("({code},)", "BLOCK: 1"), ("(1,)", "BLOCK: {code}"), ("(1 #, {code}\n,)", "BLOCK: 1")],
     ids=["key", "config", "comment"],
 )
+@pytest.mark.slow
 def test_code_in_an_old_text_row(corpus, tmp_path, refused, row):
     root = shutil.copytree(corpus / "history/flaggems-2.2", tmp_path / "old")
     code = f"__import__('os').mkdir('{tmp_path}/ran')"
@@ -203,6 +207,7 @@ def test_an_archive_member_that_leaves_it(bundle, tmp_path, refused, name):
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+@pytest.mark.slow
 def test_a_truncated_archive(root, tmp_path, refused, kind):
     archive = Path(shutil.make_archive(str(tmp_path / "a"), kind, root / "triton"))
     data = archive.read_bytes()
@@ -219,6 +224,7 @@ def test_a_symlink_in_a_raw_cache(root, refused):
     refused(root, "symbolic link")
 
 
+@pytest.mark.slow
 def test_limits(bundle, root, tmp_path, refused, monkeypatch):
     zipped = shutil.make_archive(str(tmp_path / "a"), "zip", root / "triton")
     limits = [(bundle_module, "MAX_ENTRIES", bundle), (bundle_module, "MAX_UNPACKED", bundle)]

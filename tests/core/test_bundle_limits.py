@@ -165,6 +165,7 @@ def test_millions_of_repeated_rows_are_refused_unread(bundle, tmp_path, monkeypa
     [["export", "-o", "b.parquet"], ["snapshot"], ["push", "remote"], ["invalidate", "vector_add"]],
     ids=lambda command: command[0],
 )
+@pytest.mark.slow
 def test_an_entry_that_no_bundle_can_hold_is_refused_unread(root, tmp_path, monkeypatch, command):
     large = one(root, "triton-kernel", "vector_add")
     before = tree(root)

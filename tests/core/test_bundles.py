@@ -48,6 +48,7 @@ def test_a_bundle_does_not_depend_on_where_the_cache_lay(seeded, tmp_path):
 
 
 @pytest.mark.skipif(not (shutil.which("zstd") or os.environ.get("CI")), reason="needs the zstd command")
+@pytest.mark.slow
 def test_a_bundle_is_at_most_six_tenths_of_tar_with_zstd(corpus, tmp_path):
     root = tmp_path / "root"
     for release in corpus.glob("history/tilelang-*"):
@@ -121,6 +122,7 @@ def test_seed_finds_what_ci_hands_over(root, tmp_path, shape):
     assert "TRITON_CACHE_AUTOTUNING=1" in outcome.err
 
 
+@pytest.mark.slow
 def test_age_comes_from_our_metadata_not_the_archives(seeded, tmp_path):
     created = {entry.id: entry.created for entry in Store(seeded).ls()}
     stripped = shutil.copytree(seeded, tmp_path / "stripped", copy_function=shutil.copyfile)
@@ -128,6 +130,7 @@ def test_age_comes_from_our_metadata_not_the_archives(seeded, tmp_path):
     assert {entry.id: entry.created for entry in Store(tmp_path / "new").ls()} == created
 
 
+@pytest.mark.slow
 def test_seed_finds_a_remote_inside_an_archive(root, tmp_path):
     cachectl("push", tmp_path / "artifact/remote", "--root", root)
     cachectl("seed", pack("zip", tmp_path / "artifact"), "--all", "--root", tmp_path / "new")
@@ -205,6 +208,7 @@ def observed(corpus, name, path, **seen):
 
 
 @pytest.mark.parametrize("seen", [{"gpu": "NVIDIA H100"}, {"gpu": "NVIDIA H200", "contended": True}])
+@pytest.mark.slow
 def test_faster_trusts_no_time_from_another_gpu_or_a_busy_one(corpus, tmp_path, seen):
     root = observed(corpus, "gpu-contended", tmp_path / "here", gpu="NVIDIA H200")
     Store(root).import_(observed(corpus, "gpu", tmp_path / "there", **seen), on_conflict="faster")

@@ -50,8 +50,8 @@ def test_ls_has_the_contracts_fields(root):
         (["--limit", "3"], 3),
     ],
 )
-def test_selectors(root, arguments, expected):
-    assert len(cachectl("ls", "--root", root, "--json", *arguments).json) == expected
+def test_selectors(corpus, arguments, expected):
+    assert len(cachectl("ls", "--root", corpus / "gpu", "--json", *arguments).json) == expected
 
 
 def test_an_id_prefix_selects_but_a_name_wins(root):
@@ -74,6 +74,7 @@ def test_sorting_and_grouping(root):
     }
 
 
+@pytest.mark.slow
 def test_every_kind_of_state(root, bundle):
     cachectl("snapshot", "saved", "--root", root)
     states = {
@@ -249,6 +250,7 @@ def test_a_hooks_word_on_the_compiler_fills_the_gap(root):
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(root):
     child = spawn("ls", "--root", root, "--json")
     child.stdout.close()
@@ -294,6 +296,7 @@ def test_a_missing_root_is_empty_and_stays_missing(tmp_path):
     assert tree(tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_facts_belong_to_the_contents_and_travel(root, tmp_path):
     store, tuning = Store(root), one(root, "tilelang-autotune")
     seen = {

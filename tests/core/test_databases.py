@@ -85,6 +85,7 @@ def test_a_network_filesystem_is_warned_of(root, tmp_path, monkeypatch):
     assert "lies on nfs4" in cachectl("status", "--root", root).err
 
 
+@pytest.mark.slow
 def test_rows_merge_into_a_database_that_is_open(seeded, bundle):
     path, table = database_of(seeded), table_of(one(seeded, "flaggems-config", "mv_kernel"))
     with closing(sqlite3.connect(path)) as running:
@@ -102,6 +103,7 @@ def test_tables_keep_their_columns_and_primary_keys(corpus, seeded):
 
 
 @pytest.mark.parametrize("rule", ["keep", "replace"])
+@pytest.mark.slow
 def test_a_winner_and_its_timings_come_from_one_side(root, bundle, rule):
     config, timings = (one(root, kind, "amax_kernel") for kind in ("flaggems-config", "flaggems-timings"))
     sql(database_of(root), f"UPDATE {table_of(config)} SET BLOCK_M = 99")
@@ -177,6 +179,7 @@ def test_a_search_keeps_the_locks_of_a_database_of_any_name(corpus, tmp_path, mo
 
 
 @pytest.mark.parametrize("name", [b"mv_kernel_", b"BLOCK_M", b"CREATE", b"INTEGER"])
+@pytest.mark.slow
 def test_a_damaged_name_in_a_database_is_reported_and_can_be_set_aside(corpus, tmp_path, name):
     root = shutil.copytree(corpus / "gpu/flaggems", tmp_path / "root/flaggems").parent
     path = database_of(root)

@@ -101,6 +101,7 @@ def upgraded(root, target, edit=lambda ptx: ptx):
 
 
 @pytest.mark.parametrize("files", [True, False])
+@pytest.mark.slow
 def test_equal_code_from_another_compiler_is_no_change_of_code(root, tmp_path, files):
     for name, edit, what in (("same", str, ["compiler"]), ("other", str.upper, ["code", "compiler"])):
         old, new = upgraded(root, tmp_path / name, edit)

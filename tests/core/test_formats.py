@@ -199,7 +199,8 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
-def test_files_as_people_save_them_read_like_clean_ones(root, saved_as):
+def test_files_as_people_save_them_read_like_clean_ones(corpus, tmp_path, saved_as):
+    root = shutil.copytree(corpus / "gpu/recorded", tmp_path / "root/recorded").parent
     (root / "benchmarks").mkdir()
     (root / "benchmarks/base.jsonl").write_text(
         f"{result('gémm', 9, m=1)}\n{result('gémm', 5, m=1)}\n{result('add', 2)}\n"
@@ -208,7 +209,7 @@ def test_files_as_people_save_them_read_like_clean_ones(root, saved_as):
     assert one(root, "benchmark", "gémm").latency_ms == 0.005  # the last line of a key counts
     for file in (root / "benchmarks/base.jsonl", root / "recorded/blas.json"):
         file.write_bytes(SAVED_AS[saved_as](file.read_text()))
-    assert cachectl("diff", "clean", "--root", root, "--check", "--json").json["same"] == 75
+    assert cachectl("diff", "clean", "--root", root, "--check", "--json").json["same"] == 12
     cachectl("invalidate", "add", "mv_kernel", "--kind", "benchmark", "--kind", "recorded", "--root", root)
     assert len(listing(root, "--kind", "benchmark", "--kind", "recorded")) == 9
 

@@ -130,6 +130,7 @@ def test_names_are_not_reused_and_deleting_frees_the_contents(root):
     assert not list(root.glob(".cachectl/*/*"))
 
 
+@pytest.mark.slow
 def test_a_damaged_pack_restores_nothing(seeded):
     cachectl("snapshot", "a", "--root", seeded)
     cachectl("prune", "main", "-y", "--root", seeded)
@@ -150,6 +151,7 @@ def test_a_newer_store_is_refused(seeded):
     assert len(Store(seeded).ls()) == 73
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_run(seeded):
     for step in pages.steps("docs/history.md"):
         cachectl(*step.command.split()[1:], "--root", seeded)

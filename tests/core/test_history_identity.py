@@ -42,6 +42,7 @@ def remove_one(store):
 
 
 @pytest.mark.parametrize("transfer", [shutil.move, shutil.copytree])
+@pytest.mark.slow
 def test_a_root_takes_its_history_along(kernels, tmp_path, move_to_host, transfer):
     store = Store(tmp_path / "old")
     store.import_(kernels / "a")

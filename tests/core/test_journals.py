@@ -63,6 +63,7 @@ def test_a_file_made_again_with_the_same_inode_and_ending_is_read_anew(tmp_path)
         assert lookup.about(first.encode()) == {f"{first}/a": {"other": value}}
 
 
+@pytest.mark.slow
 def test_a_lookup_reads_a_small_part_of_a_large_file(tmp_path):
     def bytes_read():
         return int(Path("/proc/thread-self/io").read_text().split()[1])
@@ -79,6 +80,7 @@ def test_a_lookup_reads_a_small_part_of_a_large_file(tmp_path):
     assert len(lookup.keys_with("one")) == journal.KEYS_PER_VALUE
 
 
+@pytest.mark.slow
 def test_lines_appended_beside_compactions_are_all_kept(tmp_path):
     path = str(tmp_path / "facts.jsonl")
     keys = [f"{entry_id('kind', str(number))[:32]}/mark" for number in range(300)]

@@ -119,6 +119,7 @@ def secret_as_an_entry(entry, private):
 
 @pytest.mark.parametrize("plant", [secret_as_a_binary, secret_as_another_file, secret_as_an_entry])
 @pytest.mark.parametrize("option", ["--root", "--in"])
+@pytest.mark.slow
 def test_a_link_to_a_private_file_is_named_and_leaks_nothing(own, tmp_path, plant, option):
     private = tmp_path / "private"
     private.mkdir()
@@ -137,6 +138,7 @@ def test_a_link_to_a_private_file_is_named_and_leaks_nothing(own, tmp_path, plan
 
 
 @pytest.mark.parametrize("file", ["vector_add.cubin", ""])
+@pytest.mark.slow
 def test_no_link_leads_out_of_a_foreign_or_shared_cache(own, tmp_path, file):
     entry = one(own, "triton-kernel")
     path = Path(entry.path, file)

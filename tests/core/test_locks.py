@@ -29,6 +29,7 @@ def holder(root, *options):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_a_stopped_holder_is_waited_for_named_and_never_broken(seeded, monkeypatch):
     with holder(seeded) as process:
         process.send_signal(signal.SIGSTOP)
@@ -50,6 +51,7 @@ def test_a_holder_whose_pid_means_nothing_here_keeps_its_lock(seeded):
         assert "pid 99999999" in cachectl("undo", "--root", seeded, "--timeout", 0, code=11).err
 
 
+@pytest.mark.slow
 def test_a_killed_holder_frees_the_lock_although_its_command_lives(seeded):
     with holder(seeded) as process:
         process.kill()
@@ -93,6 +95,7 @@ def test_a_cachectl_started_by_the_holder_passes(seeded, options):
         assert len(Store(seeded, timeout=0).undo().add) == 34
 
 
+@pytest.mark.slow
 def test_the_pass_of_a_holder_that_has_gone_opens_nothing(seeded, monkeypatch):
     with Store(seeded).lock() as variables:
         pass
@@ -155,6 +158,7 @@ def test_many_keys_share_one_file_and_exclude_threads(tmp_path):
     assert counts == [4] * 50 and os.listdir(tmp_path) == ["locks"]
 
 
+@pytest.mark.slow
 def test_without_locks_changes_go_on_and_say_so_but_lock_refuses(seeded, monkeypatch):
     def unavailable(*arguments):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))

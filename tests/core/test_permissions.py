@@ -112,6 +112,7 @@ def test_a_group_shares_a_cache_whatever_the_umask(public, bundle):
     assert tree(stubborn) == whole
 
 
+@pytest.mark.slow
 def test_a_lock_file_that_is_not_ours_to_write_is_named_with_its_owner(public):
     public.chmod(0o777)
     (public / locks.FILE_NAME).touch(0o444)
@@ -126,6 +127,7 @@ def test_a_lock_file_that_is_not_ours_to_write_is_named_with_its_owner(public):
     assert f"locks: Permission denied: it belongs to {locks.whoami()['user']}" in as_user(61001, attempt)
 
 
+@pytest.mark.slow
 def test_a_groups_run_logs_can_be_read_by_the_group(public, monkeypatch):
     os.chown(public, -1, GROUP if os.geteuid() == 0 else -1)
     public.chmod(0o2770)
@@ -141,6 +143,7 @@ def test_a_groups_run_logs_can_be_read_by_the_group(public, monkeypatch):
     assert as_user(61002, lambda: report_of(str(public))["hits"]) == 1
 
 
+@pytest.mark.slow
 def test_facts_that_we_may_not_read_stop_a_change_but_not_a_look(public, bundle):
     Store(root := public / "root").import_(bundle, "vector_add")
     subprocess.run(["chmod", "-R", "a=rwX", root], check=True)

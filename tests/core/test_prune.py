@@ -91,6 +91,7 @@ def test_stale_versions(root, corpus, monkeypatch):
     assert len(Store(root).ls()) == 73 + 6 + 4  # what names no version stays
 
 
+@pytest.mark.slow
 def test_fresh_staging_is_left_alone(root):
     kernel = Path(one(root, "triton-kernel").path)
     paths = [

@@ -83,6 +83,7 @@ def assert_survives(root, path):
 
 
 @pytest.mark.parametrize("change", [another_binary, later_release, another_tuning_file, nested_deeply])
+@pytest.mark.slow
 def test_an_unknown_entry_stays_and_travels_like_others(small, tmp_path, change):
     path = change(small)
     assert [(Path(entry.path), entry.state) for entry in Store(small).ls() if entry.unknown] == [(path, "ok")]
@@ -174,6 +175,7 @@ def test_a_column_type_that_is_new_is_no_damage(corpus, tmp_path):
     "pattern",
     ["triton/*/vector_add.json", "tilelang/*/*/kernels/*/manifest.json"],
 )
+@pytest.mark.slow
 def test_huge_metadata_is_named_without_being_read(small, tmp_path, pattern):
     (file,) = small.glob(pattern)
     os.truncate(file, 1_600_000_000)
@@ -218,6 +220,7 @@ def variants(document, depth=4):
         "tilelang/*/cuda-binaries/*/metadata.json",
     ],
 )
+@pytest.mark.slow
 def test_metadata_of_any_type_gives_an_entry_that_can_be_printed_and_compared(small, pattern):
     (file,) = small.glob(pattern)
     family, _, key = str(file.parent.relative_to(small)).partition("/")

@@ -132,6 +132,7 @@ def test_real_damage_to_them_is_still_found(vendors, pattern, damaged):
         ("80", "sm_80"),
     ],
 )
+@pytest.mark.slow
 def test_an_architecture_selects_and_seeds_only_its_own_kernels(vendors, tmp_path, given, arch):
     assert [entry.arch for entry in Store(vendors).ls(Selector(arch=given))] == [arch]
     plan = Store(tmp_path / "new").seed(vendors, arch=given, dry_run=True)

@@ -80,6 +80,7 @@ def test_a_binary_only_triton_entry_is_sound(seeded):
 
 
 @pytest.mark.parametrize("pattern", ["triton/*/*.cubin", "tilelang/*/*/autotuner/*/executable.so"])
+@pytest.mark.slow
 def test_a_swapped_binary_is_caught_only_where_checksums_were_recorded(root, seeded, pattern):
     for each in (root, seeded):
         first, second, *_ = sorted(each.glob(pattern))
@@ -167,6 +168,7 @@ def test_passing_errors_are_retried(seeded, monkeypatch, call, number):
     assert failed == victims
 
 
+@pytest.mark.slow
 def test_what_stays_unreadable_is_not_called_corrupt(seeded, monkeypatch):
     real, victim = os.open, one(seeded, "triton-kernel").path
 

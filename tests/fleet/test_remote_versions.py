@@ -132,6 +132,7 @@ def test_a_damaged_entry_is_not_pushed(remote, root):
 
 
 @pytest.mark.parametrize("fault", ["manifest cut short", "manifest emptied", "pack deleted"])
+@pytest.mark.slow
 def test_one_bad_push_stops_nobody_and_the_next_mends_it(remote, corpus, tmp_path, fault):
     source = tuned(tmp_path / "source", 64)
     Store(source).push(remote)

@@ -97,6 +97,7 @@ def test_no_token_reaches_the_storage_host_or_a_log(github, gitlab, storage, bun
     ("fault", "message"),
     [("cut", "was cut short"), ("digest", "has the SHA-256 digest"), ("garbage", "artifact kernel-cache")],
 )
+@pytest.mark.slow
 def test_a_bad_body_leaves_the_store_unchanged(github, storage, artifact, here, fault, message):
     cachectl("seed", tuned(here.parent / "before", 256))
     before, data = (tree(here), Store().log()), artifact(128)

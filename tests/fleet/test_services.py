@@ -64,6 +64,7 @@ def test_github_naming_a_run_lifts_no_rule(github, from_github, flaw, reason):
 @pytest.mark.parametrize(
     "event", ["issue_comment", "workflow_run", "pull_request_target", "pull_request", None]
 )
+@pytest.mark.slow
 def test_github_a_run_that_may_have_built_a_forks_code_must_be_named(github, from_github, event):
     run = github.upload(b"a fork's", day=9, event=event)
     with pytest.raises(NotFound, match=rf"\(1 started by {event or 'an unknown event'}\);.* --run"):
