@@ -34,9 +34,8 @@ def merit(entry: Entry, gpus: GpuOrder = ()) -> tuple[Any, ...]:
 
 def rank(entry: Entry, gpus: GpuOrder = ()) -> tuple[Any, ...]:
     """`merit`, with its ties broken in a way that every machine agrees on."""
-    config = "" if entry.config is None else json.dumps(entry.config, sort_keys=True)
     unnamed = (entry.function is None, entry.gpu is None)
-    return merit(entry, gpus), config, unnamed, entry.digest or entry.mark, entry.created or 0
+    return merit(entry, gpus), _config_text(entry), unnamed, entry.digest or entry.mark, entry.created or 0
 
 
 def slot_per_gpu(entry: Entry) -> Slot:
@@ -57,7 +56,7 @@ class Version(NamedTuple):
 
 
 def best_versions(versions: Sequence[Version]) -> dict[Slot, Version]:
-    """The best version for each slot. Timings come from the same origin as their winning config."""
+    """The best version for each slot. Timings are chosen to fit their winning config."""
     # A copy that has lost the record of its GPU would otherwise pass for a tuning that suits any GPU.
     with_gpu = {_contents(version.entry) for version in versions if slot_per_gpu(version.entry)[1]}
     ranked = sorted(
@@ -74,13 +73,29 @@ def best_versions(versions: Sequence[Version]) -> dict[Slot, Version]:
             if winner.entry.config != version.entry.config:
                 losing_origins.add((_tuning_of(version), version.origin))
 
-    def lacks_its_winner(timings: Version) -> bool:
-        return winning_origin.get(_tuning_of(timings), timings.origin) != timings.origin
-
-    for version in sorted((each for each in ranked if each.entry.kind in TIMING_KINDS), key=lacks_its_winner):
-        if (_tuning_of(version), version.origin) not in losing_origins:
-            best.setdefault(slot_per_gpu(version.entry), version)
+    timings = [
+        version
+        for version in ranked
+        if version.entry.kind in TIMING_KINDS and (_tuning_of(version), version.origin) not in losing_origins
+    ]
+    # A push sends timings without their winner if the remote already has that winner. So timings from any
+    # origin fit the winner if they have the same result as those that came with it.
+    fitting = {
+        _result(version.entry)
+        for version in timings
+        if winning_origin.get(_tuning_of(version), version.origin) == version.origin
+    }
+    for version in sorted(timings, key=lambda version: _result(version.entry) not in fitting):
+        best.setdefault(slot_per_gpu(version.entry), version)
     return best
+
+
+def _result(timings: Entry) -> tuple[Any, ...]:
+    return slot_per_gpu(timings), merit(timings), _config_text(timings)
+
+
+def _config_text(entry: Entry) -> str:
+    return "" if entry.config is None else json.dumps(entry.config, sort_keys=True)
 
 
 def _contents(entry: Entry) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from itertools import pairwise
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cachectl import Store
 from tests.fleet.roots import H100, H200, tuned, winner
-from tests.support import one
+from tests.support import database_of, digests, one, sql
 
 A100 = "NVIDIA A100-SXM4-80GB"
 # The block that won, its latency, the GPU, and how it was timed.
@@ -95,6 +95,45 @@ def test_readers_of_a_remote_agree_with_pushes_that_saw_each_other(tmp_path, arr
         return {e.gpu: (e.config, e.latency_ms, e.flag("contended"), e.flag("validated")) for e in entries}
 
     assert held("raced") == held("in-turn") and held("raced").keys() == {version[2] for version in versions}
+
+
+def retuned(corpus, root, block, latency, losers):
+    """A FlagGems root in which `block` won `scale_kernel`, and every other candidate took `losers` ms."""
+    database = database_of(shutil.copytree(corpus / "history/flaggems-5.0.2", root))
+    for (table,) in sql(database, "SELECT name FROM sqlite_master WHERE name LIKE 'scale_kernel%'"):
+        if "benchmark" in table:
+            sql(database, f'UPDATE "{table}" SET p50 = iif(BLOCK = ?, ?, ?)', block, latency, losers)
+        else:
+            sql(database, f'UPDATE "{table}" SET BLOCK = ?, num_warps = ?', block, block // 64)
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "versions",
+    [
+        [(128, 1.0, 9.0), (256, 2.0, 3.0), (128, 1.5, 2.0)],
+        [(128, 1.0, 9.0), (256, 1.0, 3.0), (256, 2.0, 4.0)],
+        [(128, 1.0, 9.0), (128, 1.0, 3.0), (256, 1.0, 4.0)],
+    ],
+    ids=["one is fastest", "two winners tie", "one winner with two sets of timings"],
+)
+def test_a_winner_and_its_timings_end_alike_in_any_order(machine, corpus, tmp_path, versions):
+    roots = [retuned(corpus, tmp_path / f"root-{n}", *version) for n, version in enumerate(versions)]
+    for root in roots:
+        Store(root).push(tmp_path / f"alone-{root.name}")
+        shutil.copytree(tmp_path / f"alone-{root.name}", tmp_path / "raced", dirs_exist_ok=True)
+    outcomes = [digests(None, tmp_path / "raced")]
+    for number, order in enumerate(permutations(roots)):
+        at_once, in_turn, remote = (tmp_path / f"{name}-{number}" for name in ("once", "turn", "remote"))
+        Store(at_once).import_(order, on_conflict="faster")
+        for root in order:
+            Store(in_turn).import_(root, on_conflict="faster")
+            Store(root).push(remote)
+        outcomes += [digests(at_once), digests(in_turn), digests(None, remote)]
+    assert all(outcome == outcomes[0] for outcome in outcomes)
+    assert outcomes[0] in map(digests, roots)
+    assert all(Store(root).push(remote).is_empty for root in roots)
 
 
 @pytest.fixture
