@@ -1,4 +1,4 @@
-"""Everything that is known about one entry."""
+"""What `show` reports about one entry: its files, related entries and candidates."""
 
 from __future__ import annotations
 
