@@ -5,6 +5,7 @@ import warnings
 import pytest
 
 from cachectl import Store
+from tests.fleet.roots import tuned
 from tests.support import FIXTURES, cachectl, tree
 
 REMOTE = FIXTURES / "formats/remote-v1"
@@ -55,6 +56,22 @@ def test_each_name_in_a_check_must_match(selector, bundle):
     options = [*(f"--name={name}" for name in names), *selector[len(names) :]]
     assert "nothing matches" in cachectl("diff", bundle, bundle, "--check", *options, code=1).err
     assert "nothing matches" in cachectl("diff", bundle, bundle, *options).err
+
+
+@pytest.mark.parametrize(
+    "command", ["ls", "verify", "diff live", "prune -y", "restore saved", "import live", "pull remote"]
+)
+def test_an_unknown_producer_or_kind_is_an_error_even_beside_a_known_one(command, tmp_path):
+    for option, typo in (("producer", "trition"), ("producer", "triton-3.6*"), ("kind", "trition")):
+        selector = [f"--{option}=triton", f"--{option}={typo}"]
+        error = cachectl(*command.split(), *selector, "--root", tmp_path, code=2).err
+        assert error.startswith(f"error: unknown {option} {typo!r}; use ")
+
+
+def test_restore_points_out_a_mistyped_name(tmp_path):
+    Store(tuned(tmp_path, 64)).snapshot("saved")
+    assert "did you mean scale?" in cachectl("restore", "saved", "scael", "--root", tmp_path).err
+    assert cachectl("restore", "saved", "scale", "--root", tmp_path).err == ""
 
 
 def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
