@@ -18,7 +18,38 @@ COMMANDS = (
 )
 
 
+def _skip_needless_conversion(parameter: Any) -> None:
+    """Pass text, and the `None` of an absent option, to the command as they are.
+
+    Recent releases of Typer convert even these with pydantic, whose import is a third of a command's start-up
+    time. Releases without `type_descriptor` do not use pydantic.
+    """
+    descriptor = getattr(parameter, "type_descriptor", None)
+    if descriptor is None or parameter.required:
+        return
+    convert, takes_text = parameter.process_value, getattr(descriptor, "annotation", None) is str
+
+    def process_value(ctx: Any, value: Any) -> Any:
+        if value is None or (takes_text and isinstance(value, str)):
+            return parameter.callback(ctx, parameter, value) if parameter.callback else value
+        return convert(ctx, value)
+
+    parameter.process_value = process_value
+
+
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _skip_needless_conversion(parameter)
+        return super().parse_args(ctx, args)
+
+
 class _InOrder(typer.core.TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _skip_needless_conversion(parameter)
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(self.commands)
 
@@ -54,6 +85,6 @@ def build(wanted: str | None = None) -> Any:
     for name, module in ({wanted: named[wanted]} if wanted in named else named).items():
         function = getattr(import_module(f"cachectl.cli.commands.{module}"), module)
         settings = getattr(function, "context_settings", None)
-        cls = getattr(function, "command_class", None)
+        cls = getattr(function, "command_class", _Command)
         app.command(name, cls=cls, context_settings=settings)(as_command(function))
     return typer.main.get_command(app)

@@ -280,6 +280,7 @@ def test_looking_loads_no_framework_and_no_pyarrow(root):
         "requests",
         "filelock",
         "pickle",
+        "pydantic",
     }
 
 
