@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from itertools import groupby, islice
+from operator import countOf
 from typing import TypedDict
 
 from cachectl.cache import Cache
@@ -13,12 +14,12 @@ from cachectl.entry import Entry
 from cachectl.filesystem import usage
 from cachectl.formats import KINDS
 from cachectl.formats.common.kinds import Role
+from cachectl.formats.common.scan import Scan
 from cachectl.formats.installed import installed_versions, is_other_version
-from cachectl.grouping import grouped
 from cachectl.locations import Locations
 from cachectl.operations import prune
 from cachectl.store.history import History, snapshots
-from cachectl.store.live import Live
+from cachectl.store.live import Live, LiveColumns
 
 
 class Totals(TypedDict):
@@ -66,7 +67,7 @@ class Status(Totals):
 
 
 def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> Status:
-    live = Live(locations, use_facts=False, notify=notify)
+    live = (Live if duplicates else LiveColumns)(locations, use_facts=False, notify=notify)
     caches = [_summary(live, cache) for cache in live.locations.caches]
     groups = [group for cache in caches for group in cache["kinds"]]
     installed = installed_versions() if any(group["producer"] for group in groups) else {}
@@ -91,11 +92,7 @@ def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], No
 
 def _summary(live: Live, cache: Cache) -> CacheStatus:
     scan = live.scan(cache)
-    groups = grouped(scan.entries, attrgetter("kind", "producer"))
-    kinds: list[KindStatus] = [
-        {"kind": kind, "producer": producer, **totals_of(groups[kind, producer])}
-        for kind, producer in sorted(groups, key=lambda pair: (list(KINDS).index(pair[0]), pair[1] or ""))
-    ]
+    kinds = _kinds(scan)
     path = os.path.join(cache.path, cache.file) if cache.file else cache.path
     return {
         "name": cache.name,
@@ -105,14 +102,27 @@ def _summary(live: Live, cache: Cache) -> CacheStatus:
         "written": cache.writable,
         **_sum(kinds),
         "kinds": kinds,
-        "damaged": sum(entry.state != "ok" for entry in scan.entries),
-        "unknown_entries": sum(entry.unknown is not None for entry in scan.entries),
+        "damaged": scan.count() - countOf(scan.values("state"), "ok"),
+        "unknown_entries": scan.count() - countOf(scan.values("unknown"), None),
         "leftovers": len(scan.leftovers) + len(scan.trash),
         "leftovers_size": sum(prune.old_leftovers(live, cache).values()),
         "unknown": len(scan.unknown),
         "unknown_paths": sorted(scan.unknown)[:100],
         "notes": scan.notes,
     }
+
+
+def _kinds(scan: Scan) -> list[KindStatus]:
+    groups: dict[tuple[str, str | None], KindStatus] = {}
+    sizes, files = scan.values("size"), scan.values("files")
+    # Neighbouring entries are mostly of one group, and summing a whole run of them runs no Python per entry.
+    for (kind, producer), run in groupby(zip(scan.values("kind"), scan.values("producer"), strict=True)):
+        empty: KindStatus = {"kind": kind, "producer": producer, "entries": 0, "size": 0, "files": 0}
+        group, length = groups.setdefault((kind, producer), empty), len(list(run))
+        group["entries"] += length
+        group["size"] += sum(islice(sizes, length))
+        group["files"] += sum(islice(files, length))
+    return sorted(groups.values(), key=lambda g: (list(KINDS).index(g["kind"]), g["producer"] or ""))
 
 
 def totals_of(entries: Sequence[Entry]) -> Totals:

@@ -27,6 +27,8 @@ _MAX_READERS = 4  # each holds a batch of contents, and perhaps its compressed f
 class Live(State):
     """Scans each cache once, so create a new instance to see later changes."""
 
+    _as_columns = False
+
     def __init__(
         self,
         locations: Locations,
@@ -54,10 +56,10 @@ class Live(State):
             scan = Scan()
             scan.notes.append(f"{cache.unreachable}, so that database is left out")
             return scan
-        memo = Memo(lambda: index.load(cache)) if self._use_index else Memo()
+        memo = Memo(lambda: index.load(cache), self._as_columns) if self._use_index else Memo()
         scan = FORMATS[cache.family].scan(cache, memo)
         if self._use_index:
-            index.save(cache, memo, len(scan.entries))
+            index.save(cache, memo, scan.count())
         if scan.entries and (known := self._facts(cache)):
             scan.entries = [facts.with_facts(entry, known) for entry in scan.entries]
         if cache.label:
@@ -154,6 +156,15 @@ class Live(State):
                     entry, known
                 ).last_used != entry.last_used:
                     yield entry
+
+
+class LiveColumns(Live):
+    """For totals only: it skips building the entries that the index holds, so `entries` is incomplete.
+
+    Read its scans with `Scan.values`, which gives the fields as they are stored, without observed facts.
+    """
+
+    _as_columns = True
 
 
 class _Portion(NamedTuple):

@@ -9,6 +9,7 @@ import pytest
 
 from cachectl import Store, parallel, state
 from cachectl.formats.common import directories, memo
+from cachectl.formats.common.columns import Columns
 from cachectl.formats.common.folder import Folder
 from cachectl.store import facts, index, journal, live
 from cachectl.store.live import Live
@@ -61,6 +62,29 @@ def test_other_programs_add_replace_and_remove_entries(root, indexed, corpus):
     Path(one(root, "triton-kernel", "vector_add").path, "vector_add.cubin").unlink()
     sql(database_of(root), f"UPDATE {table_of(one(root, 'flaggems-config', 'amax_kernel'))} SET BLOCK_M = 7")
     assert one(root, "tilelang-autotune").latency_ms != tuning.latency_ms
+    assert_same_without_index(root)
+
+
+def test_status_builds_no_indexed_entry_and_changes_no_answer(root, indexed, corpus, monkeypatch):
+    shutil.copytree(corpus / "history/triton-3.4.0", root, dirs_exist_ok=True)
+    shutil.rmtree(one(root, "tilelang-kernel", "scale_rows").path)
+    Path(one(root, "tilelang-autotune").path, "best_config.json").unlink()
+    shutil.rmtree(root / "flaggems")  # the entries of a database are always built
+    with monkeypatch.context() as patch:
+        patch.delattr(Columns, "entries")
+        patch.setattr(index, "save", lambda *arguments: None)
+        with_index = Store(root).status()
+    monkeypatch.setattr(index, "load", lambda cache: {})
+    assert with_index == Store(root).status() and with_index["damaged"] == 1
+
+
+def test_an_index_that_status_rewrites_holds_whole_entries(root, indexed, corpus, monkeypatch):
+    shutil.rmtree(one(root, "triton-kernel", "vector_add").path)
+    shutil.copytree(corpus / "history/triton-3.4.0", root, dirs_exist_ok=True)
+    before = [file.read_bytes() for file in indexed]
+    monkeypatch.setattr(memo, "SETTLE_NS", 0)
+    Store(root).status()
+    assert [file.read_bytes() for file in indexed] != before
     assert_same_without_index(root)
 
 

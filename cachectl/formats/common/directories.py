@@ -9,8 +9,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import filterfalse
-from operator import attrgetter
 from typing import Any
 
 from cachectl import parallel
@@ -146,16 +144,20 @@ class DirectoryFormat(Format):
     def _scan_keys(self, cache: Cache, prefix: str, memo: Memo, scan: Scan) -> list[str]:
         """Scan the hash-named children of one directory. Returns the names of the others."""
         directory, others = os.path.join(cache.path, prefix), []
+        preload = partial(memo.preload, directory)
         try:
-            signatures = retrying(partial(_signatures, directory, prefix, memo.previous), directory)
+            signatures = retrying(partial(_signatures, directory, prefix, preload), directory)
         except FileNotFoundError:
             return []
         except OSError as error:
             scan.unreadable[directory.rstrip("/")] = error.strerror or str(error)
             return []
         recalled, keys = memo.recall_children(directory, signatures), []
-        scan.entries += recalled
-        for key in filterfalse(set(map(attrgetter("key"), recalled)).__contains__, signatures):
+        if memo.as_columns:
+            scan.columns.append(recalled)
+        else:
+            scan.entries += recalled.entries
+        for key in signatures:
             name = key.removeprefix(prefix)
             if self.kinds_at(key):
                 keys.append(key)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
+from cachectl.formats.common.columns import Columns
 from cachectl.units import count
 
 STRAYS = "strays"  # under the cache's `.cachectl`: unrelated files that were found inside removed entries
 
 
 class Scan:
-    """All attributes except `entries` and `notes` hold paths."""
+    """All attributes except `entries`, `columns` and `notes` hold paths."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.columns: list[Columns] = []  # further entries, only if the scan's `Memo` has `as_columns`
         self.leftovers: list[str] = []  # unfinished writes and empty key directories
         self.trash: list[str] = []  # renamed for removal by a cachectl that was stopped before deleting them
         self.unknown: list[str] = []
@@ -26,6 +30,13 @@ class Scan:
         self.unreadable: dict[str, str] = {}  # with the cause
         self.strays: list[str] = []  # inside an entry's directory, but not part of the entry
         self.links: list[str] = []  # entries, and files of entries, that are symbolic links
+
+    def count(self) -> int:
+        return len(self.entries) + sum(map(len, self.columns))
+
+    def values(self, field: str) -> Iterator[Any]:
+        """One field of every entry, including those in `columns`."""
+        return chain(map(attrgetter(field), self.entries), *(part.values(field) for part in self.columns))
 
     def others(self) -> tuple[Any, ...]:
         """The findings that are merged by `add_others`, as plain values that a worker process can return."""
