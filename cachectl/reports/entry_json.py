@@ -5,45 +5,60 @@ from __future__ import annotations
 import json
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quoted
+from operator import itemgetter
+from typing import Any
 
 from cachectl.entry import Entry, iso_time, strict_json
 
-_FLAGS = {None: "null", False: "false", True: "true"}
-_ABOUT = (
-    "name",
-    "function",
-    "module",
-    "qualname",
-    "source",
-    "arguments",
-    "signature",
-    "producer",
-    "arch",
-    "gpu",
-)
+# Fields whose values many entries share, so that their text is worth caching.
+_SHARED = "name function arguments signature producer arch gpu state problem superseded unknown"
+_shared_values = itemgetter(*map(Entry._fields.index, _SHARED.split()))
+_NO_FACTS = (None,) * 5
+_CONSTANTS: dict[object, str] = {None: "null", False: "false", True: "true"}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def entry_json(e: Entry) -> str:
-    origin = (e.module, e.qualname, e.source) if e.facts else (None, None, None)
-    about = _about(e.name, e.function, *origin, e.arguments, e.signature, e.producer, e.arch, e.gpu)
-    config = "null" if e.config is None else _encode(strict_json(e.config))
-    flags = '"contended": null, "validated": null'
-    if e.facts:
-        flags = f'"contended": {_FLAGS[e.flag("contended")]}, "validated": {_FLAGS[e.flag("validated")]}'
+    facts = (
+        (e.module, e.qualname, e.source, e.flag("contended"), e.flag("validated")) if e.facts else _NO_FACTS
+    )
+    about, condition = _shared_text(_shared_values(e), facts)
+    config = "null" if e.config is None else _config(e.config)
+    created = "null" if e.created is None else _time(int(e.created))
+    last_used = "null" if e.last_used is None else _time(int(e.last_used))
     return (
         f'{{"id": {quoted(e.id)}, "kind": "{e.kind}", "key": {quoted(e.key)}, {about}, "config": {config}, '
         f'"latency_ms": {"null" if e.latency_ms is None else e.latency_ms}, "size": {e.size}, "files": {e.files}, '
-        f'"path": {quoted(e.path)}, "created": {_time(e.created)}, "last_used": {_time(e.last_used)}, '
-        f'"state": {quoted(e.state)}, "problem": {"null" if e.problem is None else quoted(e.problem)}, {flags}, '
-        f'"superseded": {_FLAGS[e.superseded]}, "unknown": {"null" if e.unknown is None else quoted(e.unknown)}}}'
+        f'"path": {quoted(e.path)}, "created": {created}, "last_used": {last_used}, {condition}}}'
     )
 
 
 @lru_cache(maxsize=1024)
-def _about(*values: str | None) -> str:
-    return _encode(dict(zip(_ABOUT, values, strict=True)))[1:-1]
+def _shared_text(values: tuple[Any, ...], facts: tuple[Any, ...]) -> tuple[str, str]:
+    name, function, arguments, signature, producer, arch, gpu, state, problem, superseded, unknown = map(
+        _scalar, values
+    )
+    module, qualname, source, contended, validated = map(_scalar, facts)
+    return (
+        f'"name": {name}, "function": {function}, "module": {module}, "qualname": {qualname}, '
+        f'"source": {source}, "arguments": {arguments}, "signature": {signature}, "producer": {producer}, '
+        f'"arch": {arch}, "gpu": {gpu}',
+        f'"state": {state}, "problem": {problem}, "contended": {contended}, "validated": {validated}, '
+        f'"superseded": {superseded}, "unknown": {unknown}',
+    )
 
 
-def _time(seconds: float | None) -> str:
-    return "null" if seconds is None else f'"{iso_time(seconds)}"'
+def _scalar(value: str | bool | None) -> str:
+    return _CONSTANTS.get(value) or _encode(value)
+
+
+def _config(config: dict[str, Any]) -> str:
+    try:
+        return _encode(config)
+    except ValueError:  # it holds infinity or NaN
+        return _encode(strict_json(config))
+
+
+@lru_cache(maxsize=4096)
+def _time(seconds: int) -> str:
+    return f'"{iso_time(seconds)}"'

@@ -70,6 +70,7 @@ def ls(
     if group_by not in (None, *_GROUPS):
         raise UsageError(f"--group-by takes {', '.join(_GROUPS)}, not {group_by!r}")
     entries = sorted(store.ls(selector, state=state), key=order)
+    _leave_to_the_collector(entries)
     if group_by:
         _print_groups(entries, group_by, limit, as_json)
     elif as_json:
@@ -82,6 +83,12 @@ def ls(
         terminal.say(
             "No entries." if selector else "No entries; `cachectl status` shows where cachectl looks."
         )
+
+
+def _leave_to_the_collector(entries: list[Entry]) -> None:
+    """Freeing 100,000 entries takes a tenth of `ls`. A cycle keeps them, and `main` collects none at exit."""
+    cycle: list[object] = [entries]
+    cycle.append(cycle)
 
 
 def _print_groups(entries: list[Entry], field: str, limit: int | None, as_json: bool) -> None:
