@@ -18,7 +18,7 @@ from cachectl.formats import FORMATS
 from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
 from cachectl.operations import details, diff, invalidate, prune, verify
-from cachectl.operations.advice import add_import_notes
+from cachectl.operations.advice import add_import_notes, mount_warnings
 from cachectl.operations.emptiness import EmptinessCheck, require_matches
 from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.history.restore import plan_restore
@@ -108,8 +108,6 @@ class Store:
 
     def status(self, *, duplicates: bool = False) -> Status:
         """The object that `cachectl status --json` prints. With `duplicates`, every kernel is read."""
-        from cachectl.operations.compatibility import mount_warnings
-
         for warning in mount_warnings(self.locations):
             self.notify(warning)
         self._warn_of_damaged_history()

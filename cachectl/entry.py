@@ -148,6 +148,7 @@ class Entry(NamedTuple):
             "problem": self.problem,
             "contended": self.flag("contended"),
             "validated": self.flag("validated"),
+            "shortlisted": bool(self.fact("shortlisted")),
             "superseded": self.superseded,
             "unknown": self.unknown,
         }

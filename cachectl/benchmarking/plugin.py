@@ -8,19 +8,26 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
 
+from cachectl import hooks
 from cachectl.benchmarking.comparison import BenchmarkResult
 from cachectl.benchmarking.session import REPORT_ATTRIBUTE, BenchmarkSession
 from cachectl.errors import CachectlError
 from cachectl.formats.benchmark.format import record_key
 from cachectl.hooks import worker_gpus
 from cachectl.hooks.adapters.tilelang.timer import time_in_milliseconds
+from cachectl.hooks.request import gpu
+from cachectl.hooks.timing import quiet, turns
+from cachectl.runs.settings import GPU_TURNS
+from cachectl.scratch import scratch_directory
 
-_UNREPORTED = pytest.StashKey[list[str]]()
+_UNREPORTED = pytest.StashKey[list[tuple[str, quiet.Activity]]]()
+_ACTIVITIES = pytest.StashKey[list[quiet.Activity]]()  # of the GPU, during a test's calls of the timer
 _GROUP = "cachectl-benchmark"
 
 
@@ -71,8 +78,20 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_setupnodes(specs: Sequence[Any]) -> None:
+def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
     worker_gpus.spread_over_gpus(specs)
+    if config.getoption("--run-benchmark") and not os.environ.get(GPU_TURNS):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        directory = stack.enter_context(scratch_directory())
+        for spec in (spec for spec in specs if spec.popen):
+            spec.env[GPU_TURNS] = directory
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol() -> Iterator[None]:
+    with turns.running_tests():
+        yield
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -86,7 +105,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     outcome = yield
     if records := item.stash.get(_UNREPORTED, None):
-        setattr(outcome.get_result(), REPORT_ATTRIBUTE, {"test_file": str(item.path), "records": records[:]})
+        carried = {
+            "test_file": str(item.path),
+            "records": [line for line, _ in records],
+            "activities": [list(activity) for _, activity in records],
+        }
+        setattr(outcome.get_result(), REPORT_ATTRIBUTE, carried)
         records.clear()
 
 
@@ -118,17 +142,41 @@ def benchmark_record(request: pytest.FixtureRequest) -> Callable[..., None]:
         # The key is made from what is stored, so that it is the same when read back as a baseline.
         line = json.dumps(fields, default=_plain, ensure_ascii=False)
         print(f"BENCH {record_key(json.loads(line))}: {fields['time_us']} us")
-        request.node.stash.setdefault(_UNREPORTED, []).append(line)
+        request.node.stash.setdefault(_UNREPORTED, []).append((line, _activity_during(request.node)))
 
     return record
 
 
+def _activity_during(test: pytest.Item) -> quiet.Activity:
+    """What else used the GPU while the test took its timings."""
+    if timed := test.stash.get(_ACTIVITIES, None):
+        return next((activity for activity in timed if not activity.is_quiet), timed[0])
+    device = gpu.in_use()
+    if device is None or _is_warm_up():
+        return quiet.Activity(True)
+    if (workers := int(os.environ.get(worker_gpus.NEIGHBOURS_VARIABLE, 1))) > 1:
+        return quiet.Activity(
+            False, f"{workers} workers use {device.name}, and take turns only in benchmark_timer"
+        )
+    return quiet.activity(device)
+
+
+def _is_warm_up() -> bool:
+    """Its results are not kept, so its timings need no quiet GPU."""
+    return "warmup" in hooks.installed_modes()
+
+
 @pytest.fixture
-def benchmark_timer() -> Callable[..., Any]:
-    """Times a callable with tilelang's `do_bench`, in microseconds."""
+def benchmark_timer(request: pytest.FixtureRequest) -> Callable[..., Any]:
+    """Times a callable with tilelang's `do_bench`, in microseconds. Other workers pause meanwhile."""
 
     def timer(fn: Callable[[], object], **overrides: Any) -> Any:
-        milliseconds = time_in_milliseconds(fn, **overrides)
+        with ExitStack() as stack:
+            if (device := gpu.in_use()) and not _is_warm_up():
+                request.node.stash.setdefault(_ACTIVITIES, []).append(
+                    stack.enter_context(quiet.reserved(device))
+                )
+            milliseconds = time_in_milliseconds(fn, **overrides)
         if isinstance(milliseconds, list | tuple):  # one per quantile
             return [1000 * each for each in milliseconds]
         return 1000 * milliseconds

@@ -40,6 +40,7 @@ class BenchmarkSession:
             Path, list[BenchmarkResult]
         ] = {}  # by the file that has, or would have, their baselines
         self._comparisons: list[Comparison] = []
+        self._disturbances: dict[bool | None, list[str]] = {False: [], None: []}  # causes, by `is_quiet`
         self._notes: list[str] = []
         self._errors: list[str] = []
         if not 0 <= self._threshold < math.inf:
@@ -78,6 +79,9 @@ class BenchmarkSession:
         top = self._config.rootpath if self._config.inipath else None
         file = self._file or baselines.file_for(Path(carried["test_file"]), top)
         self._results.setdefault(file, []).extend(map(json.loads, carried["records"]))
+        for is_quiet, cause in carried["activities"]:
+            if not is_quiet:
+                self._disturbances[is_quiet].append(cause)
         if self._output:
             with self._reporting("cannot write --benchmark-output", self._errors):
                 baselines.append(self._output, carried["records"])
@@ -123,6 +127,10 @@ class BenchmarkSession:
         terminalreporter.section("benchmark report")
         verbose = self._config.getoption("--benchmark-verbose", False)
         lines = list(report_lines(self._comparisons, self._threshold, verbose)) if self._comparisons else []
+        for is_quiet, verb in ((False, "shared"), (None, "may have shared")):
+            if causes := self._disturbances[is_quiet]:
+                share = f"{len(causes)} of {count(len(self._comparisons), 'timing')}"
+                lines += ["", f"Warning: {share} {verb} the GPU: {causes[0]}."]
         if fails(self._comparisons, self._threshold) and not self._accept:
             lines += ["", "This fails the run. If the results are right, pass --benchmark-accept."]
         for line in lines + self._notes:

@@ -5,8 +5,8 @@ An adapter describes what its framework was asked for, and calls one of the firs
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from cachectl.entry import Entry
@@ -16,7 +16,7 @@ from cachectl.hooks.replay.pinning import pinned_winner
 from cachectl.hooks.replay.recording import record_winner
 from cachectl.hooks.request import tracking
 from cachectl.hooks.request.compile_call import CacheMiss, CompileCall
-from cachectl.hooks.request.context import Sweep, within
+from cachectl.hooks.request.context import Sweep, context, within
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.locking import key_lock
 from cachectl.hooks.request.request import Place, Request
@@ -41,13 +41,20 @@ def serve_compile(request: Request, call_framework: Callable[[], T]) -> T:
             with suppress(CacheMiss):
                 return call.load(call_framework)
 
-            with compile_slot(), tracking.recording_miss(request) as miss:
+            with _permission_to_compile(), tracking.recording_miss(request) as miss:
                 hook_store.set_aside_unusable(request)
                 kernel = call.build(call_framework)
 
             tracking.record_build(request)
             tracking.revise_reason(request, miss)
             return kernel
+
+
+@contextmanager
+def _permission_to_compile() -> Iterator[None]:
+    """A compile inside a compile, such as of a driver's module, needs no permission of its own."""
+    with context.compile_permit, compile_slot(), within(compile_permit=nullcontext()):
+        yield
 
 
 def serve_tuning(tuning: Tuning) -> Winner:

@@ -40,6 +40,8 @@ class Session:
 
     def log(self, event: str | None = None, **fields: object) -> None:
         """Append an event. Without one, only make this process known to its run."""
+        if not self.run:  # the benchmark plugin uses the GPU's lock without the hooks
+            return
         with self._log_lock:
             if self._log_paths is None:
                 self._log_paths = self._choose_log_paths()

@@ -12,13 +12,12 @@ from cachectl.entry import Entry
 from cachectl.formats import FORMATS, KINDS, TIMING_KINDS, TUNING_KINDS
 from cachectl.formats.common.kinds import Role
 from cachectl.formats.installed import installed_build, installed_versions, is_other_version
-from cachectl.locations import Locations
 from cachectl.machine import gpus
 from cachectl.machine.arch import plain_arch
 from cachectl.machine.elf import CPUS, Needs, needs_of
 from cachectl.machine.libraries import Libraries
-from cachectl.machine.mounts import mount_of
 from cachectl.machine.target import Target
+from cachectl.operations.advice import mount_warnings
 from cachectl.remote.remote import Remote
 from cachectl.state import State
 from cachectl.store.live import Live
@@ -142,15 +141,4 @@ def warnings_about(live: Live, entries: Sequence[Entry]) -> list[str]:
         f"incompatible here, not damaged: {count(len(unfit), 'entry')} ({unfit[0].id[:8]}"
         f"{', ...' if unfit[1:] else ''}): {reason}"
         for reason, unfit in by_reason.items()
-    ]
-
-
-def mount_warnings(locations: Locations) -> list[str]:
-    """Warn about noexec mounts. The loader's error, "failed to map segment", looks like a damaged entry."""
-    with_libraries = [c for c in locations.caches if any(k.holds_libraries for k in FORMATS[c.family].kinds)]
-    mounts = (mount_of(cache.path) for cache in with_libraries)
-    return [
-        f"{point} is mounted noexec, so no library in the caches there can be loaded, however sound; "
-        "remount it with exec, or set CACHECTL_ROOT to another place"
-        for point in dict.fromkeys(mount.point for mount in mounts if mount and "noexec" in mount.options)
     ]

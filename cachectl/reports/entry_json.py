@@ -13,15 +13,13 @@ from cachectl.entry import Entry, iso_time, strict_json
 # Fields whose values many entries share, so that their text is worth caching.
 _SHARED = "name function arguments signature producer arch gpu state problem superseded unknown"
 _shared_values = itemgetter(*map(Entry._fields.index, _SHARED.split()))
-_NO_FACTS = (None,) * 5
+_NO_FACTS = (None, None, None, None, None, False)
 _CONSTANTS: dict[object, str] = {None: "null", False: "false", True: "true"}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def entry_json(e: Entry) -> str:
-    facts = (
-        (e.module, e.qualname, e.source, e.flag("contended"), e.flag("validated")) if e.facts else _NO_FACTS
-    )
+    facts = _facts(e) if e.facts else _NO_FACTS
     about, condition = _shared_text(_shared_values(e), facts)
     config = "null" if e.config is None else _config(e.config)
     created = "null" if e.created is None else _time(int(e.created))
@@ -33,18 +31,29 @@ def entry_json(e: Entry) -> str:
     )
 
 
+def _facts(e: Entry) -> tuple[Any, ...]:
+    return (
+        e.module,
+        e.qualname,
+        e.source,
+        e.flag("contended"),
+        e.flag("validated"),
+        bool(e.fact("shortlisted")),
+    )
+
+
 @lru_cache(maxsize=1024)
 def _shared_text(values: tuple[Any, ...], facts: tuple[Any, ...]) -> tuple[str, str]:
     name, function, arguments, signature, producer, arch, gpu, state, problem, superseded, unknown = map(
         _scalar, values
     )
-    module, qualname, source, contended, validated = map(_scalar, facts)
+    module, qualname, source, contended, validated, shortlisted = map(_scalar, facts)
     return (
         f'"name": {name}, "function": {function}, "module": {module}, "qualname": {qualname}, '
         f'"source": {source}, "arguments": {arguments}, "signature": {signature}, "producer": {producer}, '
         f'"arch": {arch}, "gpu": {gpu}',
         f'"state": {state}, "problem": {problem}, "contended": {contended}, "validated": {validated}, '
-        f'"superseded": {superseded}, "unknown": {unknown}',
+        f'"shortlisted": {shortlisted}, "superseded": {superseded}, "unknown": {unknown}',
     )
 
 

@@ -1,5 +1,6 @@
 import codecs
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from cachectl.benchmarking import baselines
 from cachectl.benchmarking.comparison import Comparison, report_lines
 from cachectl.errors import BadInput
 from cachectl.hooks import worker_gpus
+from tests import workloads
 from tests.support import cachectl
 from tests.warmup.helpers import lines_of, pytest_in, write
 
@@ -254,6 +256,64 @@ def test_the_timer_is_tilelangs_in_microseconds(tmp_path):
             assert calls == [{"backend": "cupti", "warmup": 0, "rep": 5}]
     """
     assert "1 passed" in pytest_in(write(tmp_path, {"test_it.py": suite}), *PLUGIN).out
+
+
+ON_A_SHARED_GPU = {
+    "torch.py": """
+        from types import SimpleNamespace
+
+        device = SimpleNamespace(name="Stub GPU", uuid="Stub GPU", total_memory=1 << 36)
+        cuda = SimpleNamespace(
+            is_available=lambda: False,
+            is_initialized=lambda: True,
+            current_device=lambda: 0,
+            get_device_properties=lambda number: device,
+        )
+    """,
+    "test_it.py": """
+        import os, time
+        from pathlib import Path
+        import pytest, torch
+        from cachectl.benchmarking import plugin
+
+        def use_the_gpu():
+            # Returns how many workers used it at once.
+            Path(f"busy-{os.getpid()}").touch()
+            most = max(time.sleep(0.01) or len(list(Path().glob("busy-*"))) for _ in range(15))
+            Path(f"busy-{os.getpid()}").unlink()
+            return most
+
+        @pytest.mark.benchmark
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(benchmark_timer, benchmark_record, monkeypatch, n):
+            monkeypatch.setattr(plugin, "time_in_milliseconds", lambda fn: fn())
+            own = use_the_gpu()
+            time_us = own if os.environ.get("OWN_TIMER") else benchmark_timer(use_the_gpu)
+            benchmark_record(kernel="k", operation="fwd", params={"n": n}, time_us=time_us)
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("workers", "variables", "warning"),
+    [
+        (3, {}, None),
+        (2, {"OWN_TIMER": 1}, "6 of 6 timings shared the GPU: 2 workers use Stub GPU"),
+        (0, {"STUB_LOAD": "0 %, 9000 MiB"}, "6 of 6 timings shared the GPU: another process holds"),
+        (0, {"STUB_LOAD": "[N/A], [N/A]", "OWN_TIMER": 1}, "6 of 6 timings may have shared the GPU"),
+    ],
+)
+def test_workers_take_turns_to_time_and_a_shared_gpu_is_reported(tmp_path, workers, variables, warning):
+    path = os.pathsep.join([str(workloads.DIRECTORY / "bin"), os.environ["PATH"]])
+    arguments = ("--benchmark-accept", "-n", workers)
+    outcome = bench(
+        write(tmp_path, ON_A_SHARED_GPU), {}, *arguments, PATH=path, CUDA_VISIBLE_DEVICES=0, **variables
+    )
+    if warning:
+        assert f"Warning: {warning}" in outcome.out
+    else:
+        assert "Warning" not in outcome.out
+        assert [each["time_us"] for each in lines_of(tmp_path / "benchmark_baselines.jsonl")] == [1000] * 6
 
 
 @pytest.mark.parametrize(

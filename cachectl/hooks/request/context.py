@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from cachectl.hooks.request.cause import Cause
@@ -27,6 +27,8 @@ class _Context(threading.local):
     postponed: list[Any] | None = (
         None  # collects the compiles that are asked for, to run them on other threads
     )
+    compile_permit: Any = nullcontext()  # held while compiling, to limit one sweep's compiles at a time
+    precise_timing = False  # whether the framework's default timer is replaced by `timing.device_timer`
     gpu_activity: Any = None  # while the GPU is reserved for timing: what else uses it
 
 

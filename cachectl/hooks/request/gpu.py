@@ -25,6 +25,14 @@ def describe(interface: Any) -> Gpu | None:
     return None
 
 
+def in_use() -> Gpu | None:
+    """The current device, if torch has started CUDA in this process."""
+    with suppress(KeyError, AttributeError):
+        cuda = sys.modules["torch"].cuda
+        return describe(cuda) if cuda.is_initialized() else None
+    return None
+
+
 def reserved_bytes() -> int:
     """The GPU memory that torch holds in this process."""
     with suppress(Exception):

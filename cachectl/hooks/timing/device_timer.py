@@ -8,7 +8,7 @@ GPU busy until the launch is queued. Like the frameworks, it empties the L2 cach
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,14 +25,14 @@ def is_available() -> bool:
     return False
 
 
-def quantiles(launch: Callable[[], object]) -> list[float]:
-    """The median, the 20th and the 80th percentile, in milliseconds."""
+def quantiles(launch: Callable[[], object], shares: Sequence[float] = (0.5,)) -> list[float]:
+    """In milliseconds. By default only the median."""
     queue = _Queue(launch)
     launch()  # the first launch may load the kernel
     (estimate,) = queue.time(1)
     launches = min(_MOST_LAUNCHES, int(_KERNEL_MILLISECONDS / max(estimate, 1e-3)))
     times = sorted([estimate, *queue.time(launches - 1)])
-    return [times[int(len(times) * share)] for share in (0.5, 0.2, 0.8)]
+    return [times[round((len(times) - 1) * share)] for share in shares]
 
 
 class _Queue:

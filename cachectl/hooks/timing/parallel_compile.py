@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,20 +12,23 @@ from cachectl.hooks.request.context import context, within
 from cachectl.hooks.session import session
 from cachectl.parallel import usable_cores
 
+# A thread whose program another candidate is already compiling only waits, so it must not use up a core.
+_THREADS_PER_COMPILE = 4
 
-def compile_all(compiles: Sequence[Callable[[], Any]], most_threads: int | None = None) -> list[Any]:
+
+def compile_all(compiles: Sequence[Callable[[], Any]], most_at_once: int | None = None) -> list[Any]:
     """What each function returned, or the exception that it raised."""
-    sweep = context.sweep
+    at_once = min(most_at_once or usable_cores(), session.settings.max_workers)
+    sweep, permit = context.sweep, threading.Semaphore(at_once)
 
     def attempt(compile: Callable[[], Any]) -> Any:
         try:
-            with within(sweep=sweep):
+            with within(sweep=sweep, compile_permit=permit):
                 return compile()
         except Exception as error:
             return error
 
-    threads = min(most_threads or usable_cores(), session.settings.max_workers)
-    pool = ThreadPoolExecutor(threads, "cachectl-compile", gpu.device_selector())
+    pool = ThreadPoolExecutor(at_once * _THREADS_PER_COMPILE, "cachectl-compile", gpu.device_selector())
     try:
         return list(pool.map(attempt, compiles))
     finally:

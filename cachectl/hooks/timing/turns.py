@@ -109,11 +109,10 @@ def _finish_gpu_work() -> None:
     with suppress(
         Exception
     ):  # there may be no torch, or a test has broken the CUDA context and says so itself
-        cuda = sys.modules["torch"].cuda
-        if cuda.is_initialized() and (device := gpu.describe(cuda)):
+        if device := gpu.in_use():
             path = Path(os.environ[GPU_TURNS], f"{os.getpid()}{_MEMORY_SUFFIX}")
             path.write_text(f"{gpu.reserved_bytes()} {device.uuid}")
-            cuda.synchronize()
+            sys.modules["torch"].cuda.synchronize()
 
 
 def _is_capturing() -> bool:

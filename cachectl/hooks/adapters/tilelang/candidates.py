@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from cachectl.entry import measured
 from cachectl.hooks.request.context import context
 from cachectl.hooks.timing import device_timer
+
+
+def link_host_code(kernel: Any) -> None:
+    """A new kernel runs a C compiler at its first launch, which takes longer than all of its timings."""
+    with suppress(Exception):  # other backends have no such step, and a failure shows again at the launch
+        adapter = kernel.adapter
+        executable = adapter.executable or adapter.get_exportable_executable()
+        executable.jit()
+        if adapter.executable is None:  # 0.1.12 keeps one for each device
+            adapter._executables_by_device.setdefault(sys.modules["torch"].cuda.current_device(), executable)
 
 
 class TimedKernel:

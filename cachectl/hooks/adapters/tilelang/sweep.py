@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from cachectl.entry import measured
-from cachectl.hooks.adapters.tilelang.candidates import Inputs, TimedKernel
+from cachectl.hooks.adapters.tilelang.candidates import Inputs, TimedKernel, link_host_code
 from cachectl.hooks.adapters.tilelang.modules import module
 from cachectl.hooks.patching import as_framework_call
 from cachectl.hooks.request.context import context
@@ -38,12 +38,15 @@ class SweptTuning(Tuning):
         missing = {
             _name(each.native): each.native for each in candidates if _name(each.native) not in self._compiled
         }
-        compiles = [
-            partial(self._compile_config, context.sweep, **as_arguments(config))
-            for config in missing.values()
-        ]
+        compiles = [partial(self._compile_and_link, config) for config in missing.values()]
         threads = getattr(self._tuner, "_resolve_num_compile_workers", lambda: None)()
         self._compiled |= zip(missing, compile_all(compiles, threads), strict=True)
+
+    def _compile_and_link(self, config: dict[str, Any]) -> Any:
+        kernel = self._compile_config(context.sweep, **as_arguments(config))
+        with context.compile_permit:
+            link_host_code(kernel)
+        return kernel
 
     def uncompilable(self) -> list[Winner]:
         return [each for each in self._swept if isinstance(self._compiled.get(_name(each.native)), Exception)]

@@ -29,6 +29,7 @@ def patch(patches: Patches) -> None:
         patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))
     patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
     patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
+    patches.wrap(triton.testing, "do_bench", _tuner("do_bench"))
 
 
 def adopt_existing(patches: Patches) -> None:

@@ -36,7 +36,6 @@ from cachectl.hooks.request.tuning import (
     record_key,
     with_occurrence,
 )
-from cachectl.hooks.timing import device_timer
 from cachectl.hooks.timing.parallel_compile import compile_all
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
@@ -137,9 +136,8 @@ class ConfigTuning(Tuning):
         probe.nargs = self.named_positionals()
         if config in self._compile_errors:
             probe.do_bench = partial(_raise, self._compile_errors[config])
-        elif precise and device_timer.is_available() and _has_default_timer(self.tuner):
-            probe.do_bench = lambda launch, *args, **options: device_timer.quantiles(launch)
-        return as_framework_call(probe._bench)(*self.args, config=config, **self.kwargs)
+        with within(precise_timing=precise):
+            return as_framework_call(probe._bench)(*self.args, config=config, **self.kwargs)
 
     def named_positionals(self) -> dict[str, Any]:
         return dict(zip(self.tuner.arg_names, self.args, strict=False))
@@ -206,15 +204,6 @@ class ConfigTuning(Tuning):
 
         as_framework_call(compile_and_load)()
         return winner
-
-
-def _has_default_timer(tuner: Any) -> bool:
-    """A program that brings its own timer, or asks for CUDA graphs, measures something else on purpose."""
-    is_tritons = str(getattr(tuner.do_bench, "__module__", "")).startswith("triton.")
-    asks_for_graphs = getattr(tuner, "use_cuda_graph", False) or "graph" in getattr(
-        tuner.do_bench, "__name__", ""
-    )
-    return is_tritons and not asks_for_graphs
 
 
 def _raise(error: Exception, *args: Any, **kwargs: Any) -> None:

@@ -26,13 +26,14 @@ from cachectl.hooks.replay.recording import record_winner
 from cachectl.hooks.request import reasons
 from cachectl.hooks.request.cause import Cause
 from cachectl.hooks.request.compile_call import CacheMiss
-from cachectl.hooks.request.context import within
+from cachectl.hooks.request.context import context, within
 from cachectl.hooks.request.request import Place
 from cachectl.hooks.request.tuning import (
     Winner,
 )
 from cachectl.hooks.serving import serve_tuning
 from cachectl.hooks.session import session
+from cachectl.hooks.timing import device_timer
 
 
 def record_every_key(tuner: Any) -> None:
@@ -59,6 +60,16 @@ def check_disk_cache(original: Hook, tuner: Any, key: Any, configs: Any, sweep: 
     tuner.cache[key] = winner.native
     job.show_timings(winner)
     return not job.timings
+
+
+def do_bench(original: Hook, launch: Any, *args: Any, **options: Any) -> Any:
+    """Replaced here and not on the tuner, because libraries such as fla give the tuner a wrapper around it."""
+    is_plain = options.get("quantiles") and not args and options.keys() <= {"quantiles", "warmup", "rep"}
+    if not (context.precise_timing and is_plain and device_timer.is_available()):
+        return original(launch, *args, **options)
+    with within(precise_timing=False):  # a launch may run a tuning of its own
+        times = as_framework_call(device_timer.quantiles)(launch, options["quantiles"])
+    return times if len(times) > 1 else times[0]
 
 
 class _DiskTuning(ConfigTuning):
