@@ -17,32 +17,30 @@ from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.formats import FORMATS
 from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
-from cachectl.operations import details, diff, invalidate, prune, verify
-from cachectl.operations.advice import add_import_notes, mount_warnings
+from cachectl.operations import diff, prune
 from cachectl.operations.emptiness import EmptinessCheck, require_matches
 from cachectl.operations.history.expiry import Expiry
-from cachectl.operations.history.restore import plan_restore
-from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
-from cachectl.operations.history.undo import plan_undo
-from cachectl.operations.merge import plan_import, plan_push
+from cachectl.operations.mounts import mount_warnings
 from cachectl.operations.status import Status, status_of
-from cachectl.operations.verify import Verification
 from cachectl.select import Selector, is_id, no_match
 from cachectl.sources.resolve import open_state
 from cachectl.state import Progress, State, no_progress
 from cachectl.store import locks, upkeep, versions
-from cachectl.store.executor import Executor
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.unknown_kinds import unknown_kinds_note
 
+# Methods import their own operations, so that `status` and `ls` start without loading the others.
 if TYPE_CHECKING:
+    from cachectl.operations.details import Details
     from cachectl.operations.export import Export
     from cachectl.operations.seed import SeedPlan
+    from cachectl.operations.verify import Verification
     from cachectl.runs.launch import RunResult
     from cachectl.runs.logs import LoggedRun
     from cachectl.runs.report import RunReport
+    from cachectl.store.executor import Executor
     from cachectl.warmup.runner import Phase, WarmUpResult
 
 Path = str | os.PathLike[str]
@@ -132,7 +130,9 @@ class Store:
         if warning := quick_warning(self.history):
             self.notify(warning)
 
-    def show(self, id: str, *, state: Path = "live") -> details.Details:
+    def show(self, id: str, *, state: Path = "live") -> Details:
+        from cachectl.operations import details
+
         with self.open(state) as opened:
             return details.details(opened, id)
 
@@ -168,6 +168,8 @@ class Store:
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
 
     def _executor(self) -> Executor:
+        from cachectl.store.executor import Executor
+
         return Executor(self.locations, timeout=self.timeout, progress=self.progress, notify=self.notify)
 
     def change(
@@ -196,6 +198,9 @@ class Store:
         dry_run: bool = False,
     ) -> Plan:
         """Merge bundles, or any other states, into the caches."""
+        from cachectl.operations.advice import add_import_notes
+        from cachectl.operations.merge import plan_import
+
         specs = _paths(files)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
@@ -231,6 +236,7 @@ class Store:
         """
         from cachectl.machine.target import Target
         from cachectl.operations import seed
+        from cachectl.operations.advice import add_import_notes
 
         specs, choose = [os.fspath(source) for source in _paths(sources)], self.chooser(select)
         wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
@@ -253,6 +259,7 @@ class Store:
         dry_run: bool = False,
     ) -> Plan:
         """Upload the entries that a remote lacks. The returned plan describes the changes to the remote."""
+        from cachectl.operations.merge import plan_push
         from cachectl.remote.remote import Remote
 
         remote = Remote.at(url, self.notify, may_be_new=True)
@@ -266,6 +273,8 @@ class Store:
         self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
     ) -> Plan:
         """Import from a remote. If a tuning exists for several GPU models, this machine's is preferred."""
+        from cachectl.operations.advice import add_import_notes
+        from cachectl.operations.merge import plan_import
         from cachectl.remote.remote import Remote
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
@@ -283,6 +292,8 @@ class Store:
         dry_run: bool = False,
         confirm: Confirm | None = None,
     ) -> Plan:
+        from cachectl.operations import invalidate
+
         selector = _selector(select)
         if not selector:
             raise UsageError(
@@ -303,6 +314,8 @@ class Store:
 
     def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
         """Take a snapshot. One without `name` is named after the current time, and `prune` can expire it."""
+        from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
+
         self._emptiness.explain(live := self.live())
         if dry_run:
             return rehearse_snapshot(live, self.history, name)
@@ -335,6 +348,8 @@ class Store:
         `partial` skips entries whose contents history has lost. `force` allows a snapshot that was taken of
         other caches.
         """
+        from cachectl.operations.history.restore import plan_restore
+
         selector, chooser = _selector(select), self.chooser(select)
 
         def choose(entries: list[Entry]) -> list[Entry]:
@@ -361,6 +376,8 @@ class Store:
 
         `partial` and `force` are as for `restore`.
         """
+        from cachectl.operations.history.undo import plan_undo
+
         if force and operation is None:
             raise UsageError("--force needs the id of the operation; `cachectl log` shows it")
         return self.change(
@@ -474,6 +491,7 @@ class Store:
         dry_run: bool = False,
     ) -> Verification:
         """Check a state's entries for damage, or with `history` the store's snapshots and undo records."""
+        from cachectl.operations import verify
         from cachectl.operations.compatibility import warnings_about
 
         if history:

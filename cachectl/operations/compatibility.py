@@ -17,7 +17,7 @@ from cachectl.machine.arch import plain_arch
 from cachectl.machine.elf import CPUS, Needs, needs_of
 from cachectl.machine.libraries import Libraries
 from cachectl.machine.target import Target
-from cachectl.operations.advice import mount_warnings
+from cachectl.operations.mounts import mount_warnings
 from cachectl.remote.remote import Remote
 from cachectl.state import State
 from cachectl.store.live import Live

@@ -15,9 +15,9 @@ from cachectl.addresses import ArtifactQuery
 from cachectl.entry import Entry
 from cachectl.errors import NotFound, Unavailable, UsageError
 from cachectl.machine.target import Target
-from cachectl.operations.advice import mount_warnings
 from cachectl.operations.compatibility import CompatibilityCheck
 from cachectl.operations.merge import Inputs, plan_import
+from cachectl.operations.mounts import mount_warnings
 from cachectl.remote.remote import Remote
 from cachectl.sources.local import Unrecognised
 from cachectl.sources.resolve import Found, open_source

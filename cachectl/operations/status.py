@@ -145,7 +145,10 @@ def _duplicates(live: Live) -> Totals:
     """
     seen: Counter[tuple[str, str | None]] = Counter()
     repeated = []
-    for entry in live.with_code([entry for entry in live.entries() if KINDS[entry.kind].role is Role.KERNEL]):
+    kernels = [entry for entry in live.entries() if KINDS[entry.kind].role is Role.KERNEL]
+    for entry in sorted(
+        live.with_code(kernels), key=lambda each: each.id
+    ):  # the same total in any scan order
         seen[entry.kind, entry.code] += 1
         repeated += [entry] if seen[entry.kind, entry.code] > 1 else []
     return totals_of(repeated)

@@ -80,7 +80,7 @@ def test_damaged_fields_of_a_run_log_cost_no_event(tmp_path):
     )
     report = cachectl("report", "--root", tmp_path, "--json").json
     assert (report["validated"], len(report["misses"]), report["started"]) == (1, 1, None)
-    assert "Measured 1 tuning again" in cachectl("report", "--root", tmp_path).out
+    assert "Validated 1 tuning" in cachectl("report", "--root", tmp_path).out
 
 
 def test_timings_in_a_bundle_that_are_no_rows_have_no_candidates(corpus, tmp_path):

@@ -11,11 +11,13 @@ import zipfile
 import duckdb
 import pytest
 
-from cachectl import Store
+from cachectl import Selector, Store
 from tests.docs import pages
 from tests.docs.conftest import RANKS
 from tests.docs.pages import Step
 from tests.support import FIXTURES, tree
+
+TUNINGS = Selector(kind=["triton-autotune"])
 
 
 def output_of(printed, start):
@@ -100,6 +102,15 @@ def test_guide_to_comparing_compilers(project):
     ((function, _, config_a, config_b, ratio),) = duckdb.connect().execute(query).fetchall()
     assert (function, json.loads(config_a)["BLOCK"], json.loads(config_b)["BLOCK"]) == ("scale", 128, 256)
     assert ratio == 1
+
+
+@pytest.mark.frameworks
+def test_guide_to_upgrading(project, monkeypatch):
+    monkeypatch.setenv("CACHECTL_TOP", "2")  # the stub's kernel has only three candidates
+    printed = pages.run(pages.steps("docs/guides/upgrading-a-compiler.md"), project)
+    assert "0 changed, 0 added, 0 removed, 1 the same" in output_of(printed, "cachectl diff")
+    marked = [[entry.fact("shortlisted") for entry in Store(root).ls(TUNINGS)] for root in ("fresh", "after")]
+    assert marked == [[True], [None]]
 
 
 @pytest.mark.frameworks

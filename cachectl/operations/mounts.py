@@ -1,0 +1,18 @@
+"""Mounts on which a sound cache does not work."""
+
+from __future__ import annotations
+
+from cachectl.formats import FORMATS
+from cachectl.locations import Locations
+from cachectl.machine.mounts import mount_of
+
+
+def mount_warnings(locations: Locations) -> list[str]:
+    """Warn about noexec mounts. The loader's error, "failed to map segment", looks like a damaged entry."""
+    with_libraries = [c for c in locations.caches if any(k.holds_libraries for k in FORMATS[c.family].kinds)]
+    mounts = (mount_of(cache.path) for cache in with_libraries)
+    return [
+        f"{point} is mounted noexec, so no library in the caches there can be loaded, however sound; "
+        "remount it with exec, or set CACHECTL_ROOT to another place"
+        for point in dict.fromkeys(mount.point for mount in mounts if mount and "noexec" in mount.options)
+    ]
