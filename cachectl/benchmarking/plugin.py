@@ -27,7 +27,7 @@ from cachectl.runs.settings import GPU_TURNS
 from cachectl.scratch import scratch_directory
 
 _UNREPORTED = pytest.StashKey[list[tuple[str, quiet.Activity]]]()
-_ACTIVITIES = pytest.StashKey[list[quiet.Activity]]()  # of the GPU, during a test's calls of the timer
+_RESERVATIONS = pytest.StashKey[list[quiet.Reservation]]()  # of the GPU, for a test's calls of the timer
 _GROUP = "cachectl-benchmark"
 
 
@@ -149,8 +149,8 @@ def benchmark_record(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 def _activity_during(test: pytest.Item) -> quiet.Activity:
     """What else used the GPU while the test took its timings."""
-    if timed := test.stash.get(_ACTIVITIES, None):
-        return next((activity for activity in timed if not activity.is_quiet), timed[0])
+    if timed := test.stash.get(_RESERVATIONS, None):
+        return next((each for each in timed if not each.activity.is_quiet), timed[0]).activity
     device = gpu.in_use()
     if device is None or _is_warm_up():
         return quiet.Activity(True)
@@ -173,7 +173,7 @@ def benchmark_timer(request: pytest.FixtureRequest) -> Callable[..., Any]:
     def timer(fn: Callable[[], object], **overrides: Any) -> Any:
         with ExitStack() as stack:
             if (device := gpu.in_use()) and not _is_warm_up():
-                request.node.stash.setdefault(_ACTIVITIES, []).append(
+                request.node.stash.setdefault(_RESERVATIONS, []).append(
                     stack.enter_context(quiet.reserved(device))
                 )
             milliseconds = time_in_milliseconds(fn, **overrides)

@@ -22,7 +22,7 @@ from cachectl.hooks.request.locking import key_lock
 from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.request.tuning import Tuning, Winner
 from cachectl.hooks.session import StrictMiss, session, summary
-from cachectl.hooks.timing import turns, validation
+from cachectl.hooks.timing import schedule, turns, validation
 from cachectl.hooks.timing.first_sweep import first_sweep
 from cachectl.warmup.slots import compile_slot
 
@@ -36,7 +36,7 @@ def serve_compile(request: Request, call_framework: Callable[[], T]) -> T:
         with suppress(CacheMiss):
             return call.load(call_framework)
 
-        with turns.away(), key_lock(request):
+        with turns.gpu_released(), key_lock(request):
             # Look again: the lock's last holder may have built it, but may also have failed or been killed.
             with suppress(CacheMiss):
                 return call.load(call_framework)
@@ -66,7 +66,7 @@ def serve_tuning(tuning: Tuning) -> Winner:
     winner, conditions = _use(tuning, _look_up(tuning)), None
 
     if winner is None:
-        with turns.away(), key_lock(request):
+        with turns.gpu_released(), key_lock(request):
             stored = _look_up(tuning)
             winner = _use(tuning, stored)
 
@@ -78,6 +78,8 @@ def serve_tuning(tuning: Tuning) -> Winner:
 
                 if conditions is not None:
                     tracking.record_tuning(tuning, winner, conditions)
+                elif stored:
+                    tracking.record_tuning_hit(tuning, winner, stored.place, stored.entry)
                 winner = tuning.prepare(winner)
 
     if "record" in modes:
@@ -100,7 +102,7 @@ def _look_up(tuning: Tuning) -> _Stored | None:
     place, entry = hook_store.look_up(request)
     tuning.stored_entry = entry
     config, latency = (entry.config, entry.latency_ms) if entry else (None, None)
-    if request.outdated or (config and not request.damage and validation.is_due(request, entry)):
+    if request.outdated or (config and not request.damage and schedule.is_due(request, entry)):
         # Do not load the library yet. The loader caches by path, so this process would keep the old code
         # after the file has been replaced.
         return _Stored(Winner({"kwargs": config or {}}, latency, None), place, entry)
@@ -113,7 +115,7 @@ def _look_up(tuning: Tuning) -> _Stored | None:
 def _use(tuning: Tuning, stored: _Stored | None) -> Winner | None:
     """The stored winner, ready to launch. None if there is a reason to measure."""
     request = tuning.request
-    if stored is None or request.outdated or validation.is_due(request, stored.entry):
+    if stored is None or request.outdated or schedule.is_due(request, stored.entry):
         return None
     try:
         winner = tuning.prepare(stored.winner)
@@ -123,6 +125,8 @@ def _use(tuning: Tuning, stored: _Stored | None) -> Winner | None:
         request.damage = f"its winner no longer compiles ({summary(error)})"
         return None
     tracking.record_tuning_hit(tuning, winner, stored.place, stored.entry)
+    if "record" in session.settings.modes and stored.entry and stored.entry.fact(schedule.PROVISIONAL):
+        schedule.leave_for_serial_phase("it has recorded a winner that is not validated yet")
     return winner
 
 

@@ -17,12 +17,14 @@ def tunings_with_timings(state: State) -> list[Entry]:
         {entry.copy_id: candidates_of(entry, files) for entry, files in state.read(unread)} if unread else {}
     )
 
-    def own(entry: Entry) -> list[Candidate]:
+    def timings_of(entry: Entry) -> list[Candidate]:
         return timings_in(entry) or in_files.get(entry.copy_id, [])
 
-    apart = {(timings_link(entry), entry.gpu): own(entry) for entry in entries if entry.kind in TIMING_KINDS}
+    kept_apart = {
+        (timings_link(entry), entry.gpu): timings_of(entry) for entry in entries if entry.kind in TIMING_KINDS
+    }
     return [
-        with_timings(entry, apart.get((timings_link(entry), entry.gpu)) or own(entry))
+        with_timings(entry, kept_apart.get((timings_link(entry), entry.gpu)) or timings_of(entry))
         for entry in entries
         if entry.kind not in TIMING_KINDS
     ]

@@ -62,16 +62,26 @@ def _print_validations(report: RunReport, names: ShortNames, limit: int | None) 
         return
     terminal.say()
     took = _took(report["seconds"]["validating"])
-    terminal.say(f"Validated {count(len(validations), 'tuning')}{took}, and corrected {report['corrected']}:")
+    terminal.say(
+        f"Validated {count(len(validations), 'tuning')}{took}{not_quiet(report)}, and corrected {report['corrected']}:"
+    )
     for each in validations[:limit]:
-        old, new = (format_latency(side["latency_ms"]) or "fails" for side in (each["old"], each["new"]))
+        old, new = (
+            format_latency(side["latency_ms"]) or "could not be timed" for side in (each["old"], each["new"])
+        )
         if each["corrected"]:
             terminal.say(f"{_label(each, names)}: corrected", "green", indent=2)
             terminal.say(f"old {format_config(each['old']['config'])}, {old}", indent=4)
             terminal.say(f"new {format_config(each['new']['config'])}, {new}", indent=4)
         else:
-            terminal.say(f"{_label(each, names)}: kept, {new}", indent=2)
+            outcome = "kept" if each["old"].get("stored_latency_ms") else "chosen"
+            terminal.say(f"{_label(each, names)}: {outcome}, {new}", indent=2)
     _print_rest(len(validations), limit)
+
+
+def not_quiet(report: RunReport) -> str:
+    doubtful = sum(not each["quiet"] for each in report["validations"])
+    return f" ({doubtful} on a busy or unknown GPU, so not marked as validated)" if doubtful else ""
 
 
 def _print_rest(rows: int, limit: int | None) -> None:

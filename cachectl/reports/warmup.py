@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cachectl.reports import terminal
+from cachectl.reports.runs import not_quiet
 from cachectl.reports.warmup_progress import counts_of, title_of
 from cachectl.units import count, format_config, format_latency, format_size
 from cachectl.warmup.runner import WarmUpResult
@@ -21,15 +22,17 @@ def print_result(outcome: WarmUpResult) -> None:
         shortlisted = f" ({report['shortlisted']} from shortlists)" if report["shortlisted"] else ""
         terminal.say(
             f"Compiled {report['compiles']:,}, tuned {report['tunes']}{shortlisted}, "
-            f"validated {report['validated']}, corrected {count(report['corrected'], 'winner')}.",
+            f"validated {report['validated']}{not_quiet(report)}, corrected {count(report['corrected'], 'winner')}.",
             "bold",
         )
     for change in report["validations"]:
         if change["corrected"]:
             terminal.say(f"{change['name']}({change['arguments'] or ''})", indent=2)
             for word, side in (("was", change["old"]), ("now", change["new"])):
-                timing = f"at {format_latency(side['latency_ms'])}" if side["latency_ms"] else "which fails"
-                terminal.say(f"{word} {format_config(side['config'])} {timing}", indent=4)
+                timing = (
+                    f" at {format_latency(side['latency_ms'])}" if side["latency_ms"] else ", which fails"
+                )
+                terminal.say(f"{word} {format_config(side['config'])}{timing}", indent=4)
     if bundle := outcome.bundle:
         terminal.say(
             f"Exported {count(bundle.entries, 'entry')} to {bundle.path}: {format_size(bundle.file_size)}."
@@ -51,9 +54,11 @@ def print_advice(outcome: WarmUpResult) -> None:
         )
     if unsaved := {(m["name"], m["arguments"]) for m in report["misses"] if m["reason"] == "not cacheable"}:
         terminal.note(
-            f"the frameworks do not save {len(unsaved)} of these, so every run does them again; "
-            "`cachectl report` says why, and --record with mode replay pins them"
+            f"the frameworks do not save {len(unsaved)} of these, so every job does them again in full; "
+            "to avoid that, warm up with --record and run jobs with CACHECTL_MODE=replay"
         )
+    if report["shortlisted"]:
+        terminal.note("--from timed only the best candidates; --revalidate times all of them")
     if outcome.bundle and outcome.bundle.damaged:
         terminal.note(
             f"left out {count(len(outcome.bundle.damaged), 'damaged entry')}; see `cachectl verify`"

@@ -15,7 +15,9 @@ _LOG_EVERY_SECONDS = 30
 def title_of(phase: Phase) -> str:
     if phase.mode == "validate":
         return "Phase 2, validating serially"
-    return "Phase 1, compiling" + (f" with {count(phase.workers, 'worker')}" if phase.workers else "")
+    return "Phase 1, compiling and tuning" + (
+        f" with {count(phase.workers, 'worker')}" if phase.workers else ""
+    )
 
 
 def counts_of(phase: Phase) -> str:

@@ -143,7 +143,7 @@ def warm_up(
             if validates_in_parallel and mode == "warmup":
                 own[GPU_TURNS] = os.path.join(scratch, "turns")
                 os.mkdir(own[GPU_TURNS])
-            elif validates_in_parallel:
+            elif validates_in_parallel and _reached_every_test(outcome.phases[0]):
                 if not (tests := pending.pending_tests(run.events())):
                     no_tests = progress.Tests(0, 0, 0) if paths else None
                     outcome.phases.append(phase._replace(tests=no_tests, exit_code=0, skipped=True))
@@ -170,6 +170,11 @@ def warm_up(
 def _can_see_gpu_load() -> bool:
     """Otherwise nothing could confirm that the GPU is quiet while the workers pause, so all is timed serially."""
     return any(None not in load for load in nvidia_smi.loads().values())
+
+
+def _reached_every_test(phase: Phase) -> bool:
+    """xdist gives up after several workers have crashed."""
+    return phase.tests is None or phase.tests.done >= phase.tests.total
 
 
 def _is_recording() -> bool:

@@ -85,6 +85,21 @@ def test_a_new_candidate_is_timed_and_one_that_was_left_out_before_is_not(shortl
     assert result.compiled == dict.fromkeys(STORED, 2) and result.winners == dict.fromkeys(STORED, 512)
 
 
+def test_a_later_shortlist_can_be_longer_and_another_gpu_model_gets_a_full_sweep(earlier, empty, tmp_path):
+    run_from(earlier, tmp_path / "first", "scale", top=1)
+    assert run_from(tmp_path / "first", empty, "scale", top=2, fastest=64).winners == {"scale": 64}
+    pending = {"CACHECTL_VALIDATE": "pending"}
+    moved = workloads.run(empty, "scale", mode="validate", env=pending, gpu_name="Other GPU", fastest=128)
+    assert moved.winners == {"scale": 128} and not tunings(empty)["scale"].fact("shortlisted")
+
+
+def test_a_strict_validation_does_not_take_a_refusal_for_a_failed_compile(shortlisted, empty):
+    root = clone(shortlisted[0], empty)
+    result = workloads.run(root, *STORED, mode="validate", env={"CACHECTL_STRICT": 1}, swallow=True)
+    assert list(result.errors) == list(STORED) and all("strict mode" in e for e in result.errors.values())
+    assert all(tunings(root)[name].fact("shortlisted") for name in STORED)
+
+
 def test_if_no_shortlisted_candidate_works_all_are_swept(earlier, empty):
     result = run_from(earlier, empty, *STORED, top=1, mode="validate", broken=256)
     assert result.winners == dict.fromkeys(STORED, 128) and report(empty)["shortlisted"] == 0

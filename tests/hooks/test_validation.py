@@ -2,9 +2,20 @@
 
 import pytest
 
-from cachectl import Store
+from cachectl import Selector, Store
 from tests import workloads
-from tests.hooks.support import PRELUDE, block, printed, report, said, script, tunings, wait_until
+from tests.hooks.support import (
+    PRELUDE,
+    TRITON_PRELUDE,
+    block,
+    printed,
+    report,
+    said,
+    script,
+    tunings,
+    wait_until,
+)
+from tests.support import cachectl
 
 pytestmark = pytest.mark.frameworks
 
@@ -87,7 +98,8 @@ def test_a_busy_gpu_never_overrules_a_quiet_one(warm):
     workloads.run(warm, "scale", mode="validate")
     result = workloads.run(warm, "scale", mode="validate", env={"STUB_PROCESSES": OURS * 2}, fastest=256)
     assert result.winners == {"scale": 128} and block(tunings(warm)["scale"]) == 128
-    assert trust(warm) == (False, True) and "these timings validate nothing" in said(result)[0]
+    assert trust(warm) == (False, True) and "not marked as validated" in said(result)[0]
+    assert tunings(warm)["scale"] in Store(warm).ls(Selector(used_by="last"))
 
 
 def test_the_gpu_is_held_across_caches_while_timing_and_not_while_compiling(warm, tmp_path):
@@ -103,7 +115,7 @@ def test_the_gpu_is_held_across_caches_while_timing_and_not_while_compiling(warm
         return holder.pid, said(result)
 
     pid, lines = beside("stall_timing")
-    assert f"pid {pid} " in lines[0] and "has kept Stub GPU" in lines[0] and trust(warm) == (True, False)
+    assert f"pid {pid} " in lines[0] and "has kept Stub GPU" in lines[0] and trust(warm) == (None, None)
     assert beside("stall")[1] == [] and trust(warm) == (False, True)
 
 
@@ -143,3 +155,71 @@ def test_a_policy_that_rules_the_fastest_out_is_respected(empty):
         print(json.dumps([stub_gpu.launch(picky, 8, None), meter.compiled.total()]))
     """
     assert printed(script(empty, code, PRELUDE, mode="validate")) == [64, 2]
+
+
+def test_a_stored_winner_is_timed_though_the_policy_passes_it_over(empty):
+    code = """
+        import kernels_flaggems, stub_gpu, triton, triton.language as tl
+        from flag_gems.utils import libtuner
+        from flag_gems.utils.libentry import LibTuner
+
+        @LibTuner.register_policy("sample")
+        def sample(bench, configs, args, kwargs):
+            tried = configs[os.environ["CACHECTL_MODE"] == "track"]
+            return tried, {tried: bench(tried)}
+
+        @libtuner(stub_gpu.configs(), key=["n"], policy="sample")
+        @triton.jit
+        def sampled(src, dst, n, BLOCK: tl.constexpr):
+            tl.store(dst, 1.0)
+
+        print(json.dumps(stub_gpu.launch(sampled, 8, None)))
+    """
+    assert [printed(script(empty, code, PRELUDE, mode=mode)) for mode in ("track", "validate")] == [128, 128]
+    assert report(empty)["validated"] == 1
+
+
+@pytest.mark.parametrize("failing", [None, 2, 4], ids=["none", "in the sweep", "all of the race"])
+def test_timed_launches_leave_nothing_in_the_programs_arguments(empty, failing):
+    code = """
+        import stub_gpu, triton, triton.language as tl
+        total = [0]
+
+        def before_launch(arguments, reset_only=False):
+            total[0] = 0 if reset_only else 1
+
+        def slowdown(block, stock=meter.slowdown):
+            factor = stock(block)
+            if meter.timed.total() >= float(os.environ.get("FAILING", "inf")):
+                raise MemoryError
+            return factor
+
+        meter.slowdown = slowdown
+
+        @triton.autotune(stub_gpu.configs(), key=["n"], pre_hook=before_launch)
+        @triton.jit
+        def add_up(src, dst, n, BLOCK: tl.constexpr):
+            tl.store(dst, 1.0)
+
+        print(json.dumps([stub_gpu.launch(add_up, 8, None), total[0]]))
+    """
+    script(empty, code, TRITON_PRELUDE, mode="track")
+    done = script(empty, code, TRITON_PRELUDE, mode="validate", env={"FAILING": failing})
+    entry = tunings(empty)["add_up"]
+    assert printed(done) == [128, 0] and (block(entry), entry.latency_ms) == (128, 1.0)
+    assert entry.fact("validated") is (None if failing else True)
+    assert ["could not be validated" in line for line in said(done)] == [True] * bool(failing)
+
+
+def test_a_job_that_starts_during_the_timing_is_noticed(warm):
+    code = """
+        def slowdown(block):
+            os.environ["STUB_LOAD"] = "0 %, 30000 MiB"
+            return 1
+
+        meter.slowdown = slowdown
+        steps("scale")
+    """
+    script(warm, code, TRITON_PRELUDE, mode="validate")
+    assert trust(warm) == (True, False)
+    assert "1 on a busy or unknown GPU" in " ".join(cachectl("report", "--root", warm).out.split())

@@ -97,18 +97,16 @@ def test_an_upgrade_starts_from_the_bundle_and_revalidate_sweeps_the_rest(warmed
 def test_the_serial_phase_runs_only_what_was_disturbed_or_failed_and_corrects_its_record(tmp_path):
     suite = """
         import os
-        from cachectl.hooks.timing import quiet
 
         def test_quiet(launch):
             launch("scale:16")
 
         def test_disturbed(launch, monkeypatch):
-            quiet._latest.clear()
             if "warmup" in os.environ["CACHECTL_MODE"]:
                 monkeypatch.setenv("STUB_PROCESSES", "GPU-Stub GPU, 1\\\\nGPU-Stub GPU, 2".replace("\\\\n", chr(10)))
             launch("scale:32")
 
-        def test_out_of_memory(launch):
+        def test_failing(launch):
             assert "validate" in os.environ["CACHECTL_MODE"]
             launch("scale:48")
     """
@@ -117,7 +115,7 @@ def test_the_serial_phase_runs_only_what_was_disturbed_or_failed_and_corrects_it
         ("test_quiet", 256, "warmup,record"),
         ("test_disturbed", 64, "warmup,record"),
         ("test_disturbed", 256, "validate,record"),
-        ("test_out_of_memory", 256, "validate,record"),
+        ("test_failing", 256, "validate,record"),
     ]
     assert stored(tmp_path / "root") == [(256, True)] * 3 and "failed;" not in outcome.err
     (records,) = json.loads((tmp_path / "root/recorded/default.json").read_text()).values()
@@ -133,6 +131,55 @@ def test_a_tuning_on_a_tests_own_thread_is_left_to_the_serial_phase(tmp_path):
     """
     report = warm_up(tmp_path, "-n", 2, "--json", suite=suite).json
     assert [phase["validated"] for phase in report["phases"]] == [0, 1]
+
+
+def test_running_out_of_memory_beside_other_workers_is_left_to_the_serial_phase(tmp_path):
+    suite = """
+        import itertools, sys
+
+        def test_it(launch):
+            failures = itertools.count()
+            sys.modules["torch"].cuda.memory_stats = lambda: {"num_ooms": next(failures)}
+            launch("scale:16")
+    """
+    report = warm_up(tmp_path, "-n", 1, "--json", suite=suite).json
+    assert [phase["validated"] for phase in report["phases"]] == [0, 1]
+
+
+def test_tests_that_crashed_workers_never_reached_are_run_serially(tmp_path):
+    suite = """
+        import os, pytest
+
+        @pytest.mark.parametrize("number", range(8))
+        def test_it(number):
+            if "warmup" in os.environ["CACHECTL_MODE"] and number > 0:
+                os._exit(1)
+    """
+    report = warm_up(tmp_path, "-n", 2, "--json", "--", "--max-worker-restart=0", suite=suite).json
+    assert report["phases"][0]["tests"]["done"] < 8
+    assert report["phases"][1]["tests"] == {"total": 8, "done": 8, "failed": 0}
+
+
+def test_a_test_that_never_pauses_holds_the_others_up_only_once(tmp_path):
+    suite = """
+        import os, time
+        from pathlib import Path
+        from cachectl.hooks.timing import turns
+
+        def test_long():
+            Path("started").touch()
+            while not Path("done").exists():
+                time.sleep(0.02)
+
+        def test_tunings(launch):
+            while not Path("started").exists():
+                time.sleep(0.02)
+            for turns._EXCLUSIVE_WAIT_SECONDS, step in ((0.1, "scale:16"), (10_000, "scale:32")):
+                launch(step)
+            Path("done").touch()
+    """
+    report = warm_up(tmp_path, "-n", 2, "--json", suite=suite).json
+    assert [phase["validated"] for phase in report["phases"]] == [0, 2]
 
 
 @pytest.mark.parametrize(

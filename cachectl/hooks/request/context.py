@@ -29,7 +29,7 @@ class _Context(threading.local):
     )
     compile_permit: Any = nullcontext()  # held while compiling, to limit one sweep's compiles at a time
     precise_timing = False  # whether the framework's default timer is replaced by `timing.device_timer`
-    gpu_activity: Any = None  # while the GPU is reserved for timing: what else uses it
+    reservation: Any = None  # set while the GPU is reserved for timing
 
 
 context = _Context()

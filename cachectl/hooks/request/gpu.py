@@ -40,6 +40,13 @@ def reserved_bytes() -> int:
     return 0
 
 
+def out_of_memory_count() -> int:
+    """How often torch has run out of GPU memory in this process. A tuner may swallow the errors themselves."""
+    with suppress(Exception):
+        return int(sys.modules["torch"].cuda.memory_stats()["num_ooms"])
+    return 0
+
+
 def device_selector() -> Callable[[], object]:
     """A function that gives another thread this thread's device. A new thread starts on device 0."""
     with suppress(KeyError, AttributeError):

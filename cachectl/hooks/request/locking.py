@@ -63,7 +63,7 @@ def key_lock(request: Request) -> AbstractContextManager[object]:
     if not (request.id and session.settings.wait):
         return nullcontext()
     is_tuning = request.kind in TUNING_KINDS
-    if is_tuning and context.gpu_activity:  # the key's holder may be waiting for the GPU, which we hold
+    if is_tuning and context.reservation:  # the key's holder may be waiting for the GPU, which we hold
         return nullcontext()
 
     def announce(holder: str) -> None:

@@ -111,6 +111,13 @@ class Tuning(ABC):
     def prepare(self, winner: Winner) -> Winner:
         """Compile or load its kernel, without launching it."""
 
+    @abstractmethod
+    def after_timing(self, winner: Winner) -> None:
+        """Undo what timed launches did to the program's arguments, and free what they needed."""
+
+    def add_to_sweep(self, candidate: Winner) -> None:  # noqa: B027  only FlagGems' sweep can pass one over
+        """After a precise sweep: time a candidate that it did not try."""
+
     def record_of(self, winner: Winner) -> dict[str, Any]:
         """The winner as a file of recorded configs holds it."""
         return winner.record

@@ -7,9 +7,9 @@ from typing import Any
 from cachectl.hooks.replay.recording import recorded_config
 from cachectl.hooks.request.tuning import Tuning, Winner
 from cachectl.hooks.session import session
-from cachectl.hooks.timing import turns, validation
-from cachectl.hooks.timing.shortlist import Shortlist, config_id, shortlist
-from cachectl.hooks.timing.validation import Measurement
+from cachectl.hooks.timing import measurement, schedule, turns, validation
+from cachectl.hooks.timing.measurement import Measurement
+from cachectl.hooks.timing.shortlist import Shortlist, shortlist
 
 
 def first_sweep(tuning: Tuning, reuse: bool) -> tuple[Winner, dict[str, Any]]:
@@ -19,14 +19,12 @@ def first_sweep(tuning: Tuning, reuse: bool) -> tuple[Winner, dict[str, Any]]:
     if not found:
         short, found = None, _sweep(tuning, None, _recorded_winner(tuning), reuse)
 
-    left_out = {config_id(each.config) for each in short.left_out} if short else set()
     if short:
         counts = {"timed": len(short.candidates), "left_out": len(short.left_out)}
         session.log("shortlisted", **tuning.request.fields(), **counts)
-    if found.activity and (tuning.request.id or "record" in session.settings.modes):  # else nothing is kept
-        validation.report_activity(found)
-        validation.log_validation(tuning.request, found.winner, found, False, found.seconds, None)
-    return found.winner, validation.conditions(tuning, found, left_out, bool(short))
+    if found.activity and measurement.is_kept(tuning):
+        validation.log_validation(tuning.request, found, stored=None)
+    return found.winner, measurement.conditions(tuning, found, short.left_out if short else [], bool(short))
 
 
 def _sweep_shortlist(tuning: Tuning, short: Shortlist, reuse: bool) -> Measurement | None:
@@ -34,7 +32,7 @@ def _sweep_shortlist(tuning: Tuning, short: Shortlist, reuse: bool) -> Measureme
     try:
         found = _sweep(tuning, short.candidates, short.earlier_winner, reuse)
     except Exception as error:
-        if not validation.is_candidate_failure(error):
+        if not measurement.is_candidate_failure(error):
             raise
         return None
     return None if found.winner.latency_ms is None else found
@@ -43,15 +41,15 @@ def _sweep_shortlist(tuning: Tuning, short: Shortlist, reuse: bool) -> Measureme
 def _sweep(
     tuning: Tuning, candidates: list[Winner] | None, incumbent: dict[str, Any] | None, reuse: bool
 ) -> Measurement:
-    if validation.is_on():
-        return validation.measure(tuning, candidates or tuning.to_sweep(), incumbent)
-    with turns.back():
+    if schedule.is_validating():
+        return measurement.measure(tuning, candidates or tuning.to_sweep(), incumbent)
+    with turns.gpu_shared():
         return Measurement(tuning.sweep(candidates, reuse=reuse))
 
 
 def _recorded_winner(tuning: Tuning) -> dict[str, Any] | None:
     """A tuning that is never stored is swept in every run, and its record should not change with the noise."""
-    if validation.is_on() and "record" in session.settings.modes and tuning.request.not_cacheable:
+    if schedule.is_validating() and "record" in session.settings.modes and tuning.request.not_cacheable:
         config = recorded_config(tuning.request, tuning.name)
         return tuning.decode(config)[0].config if config else None
     return None

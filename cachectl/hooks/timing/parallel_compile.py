@@ -9,7 +9,7 @@ from typing import Any
 
 from cachectl.hooks.request import gpu
 from cachectl.hooks.request.context import context, within
-from cachectl.hooks.session import session
+from cachectl.hooks.session import StrictMiss, session
 from cachectl.parallel import usable_cores
 
 # A thread whose program another candidate is already compiling only waits, so it must not use up a core.
@@ -25,6 +25,8 @@ def compile_all(compiles: Sequence[Callable[[], Any]], most_at_once: int | None 
         try:
             with within(sweep=sweep, compile_permit=permit):
                 return compile()
+        except StrictMiss:
+            raise
         except Exception as error:
             return error
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachectl.hooks.request.context import context, within
@@ -18,7 +19,7 @@ from cachectl.machine import nvidia_smi
 from cachectl.machine.gpus import Gpu
 from cachectl.units import format_size
 
-_SECONDS_PER_LOOK = 10  # an answer is reused for so long, because getting one can take longer than a tuning
+_REUSE_SECONDS = 10  # the check after one timing also serves as the check before the next, for so long
 _SETTLING_SECONDS = 2.5  # utilisation is an average over up to a second, so our own kernels linger in it
 _IDLE_PERCENT = 1
 _CONTEXT_BYTES = 1536 << 20  # the most that a process is assumed to hold outside torch's allocator
@@ -30,37 +31,51 @@ class Activity(NamedTuple):
     cause: str = ""  # why it is not known to be quiet
 
 
-_latest: dict[str, tuple[float, Activity]] = {}
+@dataclass
+class Reservation:
+    activity: Activity  # before the timing; once the reservation has ended, also after it
+
+
+_latest: dict[str, tuple[float, Activity]] = {}  # by GPU, with its time
 
 
 @contextmanager
-def reserved(gpu: Gpu | None) -> Iterator[Activity]:
-    """Pause the other workers, and hold the GPU's lock, which all caches and users of this host share."""
+def reserved(gpu: Gpu | None) -> Iterator[Reservation]:
+    """Pause the other workers, and hold the GPU's lock, which all processes with this TMPDIR share."""
     name = gpu.name if gpu else "the GPU"
-    if context.gpu_activity:  # a tuning inside the timing of another, such as in its reference program
-        yield context.gpu_activity
+    if context.reservation:  # a tuning inside the timing of another, such as in its reference program
+        yield context.reservation
         return
     directory = os.path.join(tempfile.gettempdir(), "cachectl-gpus")
     with suppress(OSError):
         os.mkdir(directory)
         os.chmod(directory, 0o777)
-    with turns.alone() as is_alone, holding_lock(directory, f"gpu {gpu and gpu.uuid}", name) as is_locked:
-        found = activity(gpu) if is_alone and is_locked else Activity(False, f"another process uses {name}")
-        with within(gpu_activity=found):
-            yield found
+    with (
+        turns.gpu_exclusive() as is_exclusive,
+        holding_lock(directory, f"gpu {gpu and gpu.uuid}", name) as is_locked,
+    ):
+        reservation = Reservation(
+            activity(gpu) if is_exclusive else Activity(False, "the other workers did not pause")
+        )
+        if reservation.activity.is_quiet and not is_locked:
+            reservation.activity = Activity(None, f"the lock on {name} could not be had")
+        with within(reservation=reservation):
+            yield reservation
+        if reservation.activity.is_quiet:  # a job may have started meanwhile
+            reservation.activity = activity(gpu, max_age=0)
 
 
-def activity(gpu: Gpu | None) -> Activity:
+def activity(gpu: Gpu | None, max_age: float = _REUSE_SECONDS) -> Activity:
     """What other programs do on the GPU. This process and its fellow workers must be launching nothing."""
     if gpu is None:
         return Activity(None, "the GPU cannot be identified")
-    if gpu.uuid not in _latest or time.monotonic() > _latest[gpu.uuid][0] + _SECONDS_PER_LOOK:
-        found = _look(gpu)
+    if gpu.uuid not in _latest or time.monotonic() >= _latest[gpu.uuid][0] + max_age:
+        found = _query_activity(gpu)
         _latest[gpu.uuid] = time.monotonic(), found
     return _latest[gpu.uuid][1]
 
 
-def _look(gpu: Gpu) -> Activity:
+def _query_activity(gpu: Gpu) -> Activity:
     """Processes are counted, not compared by pid: in a container nvidia-smi shows the host's pids, or none."""
     ours = [reserved_bytes(), *turns.memory_of_neighbours(gpu.uuid)]
     listed = nvidia_smi.memory_of_processes(gpu.uuid)

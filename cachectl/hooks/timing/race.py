@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 ROUNDS = 15
-# A candidate that was slow this often is slow. With one timing in five an outlier, 4 errs once in 600 times.
+# Even if one timing in five is an outlier, four in a row happen only once in 600 races.
 ROUNDS_BEFORE_DROPPING = 4
 PLAUSIBLE = 1.1  # a candidate stays while its best timing is within this factor of the leader's latency
 # Slow kernels get fewer rounds. Each of their timings is long enough to be steady.

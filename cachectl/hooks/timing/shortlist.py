@@ -19,7 +19,7 @@ from cachectl.runs.settings import Settings
 
 class Shortlist(NamedTuple):
     candidates: list[Winner]
-    left_out: list[Winner]
+    left_out: list[str]  # the ids of the others, best first, so that a later shortlist can be longer
     earlier_winner: dict[str, Any] | None
 
 
@@ -31,17 +31,23 @@ def shortlist(tuning: Tuning) -> Shortlist | None:
     candidates = tuning.to_sweep()
     names = {name for candidate in candidates for name in candidate.config}
     by_id = {config_id(candidate.config): candidate for candidate in candidates}
-    timings = [(config_id(config, names), latency) for config, latency in timings_in(entry)]
+    timings = timings_in(entry)
+    worked = [config_id(config, names) for config, latency in timings if latency is not None]
+    failed = [config_id(config, names) for config, latency in timings if latency is None]
     # The winner comes first, because validation keeps one that is slightly slower than the fastest.
     winner = config_id(entry.config or {}, names)
-    ranking = dict.fromkeys([winner, *(each for each, latency in timings if latency is not None)])
-    best = [each for each in ranking if each in by_id][: session.settings.top]
-    beaten = {each for each, _ in timings}.union(untimed_in(entry)).difference(best)
-    kept = [each for each in candidates if config_id(each.config) not in beaten]
-    left_out = [each for each in candidates if config_id(each.config) in beaten]
-    if not (best and left_out):
+    ranking = [
+        each for each in dict.fromkeys([winner, *worked, *untimed_in(entry), *failed]) if each in by_id
+    ]
+    if not ranking:
+        message = (
+            f"the earlier state knows none of the candidates of {tuning.request.label}, so all are timed"
+        )
+        session.warn("from other candidates", message)
+    if not (left_out := dict.fromkeys(ranking[session.settings.top :])):
         return None
-    return Shortlist(kept, left_out, by_id[winner].config if winner in by_id else None)
+    kept = [each for each in candidates if config_id(each.config) not in left_out]
+    return Shortlist(kept, list(left_out), by_id[winner].config if winner in by_id else None)
 
 
 def config_id(config: dict[str, Any], names: Collection[str] | None = None) -> str:
@@ -55,7 +61,7 @@ def config_id(config: dict[str, Any], names: Collection[str] | None = None) -> s
 
 
 def untimed_in(entry: Entry) -> list[str]:
-    """The ids of the candidates that its sweep left out, or could not compile."""
+    """The ids of the candidates that its sweep left out, best first, or could not compile."""
     ids = entry.fact(UNTIMED)
     return [each for each in ids if isinstance(each, str)] if isinstance(ids, list) else []
 

@@ -21,14 +21,14 @@ from cachectl.runs.settings import GPU_TURNS
 from cachectl.store import locks
 
 # How long a worker that wants to time waits for the others' tests to pause. Nobody starts a test meanwhile.
-_PATIENCE_SECONDS = 60
+_EXCLUSIVE_WAIT_SECONDS = 60
 _MEMORY_SUFFIX = ".memory"
 
 
 class _Use(Enum):
     NONE = auto()
     SHARED = auto()
-    ALONE = auto()
+    EXCLUSIVE = auto()
 
 
 class _Worker(threading.local):
@@ -44,21 +44,21 @@ def running_tests() -> AbstractContextManager[object]:
     return _using(_Use.SHARED) if os.environ.get(GPU_TURNS) else nullcontext()
 
 
-def away() -> AbstractContextManager[object]:
+def gpu_released() -> AbstractContextManager[object]:
     """For a block that launches nothing, such as a compile."""
     return _using(_Use.NONE) if _worker.use is _Use.SHARED and not _is_capturing() else nullcontext()
 
 
-def back() -> AbstractContextManager[object]:
-    """For a block inside `away` that launches kernels."""
+def gpu_shared() -> AbstractContextManager[object]:
+    """For a block inside `gpu_released` that launches kernels."""
     return _using(_Use.SHARED) if _worker.use is _Use.NONE else nullcontext()
 
 
-def alone() -> AbstractContextManager[bool]:
-    """Yields whether the other workers have paused. They cannot for a test's own threads and subprocesses."""
+def gpu_exclusive() -> AbstractContextManager[bool]:
+    """Yields whether the other workers have paused. A test's own threads and subprocesses cannot make them."""
     if _worker.use is None:
         return nullcontext(not (os.environ.get(GPU_TURNS) and os.environ.get("PYTEST_XDIST_WORKER")))
-    return _using(_Use.ALONE)
+    return _using(_Use.EXCLUSIVE)
 
 
 def memory_of_neighbours(uuid: str) -> list[int]:
@@ -85,7 +85,7 @@ def _using(use: _Use) -> Iterator[bool]:
 
 def _change_to(use: _Use | None) -> bool:
     """False if the lock could not be had. The work goes on either way."""
-    if _worker.use in (_Use.SHARED, _Use.ALONE):
+    if _worker.use in (_Use.SHARED, _Use.EXCLUSIVE):
         _finish_gpu_work()
         _worker.held.close()
     _worker.use, _worker.held = use, ExitStack()
@@ -95,11 +95,31 @@ def _change_to(use: _Use | None) -> bool:
     name, is_shared = f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES')}", use is _Use.SHARED
     timeout = session.settings.timeout
     try:
-        # A worker that waits to be alone holds the queue, or tests that keep starting would starve it.
+        # A worker that waits for exclusive use holds the queue, or tests that keep starting would starve it.
         with locks.hold(directory, f"queue for {name}", shared=is_shared, timeout=timeout):
-            timeout = timeout if is_shared else min(timeout, _PATIENCE_SECONDS)
-            _worker.held.enter_context(locks.hold(directory, name, shared=is_shared, timeout=timeout))
+            if not is_shared:
+                return _wait_for_others_to_pause(directory, name)
+            _worker.held.enter_context(locks.hold(directory, name, shared=True, timeout=timeout))
     except (LockTimeout, locks.LocksUnavailable):
+        return False
+    return True
+
+
+def _wait_for_others_to_pause(directory: str, name: str) -> bool:
+    """A test that has outlasted one wait is marked, so that it holds everyone up only once."""
+
+    def marks() -> list[Path]:
+        holders = locks.holders(directory, name)
+        return [Path(directory, f"slow-{each.get('pid')}-{each.get('since')}") for each in holders]
+
+    timeout = 0 if any(map(Path.exists, marks())) else min(session.settings.timeout, _EXCLUSIVE_WAIT_SECONDS)
+    try:
+        _worker.held.enter_context(locks.hold(directory, name, timeout=timeout))
+    except LockTimeout:
+        session.say_once("slow test", "another worker's test keeps the GPU, so some timings will share it")
+        with suppress(OSError):
+            for mark in marks() if timeout else ():
+                mark.touch()
         return False
     return True
 

@@ -193,11 +193,11 @@ class _TableTuning(ConfigTuning):
             probe.prune_configs = lambda *args, **kwargs: [each.native for each in candidates]
             probe._bench = lambda *args, config, **kwargs: self.bench(config, precise)
         try:
-            with within(call=self):
+            with within(call=self), self.resetting_on_error(as_winner(self.tuner.configs[0])):
                 self._run(probe, *self.args, **self.kwargs)
         except _Chosen as chosen:
             config = chosen.args[0]
-        self.reset_arguments(config)
+        self.after_timing(as_winner(config))
         self.tuner.bench_time = getattr(probe, "bench_time", 0.0)
         self.counters = {name: value for name, value in vars(probe).items() if name in _COUNTERS}
         return self.chosen(config)

@@ -27,8 +27,8 @@ def link_host_code(kernel: Any) -> None:
 class TimedKernel:
     """Stands in for the kernel in the sweep, to see its timing and to be able to repeat it."""
 
-    def __init__(self, kernel: Any, precise: bool, gpu_activity: Any) -> None:
-        self.kernel, self._precise, self._gpu_activity = kernel, precise, gpu_activity
+    def __init__(self, kernel: Any, precise: bool, reservation: Any) -> None:
+        self.kernel, self._precise, self._reservation = kernel, precise, reservation
         self.latency_ms: float | None = None
         self._profiler: Any = None
         self._options: dict[str, Any] = {}  # what the sweep passed to `do_bench`
@@ -38,7 +38,7 @@ class TimedKernel:
 
     def get_profiler(self, *args: Any, **kwargs: Any) -> Any:
         # The sweep checks and times on threads of its own, where a reference program may start another tuning.
-        context.gpu_activity = self._gpu_activity
+        context.reservation = self._reservation
         self._profiler = self.kernel.get_profiler(*args, **kwargs)
         watched = copy.copy(self._profiler)
         watched.do_bench = self._watch

@@ -52,14 +52,14 @@ class SweptTuning(Tuning):
         return [each for each in self._swept if isinstance(self._compiled.get(_name(each.native)), Exception)]
 
     def sweep(self, candidates: list[Winner] | None, *, reuse: bool, precise: bool = False) -> Winner:
-        sweep, gpu_activity = context.sweep, context.gpu_activity
+        sweep, reservation = context.sweep, context.reservation
         self._swept, self._timed = candidates or self.to_sweep(), {}
 
         def kernel_of(**arguments: Any) -> TimedKernel:
             kernel = self._compiled.get(_name(arguments)) or self._compile_config(sweep, **arguments)
             if isinstance(kernel, Exception):
                 raise kernel
-            timed = self._timed[_name(arguments)] = TimedKernel(kernel, precise, gpu_activity)
+            timed = self._timed[_name(arguments)] = TimedKernel(kernel, precise, reservation)
             return timed
 
         probe = copy.copy(self._tuner)
@@ -80,11 +80,13 @@ class SweptTuning(Tuning):
     def time(self, candidate: Winner) -> float | None:
         return as_framework_call(self._timed[_name(candidate.native)].time_again)(self._inputs)  # type: ignore[no-any-return]
 
+    def after_timing(self, winner: Winner) -> None:
+        self._inputs = Inputs(self._tuner.profile_args.supply_prog)
+
     def adopt(self, winner: int, latencies: list[float | None]) -> Winner:
         for candidate, latency in zip(self._swept, latencies, strict=True):
             if kernel := self._timed.get(_name(candidate.native)):
                 kernel.latency_ms = latency
-        self._inputs = Inputs(self._tuner.profile_args.supply_prog)  # frees the tensors
         adopted = self._swept[winner]._replace(latency_ms=latencies[winner], reference_ms=self._reference_ms)
         return with_result(adopted, self._timed[_name(adopted.native)].kernel)
 

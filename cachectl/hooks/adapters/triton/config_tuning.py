@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -142,9 +142,9 @@ class ConfigTuning(Tuning):
     def named_positionals(self) -> dict[str, Any]:
         return dict(zip(self.tuner.arg_names, self.args, strict=False))
 
-    def reset_arguments(self, config: Any) -> None:
+    def after_timing(self, winner: Winner) -> None:
         """Zero what the timed launches have added up in, as the tuner does after its sweep."""
-        arguments = self.named_positionals() | self.kwargs | config.all_kwargs()
+        arguments = self.named_positionals() | self.kwargs | winner.native.all_kwargs()
         as_framework_call(self.tuner.pre_hook)(arguments, reset_only=True)
 
     def timed(self) -> list[Winner]:
@@ -156,9 +156,21 @@ class ConfigTuning(Tuning):
     def adopt(self, winner: int, latencies: list[float | None]) -> Winner:
         timings = zip(self.timings.items(), latencies, strict=True)
         self.timings = {config: _scaled(timing, latency) for (config, timing), latency in timings}
-        adopted = self.timed()[winner]
-        self.reset_arguments(adopted.native)
-        return adopted
+        return self.timed()[winner]
+
+    def add_to_sweep(self, candidate: Winner) -> None:
+        with self.resetting_on_error(candidate):
+            self.timings[candidate.native] = self.bench(candidate.native, precise=True)
+
+    @contextmanager
+    def resetting_on_error(self, candidate: Winner) -> Iterator[None]:
+        """The program may still go on, with a stored winner or another sweep."""
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):
+                self.after_timing(candidate)
+            raise
 
     def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]:
         wanted, candidates = flat_config(_OPTIONS) | config, list(map(as_winner, self.candidates()))

@@ -123,10 +123,11 @@ class _DiskTuning(ConfigTuning):
             self.timings = self.tuner.configs_timings
             return self.chosen(self.tuner.cache[self.key])
         started = time.monotonic()
-        self.timings = {each.native: self.bench(each.native, precise) for each in candidates}
+        with self.resetting_on_error(candidates[0]):
+            self.timings = {each.native: self.bench(each.native, precise) for each in candidates}
         self.tuner.bench_time = time.monotonic() - started
         winner = self.chosen(min(self.timings, key=self.timings.__getitem__))
-        self.reset_arguments(winner.native)
+        self.after_timing(winner)
         return winner
 
     def save(self, winner: Winner) -> None:
