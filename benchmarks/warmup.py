@@ -102,6 +102,7 @@ def changes_in_a_row(root):
         before = root.winners()
         root.warm_up("--revalidate")
         changes += changed(before, root.winners())
+        print(f"{changes} winners have changed so far", flush=True)
     return changes, VALIDATIONS * len(before)
 
 
