@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 from cachectl.entry import Entry
 from cachectl.errors import NoMatch, UsageError
-from cachectl.formats import KINDS, compilers
+from cachectl.formats import KINDS
 from cachectl.grouping import grouped
 from cachectl.machine.arch import base_arch
 from cachectl.names import KernelName
@@ -46,12 +46,6 @@ class Selector:
         for kind in self.kind:
             if not _kinds_named(kind):
                 raise UsageError(f"unknown kind {kind!r}; use a family such as triton, or {', '.join(KINDS)}")
-        for producer in self.producer:
-            if not _can_name_a_compiler(producer):
-                raise UsageError(
-                    f"unknown producer {producer!r}; use {' or '.join(compilers())}, "
-                    "alone or followed by a space and a version"
-                )
         for pair in self.config:
             if "=" not in pair:
                 raise UsageError(f"--config takes KEY=VALUE, as in num_warps=4, not {pair!r}")
@@ -147,15 +141,6 @@ def no_match(selector: Selector, entries: Sequence[Entry]) -> NoMatch:
 
 def _kinds_named(text: str) -> list[str]:
     return [kind for kind in KINDS if kind.partition("-")[0] == text or fnmatchcase(kind, text)]
-
-
-def _can_name_a_compiler(producer: str) -> bool:
-    """Any version is accepted, also without a compiler before it."""
-    name, *wildcard = re.split(r"[*?\[]", producer.lower(), maxsplit=1)
-    return name[:1].isdigit() or any(
-        f"{name} ".startswith(f"{compiler} ") or (wildcard and compiler.startswith(name))
-        for compiler in compilers()
-    )
 
 
 def _named(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:

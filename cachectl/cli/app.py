@@ -37,19 +37,18 @@ def _skip_needless_conversion(parameter: Any) -> None:
     parameter.process_value = process_value
 
 
-class _Command(typer.core.TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+class _QuickParsing:
+    def parse_args(self: Any, ctx: Any, args: list[str]) -> Any:
         for parameter in self.get_params(ctx):
             _skip_needless_conversion(parameter)
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, args)  # type: ignore[misc]
 
 
-class _InOrder(typer.core.TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for parameter in self.get_params(ctx):
-            _skip_needless_conversion(parameter)
-        return super().parse_args(ctx, args)
+class _Command(_QuickParsing, typer.core.TyperCommand):
+    pass
 
+
+class _InOrder(_QuickParsing, typer.core.TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return list(self.commands)
 

@@ -45,11 +45,6 @@ def frameworks() -> list[str]:
     return [family for family, each in FORMATS.items() if not all(kind.is_curated for kind in each.kinds)]
 
 
-def compilers() -> list[str]:
-    """The families whose names an entry's `producer` can start with."""
-    return [family for family, each in FORMATS.items() if each.distributions]
-
-
 def _index_kinds() -> None:
     """Other modules have imported these collections, so they are updated in place."""
     kinds = [kind for adapter in FORMATS.values() for kind in adapter.kinds]

@@ -73,13 +73,13 @@ def serve_tuning(tuning: Tuning) -> Winner:
             if winner is None:
                 if stored and not (request.damage or request.outdated):
                     winner, conditions = validation.validate(tuning, stored.winner)
+                    if conditions is None:
+                        tracking.record_tuning_hit(tuning, winner, stored.place, stored.entry)
                 else:
                     winner, conditions = _tune(tuning, stored)
 
                 if conditions is not None:
                     tracking.record_tuning(tuning, winner, conditions)
-                elif stored:
-                    tracking.record_tuning_hit(tuning, winner, stored.place, stored.entry)
                 winner = tuning.prepare(winner)
 
     if "record" in modes:

@@ -84,7 +84,9 @@ def _is_ignored(path: str) -> bool:
 def require_matches(
     selector: Selector, entries: list[Entry], choose: Callable[[Selector], list[Entry]]
 ) -> None:
-    """Raise unless each name matches something. Otherwise a check would silently skip a mistyped name."""
-    for part in [dataclasses.replace(selector, names=[name]) for name in selector.names] or [selector]:
+    """Raise unless each name and each producer matches something, or a check would silently skip a typo."""
+    parts = [dataclasses.replace(selector, names=[name]) for name in selector.names]
+    parts += [dataclasses.replace(selector, producer=[producer]) for producer in selector.producer]
+    for part in parts or [selector]:
         if part and not choose(part):
             raise no_match(part, entries)

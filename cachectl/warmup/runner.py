@@ -14,7 +14,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
 from cachectl.locations import Locations
 from cachectl.machine import nvidia_smi
@@ -29,13 +28,12 @@ from cachectl.scratch import scratch_directory
 from cachectl.state import State
 from cachectl.store.history.folding import fold
 from cachectl.store.live import Live
-from cachectl.warmup import passes, pending, progress, suite
+from cachectl.warmup import options, passes, pending, progress, suite
 from cachectl.warmup.child import run_child
 from cachectl.warmup.earlier_state import write_timings
 from cachectl.warmup.slots import create_slots
 
 DEFAULT_WORKERS = 16
-DEFAULT_THREADS = 64
 # A test that fails, or runs out of memory, has still compiled its kernel.
 _PYTEST_SUCCESS = (0, 1)
 
@@ -112,21 +110,23 @@ def warm_up(
     `on_progress` is called as a phase starts, about twice a second, and as it ends. `on_line` takes the
     children's output, which otherwise goes to this process's streams.
     """
-    _check(paths, arguments, (shard, total_shards) != (0, 1) or workers is not None, validate, revalidate)
+    options.check_target(
+        paths, arguments, (shard, total_shards) != (0, 1) or workers is not None, validate, revalidate
+    )
     from_state = from_state or (not revalidate and os.environ.get("CACHECTL_FROM", "").strip()) or None
-    _check_shortlisting(from_state, top, revalidate)
+    options.check_shortlisting(from_state, top, revalidate)
     if output is not None:
-        _check_writable(os.fspath(output))
+        options.check_writable(os.fspath(output))
     cores = usable_cores()
     files = suite.shard_files(paths, shard, total_shards) if paths else []
-    run = _WarmUpRun(store, record or _is_recording(), on_progress, on_line)
+    run = _WarmUpRun(store, record or options.is_recording(), on_progress, on_line)
     outcome = WarmUpResult(files, run.report())
     workers_by_mode = {"warmup": workers or min(DEFAULT_WORKERS, cores)} | (
         {"validate": 1} if validate else {}
     )
     with scratch_directory() as scratch:
         variables = create_slots(os.path.join(scratch, "slots"), cores) | {
-            "CACHECTL_MAX_WORKERS": str(min(max_workers or _threads_from_environment(), cores)),
+            "CACHECTL_MAX_WORKERS": str(min(max_workers or options.threads_from_environment(), cores)),
             "CACHECTL_VALIDATE": "all" if revalidate else "pending",
             "CACHECTL_FROM": os.path.join(scratch, "from.parquet") if from_state else "",
             passes.VARIABLE: os.path.join(scratch, "passed"),
@@ -177,11 +177,6 @@ def _reached_every_test(phase: Phase) -> bool:
     return phase.tests is None or phase.tests.done >= phase.tests.total
 
 
-def _is_recording() -> bool:
-    """Whether the environment asks for mode `record`, which the phases' own modes would otherwise replace."""
-    return "record" in map(str.strip, os.environ.get("CACHECTL_MODE", "").split(","))
-
-
 def _expects_a_pass(phase: Phase, total_shards: int) -> bool:
     """Whether the phase counts as failed unless a test passed or a cache was used.
 
@@ -189,44 +184,6 @@ def _expects_a_pass(phase: Phase, total_shards: int) -> bool:
     """
     ran_tests = bool(phase.tests and phase.tests.done)
     return phase.exit_code == 1 or (phase.exit_code == 0 and ran_tests and total_shards == 1)
-
-
-def _check(
-    paths: Sequence[Any], arguments: Sequence[str], for_pytest: bool, validate: bool, again: bool
-) -> None:
-    if not paths and (not arguments or arguments[0].startswith("-")):
-        raise UsageError("say what to warm up: `cachectl warmup PATH...`, or `cachectl warmup -- COMMAND`")
-    if not paths and for_pytest:
-        raise UsageError("-n, --shard and --total-shards divide pytest's files; leave them out for a command")
-    if again and not validate:
-        raise UsageError("--revalidate and --no-validate exclude each other; choose one")
-
-
-def _check_shortlisting(from_state: object, top: int | None, revalidate: bool) -> None:
-    if from_state and revalidate:
-        raise UsageError("--from times a few candidates and --revalidate all; run one after the other")
-    if top is not None and not from_state:
-        raise UsageError("--top says how many candidates to take from an earlier state; name it with --from")
-    if top is not None and top < 1:
-        raise UsageError("--top must be 1 or more")
-
-
-def _check_writable(output: str) -> None:
-    """Check the output path up front, because the warm-up may take hours."""
-    existing = os.path.dirname(os.path.realpath(output))
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
-    if os.path.isdir(output) or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
-        raise UsageError(f"cannot write the bundle to {output}; give -o a file in a writable directory")
-
-
-def _threads_from_environment() -> int:
-    for name in ("CACHECTL_MAX_WORKERS", "TILEOPS_WARMUP_MAX_WORKERS"):
-        if text := os.environ.get(name, "").strip():
-            if not text.isdecimal() or not int(text):
-                raise UsageError(f"{name} is {text!r}; set it to a number of threads, 1 or more")
-            return int(text)
-    return DEFAULT_THREADS
 
 
 class _WarmUpRun:

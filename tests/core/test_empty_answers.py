@@ -58,16 +58,6 @@ def test_each_name_in_a_check_must_match(selector, bundle):
     assert "nothing matches" in cachectl("diff", bundle, bundle, *options).err
 
 
-@pytest.mark.parametrize(
-    "command", ["ls", "verify", "diff live", "prune -y", "restore saved", "import live", "pull remote"]
-)
-def test_an_unknown_producer_or_kind_is_an_error_even_beside_a_known_one(command, tmp_path):
-    for option, typo in (("producer", "trition"), ("producer", "triton-3.6*"), ("kind", "trition")):
-        selector = [f"--{option}=triton", f"--{option}={typo}"]
-        error = cachectl(*command.split(), *selector, "--root", tmp_path, code=2).err
-        assert error.startswith(f"error: unknown {option} {typo!r}; use ")
-
-
 def test_restore_points_out_a_mistyped_name(tmp_path):
     Store(tuned(tmp_path, 64)).snapshot("saved")
     assert "did you mean scale?" in cachectl("restore", "saved", "scael", "--root", tmp_path).err
@@ -82,3 +72,10 @@ def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert Store(tmp_path).ls() == Store(bundle, notify=print).ls() == []
+
+
+def test_a_check_refuses_a_mistyped_producer_beside_a_known_one_but_a_listing_does_not(bundle):
+    selector = ["--producer=triton", "--producer=trition"]
+    assert "trition" in cachectl("verify", "--in", bundle, *selector, code=1).err
+    assert "trition" in cachectl("diff", bundle, bundle, *selector, code=1).err
+    assert cachectl("ls", "--in", bundle, "--producer=trition", "--json").json == []

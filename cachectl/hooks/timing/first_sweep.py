@@ -22,8 +22,11 @@ def first_sweep(tuning: Tuning, reuse: bool) -> tuple[Winner, dict[str, Any]]:
     if short:
         counts = {"timed": len(short.candidates), "left_out": len(short.left_out)}
         session.log("shortlisted", **tuning.request.fields(), **counts)
-    if found.activity and measurement.is_kept(tuning):
-        validation.log_validation(tuning.request, found, stored=None)
+    if schedule.is_validating() and measurement.is_kept(tuning):
+        if found.activity:
+            validation.log_validation(tuning.request, found, stored=None)
+        else:
+            measurement.report_untimed(tuning)
     return found.winner, measurement.conditions(tuning, found, short.left_out if short else [], bool(short))
 
 

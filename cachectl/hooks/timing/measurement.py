@@ -35,7 +35,6 @@ def measure(
         chosen = tuning.sweep(candidates, reuse=False, precise=True)
         raced = _race(tuning, chosen, incumbent, stored) if chosen.latency_ms is not None else None
     if raced is None:
-        report_untimed(tuning, "its timings failed")
         return Measurement(chosen)
 
     activity = reservation.activity
@@ -85,7 +84,7 @@ def is_candidate_failure(error: Exception) -> bool:
     return is_framework_error(error) and not isinstance(error, StrictMiss)
 
 
-def report_untimed(tuning: Tuning, cause: str) -> None:
+def report_untimed(tuning: Tuning, cause: str = "its timings failed") -> None:
     if schedule.is_parallel_phase():
         schedule.leave_for_serial_phase(cause)
     else:

@@ -99,8 +99,8 @@ def _settled_load(gpu: Gpu) -> nvidia_smi.Load:
     with suppress(Exception):
         sys.modules["torch"].cuda.synchronize()
     deadline = time.monotonic() + _SETTLING_SECONDS
-    while (
-        (load := nvidia_smi.load_of(gpu.uuid)).percent or 0
-    ) > _IDLE_PERCENT and time.monotonic() < deadline:
+    while True:
+        load = nvidia_smi.load_of(gpu.uuid)
+        if (load.percent or 0) <= _IDLE_PERCENT or time.monotonic() > deadline:
+            return load
         time.sleep(0.05)
-    return load

@@ -63,10 +63,8 @@ def gpu_exclusive() -> AbstractContextManager[bool]:
 
 def memory_of_neighbours(uuid: str) -> list[int]:
     """The bytes that torch holds in each other worker that has opened this GPU."""
-    found = []
-    for path in (
-        Path(directory).glob(f"*{_MEMORY_SUFFIX}") if (directory := os.environ.get(GPU_TURNS)) else ()
-    ):
+    directory, found = os.environ.get(GPU_TURNS), []
+    for path in Path(directory).glob(f"*{_MEMORY_SUFFIX}") if directory else ():
         with suppress(OSError, ValueError):
             size, _, device = path.read_text().partition(" ")
             if device == uuid and int(path.stem) != os.getpid() and os.path.exists(f"/proc/{path.stem}"):
@@ -126,9 +124,7 @@ def _wait_for_others_to_pause(directory: str, name: str) -> bool:
 
 def _finish_gpu_work() -> None:
     """Wait for the kernels that this worker has queued, and tell the others how much memory it holds."""
-    with suppress(
-        Exception
-    ):  # there may be no torch, or a test has broken the CUDA context and says so itself
+    with suppress(Exception):  # a test may have broken the CUDA context, and reports that itself
         if device := gpu.in_use():
             path = Path(os.environ[GPU_TURNS], f"{os.getpid()}{_MEMORY_SUFFIX}")
             path.write_text(f"{gpu.reserved_bytes()} {device.uuid}")

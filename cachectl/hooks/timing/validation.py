@@ -36,6 +36,8 @@ def validate(tuning: Tuning, stored: Winner) -> tuple[Winner, dict[str, Any] | N
         measurement.report_untimed(tuning, summary(error))
         return kept, None
 
+    if not found.activity:
+        measurement.report_untimed(tuning)
     was_quiet = for_this_model and for_this_model.fact("contended") is False
     # Timings from a busy GPU never overrule those from a quiet one.
     if not found.activity or (found.activity.is_quiet is False and was_quiet):

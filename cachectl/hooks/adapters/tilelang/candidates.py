@@ -51,8 +51,8 @@ class TimedKernel:
             self._options = {name: value for name, value in options.items() if name != "early_stop_baseline"}
         return latency
 
-    def time_again(self, inputs: Inputs) -> float | None:
-        return measured(self._bench((), inputs.of(self._profiler), self._options))
+    def time_again(self, inputs: Inputs) -> Any:
+        return self._bench((), inputs.of(self._profiler), self._options)
 
     def _bench(self, reference: tuple[Any, ...], inputs: Any, options: dict[str, Any]) -> Any:
         profiler = self._profiler

@@ -78,7 +78,7 @@ class SweptTuning(Tuning):
         return [each._replace(latency_ms=latencies.get(_name(each.native))) for each in self._swept]
 
     def time(self, candidate: Winner) -> float | None:
-        return as_framework_call(self._timed[_name(candidate.native)].time_again)(self._inputs)  # type: ignore[no-any-return]
+        return measured(as_framework_call(self._timed[_name(candidate.native)].time_again)(self._inputs))
 
     def after_timing(self, winner: Winner) -> None:
         self._inputs = Inputs(self._tuner.profile_args.supply_prog)
