@@ -77,5 +77,5 @@ def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
 def test_a_check_refuses_a_mistyped_producer_beside_a_known_one_but_a_listing_does_not(bundle):
     selector = ["--producer=triton", "--producer=trition"]
     assert "trition" in cachectl("verify", "--in", bundle, *selector, code=1).err
-    assert "trition" in cachectl("diff", bundle, bundle, *selector, code=1).err
+    assert "trition" in cachectl("diff", bundle, bundle, "--check", *selector, code=1).err
     assert cachectl("ls", "--in", bundle, "--producer=trition", "--json").json == []

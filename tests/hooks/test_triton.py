@@ -165,7 +165,7 @@ def test_a_fault_in_the_call_does_not_cost_the_stored_winner(warm):
     """
     before = tunings(warm)["scale"].mark
     done = script(warm, code, TRITON_PRELUDE, mode="track", check=False)
-    assert "no_such_argument" in done.stderr.splitlines()[-1] and not said(done)
+    assert re.search(r"^\w*Error: .*no_such_argument", done.stderr, re.M) and not said(done)
     assert tunings(warm)["scale"].mark == before
 
 
