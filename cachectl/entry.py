@@ -63,6 +63,11 @@ class Entry(NamedTuple):
     is_unsafe: bool = False  # it looks malicious, so the whole source that contains it is refused
     cache: str | None = None  # the label of its cache, unless that is the family's first cache
 
+    # Of the device binary. Known once it has been read, or if a bundle states them: see `formats/resources.py`.
+    registers: int | None = None
+    stack_bytes: int | None = None
+    shared_bytes: int | None = None
+
     @property
     def family(self) -> str:
         return self.kind.partition("-")[0]
@@ -151,6 +156,9 @@ class Entry(NamedTuple):
             "shortlisted": bool(self.fact("shortlisted")),
             "superseded": self.superseded,
             "unknown": self.unknown,
+            "registers": self.registers,
+            "stack_bytes": self.stack_bytes,
+            "shared_bytes": self.shared_bytes,
         }
 
 

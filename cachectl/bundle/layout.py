@@ -12,6 +12,7 @@ from typing import Any
 from cachectl.bundle import arrow
 from cachectl.entry import LATEST_TIME, Entry, Files, measured
 from cachectl.formats.candidates import candidates_of
+from cachectl.formats.resources import Resources, resources_of
 from cachectl.json_text import parse_json
 
 VERSION = 1
@@ -22,7 +23,7 @@ IDENTITY = ("id", "kind", "key", "digest")
 
 # Columns that describe an entry's location on this machine. Only history's manifests have them.
 LOCAL_COLUMNS = ("stamp", "points_to", "cache")
-_OPTIONAL = ("cache",)  # older manifests lack it
+_OPTIONAL = ("cache", *Resources._fields)  # older manifests and bundles lack them
 _TIMES = ("created", "last_used")
 _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
@@ -51,6 +52,7 @@ def schema(contents: bool, local: bool) -> Any:
         *((name, text) for name in _ORIGIN),
         ("shortlisted", pa.bool_()),
         ("candidates", pa.list_(pa.struct([("config", text), ("latency_ms", pa.float64())]))),
+        *((name, pa.int64()) for name in Resources._fields),
     ]
     if contents:
         file = pa.struct([("name", text), ("mode", pa.int32()), ("sha256", text), ("data", pa.binary())])
@@ -73,6 +75,9 @@ def to_columns(entries: Sequence[Entry], local: bool, contents: Sequence[Files] 
         [(json.dumps(config), latency) for config, latency in candidates_of(entry, files)] or None
         for entry, files in zip(entries, contents or repeat({}), strict=False)
     ]
+    if contents:
+        found = [resources_of(*pair) or (None, None, None) for pair in zip(entries, contents, strict=True)]
+        values.update(zip(Resources._fields, zip(*found, strict=True), strict=True))
     pa = arrow.load()
     return [pa.array(values.get(field.name, ()), field.type) for field in schema(False, local)]
 

@@ -11,6 +11,7 @@ from cachectl.entry import Candidate, Entry, Files
 from cachectl.errors import CachectlError, NewerFormat, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.formats.candidates import candidates_of, with_timings
+from cachectl.formats.resources import Resources, resources_of, with_resources
 from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
 from cachectl.unknown_kinds import describe_unknown_kinds
 
@@ -77,16 +78,20 @@ def export(
     return Export(path, len(sizes), sum(sizes), os.path.getsize(target), damaged, families)
 
 
-def _from_contents(entry: Entry, files: Files) -> tuple[str, str | None, list[Candidate]]:
+def _from_contents(entry: Entry, files: Files) -> tuple[str, str | None, list[Candidate], Resources | None]:
     """What `diff` and `warmup --from` need of the files."""
-    return *code_digests(entry, files), candidates_of(entry, files)
+    return *code_digests(entry, files), candidates_of(entry, files), resources_of(entry, files)
 
 
 def _without_contents(
-    entry: Entry, code: str, instructions: str | None, candidates: list[Candidate]
+    entry: Entry,
+    code: str,
+    instructions: str | None,
+    candidates: list[Candidate],
+    resources: Resources | None,
 ) -> Entry:
     facts = (entry.facts or {}) | {INSTRUCTIONS: instructions} if instructions else entry.facts
-    return with_timings(entry._replace(code=code, facts=facts), candidates)
+    return with_timings(with_resources(entry, resources)._replace(code=code, facts=facts), candidates)
 
 
 def _pack_sound(batch: Batch) -> bytes:

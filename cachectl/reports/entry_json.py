@@ -12,6 +12,7 @@ from cachectl.entry import Entry, iso_time, strict_json
 
 # Fields whose values many entries share, so that their text is worth caching.
 _SHARED = "name function arguments signature producer arch gpu state problem superseded unknown"
+_SHARED += " registers stack_bytes shared_bytes"
 _shared_values = itemgetter(*map(Entry._fields.index, _SHARED.split()))
 _NO_FACTS = (None, None, None, None, None, False)
 _CONSTANTS: dict[object, str] = {None: "null", False: "false", True: "true"}
@@ -45,15 +46,17 @@ def _facts(e: Entry) -> tuple[Any, ...]:
 @lru_cache(maxsize=1024)
 def _shared_text(values: tuple[Any, ...], facts: tuple[Any, ...]) -> tuple[str, str]:
     name, function, arguments, signature, producer, arch, gpu, state, problem, superseded, unknown = map(
-        _scalar, values
+        _scalar, values[:-3]
     )
+    registers, stack, shared = map(_encode, values[-3:])
     module, qualname, source, contended, validated, shortlisted = map(_scalar, facts)
     return (
         f'"name": {name}, "function": {function}, "module": {module}, "qualname": {qualname}, '
         f'"source": {source}, "arguments": {arguments}, "signature": {signature}, "producer": {producer}, '
         f'"arch": {arch}, "gpu": {gpu}',
         f'"state": {state}, "problem": {problem}, "contended": {contended}, "validated": {validated}, '
-        f'"shortlisted": {shortlisted}, "superseded": {superseded}, "unknown": {unknown}',
+        f'"shortlisted": {shortlisted}, "superseded": {superseded}, "unknown": {unknown}, '
+        f'"registers": {registers}, "stack_bytes": {stack}, "shared_bytes": {shared}',
     )
 
 

@@ -107,6 +107,14 @@ class Format(Framework, ABC):
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []
 
+    def device_binary(self, entry: Entry, files: Files) -> bytes | None:
+        """The file that holds the entry's GPU code, perhaps inside a library."""
+        return None
+
+    def dynamic_shared_bytes(self, entry: Entry, files: Files, symbol: str) -> int | None:
+        """The shared memory that a launch of this kernel adds to what its binary reserves. None if unknown."""
+        return None
+
     def place(self, cache: Cache, entry: Entry) -> Entry:
         """The entry with the key and id that it will have once it is written to this cache."""
         return entry

@@ -25,7 +25,7 @@ from cachectl.formats.common.folder import MAX_DESCRIBED_BYTES, Folder
 from cachectl.formats.common.memo import Memo
 from cachectl.formats.common.scan import Scan
 from cachectl.formats.common.values import parse_json_once
-from cachectl.formats.tilelang import params
+from cachectl.formats.tilelang import launches, params
 from cachectl.formats.tilelang.framework import BINARY, KERNEL, TUNING, TilelangFramework
 
 _VERSION = r"\d+\.\d+[\w.+]{0,80}"
@@ -230,6 +230,19 @@ class Tilelang(TilelangFramework, DirectoryFormat):
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         # tilelang stores no losing candidates.
         return [Candidate(entry.config, entry.latency_ms)] if entry.config else []
+
+    def device_binary(self, entry: Entry, files: Files) -> bytes | None:
+        name = next(iter(self.loose_files(entry.key) or ()), None) or _device_binary(files)
+        return files[name].data if name and name in files else None
+
+    def dynamic_shared_bytes(self, entry: Entry, files: Files, symbol: str) -> int | None:
+        if entry.kind == BINARY:  # it has no launch: the kernels that are built from it do
+            return 0
+        device, host = (
+            files[name].data.decode(errors="replace") if (name := _first(names, files)) else ""
+            for names in (_DEVICE_SOURCES, ("kernel.py", *_HOST_SOURCES))
+        )
+        return launches.dynamic_shared_bytes(symbol, device, host)
 
 
 def _scan_staging(path: str, scan: Scan, is_private: bool) -> None:

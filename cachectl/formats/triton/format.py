@@ -225,6 +225,15 @@ class Triton(TritonFramework, DirectoryFormat):
             return parse_tuning(name, files[name].data)[1] if name and entry.state == "ok" else []
         return []
 
+    def device_binary(self, entry: Entry, files: Files) -> bytes | None:
+        name = _first_with_suffix(files, _BINARY_SUFFIXES)
+        return files[name].data if name else None
+
+    def dynamic_shared_bytes(self, entry: Entry, files: Files, symbol: str) -> int | None:
+        name = self.anchor(files) or ""
+        size = _object_in(files[name].data).get("shared") if name in files else None
+        return size if type(size) is int else None
+
 
 def arch_name(backend: str | None, arch: object) -> str | None:
     """The architecture's name. MetaX numbers its GPUs as NVIDIA does, but its 80 is not `sm_80`."""
