@@ -23,6 +23,7 @@ from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.mounts import mount_warnings
 from cachectl.operations.status import Status, status_of
 from cachectl.select import Selector, is_id, no_match
+from cachectl.settings.project import ProjectSettings
 from cachectl.sources.resolve import open_state
 from cachectl.state import Progress, State, no_progress
 from cachectl.store import locks, upkeep, versions
@@ -49,7 +50,7 @@ Confirm = Callable[[Plan], None]  # called with the plan before it is applied; r
 
 
 class Store:
-    """The caches under `root`, or by default the caches that the frameworks use in this environment.
+    """The caches under `root`. By default those under the settings' root, or else the frameworks' own.
 
     Methods that change the caches return the `Plan` that was applied, or with `dry_run` the plan that would
     be. The plan's `failed` lists what could not be changed.
@@ -66,11 +67,14 @@ class Store:
         progress: Progress = no_progress,
         notify: Callable[[str], None] | None = None,
     ) -> None:
-        self.locations = root if isinstance(root, Locations) else Locations.resolve(root)
+        self.settings = ProjectSettings.checked(root.root if isinstance(root, Locations) else root)
+        self.locations = root if isinstance(root, Locations) else Locations.for_project(self.settings)
         self.history = History(self.locations)
         self.timeout, self.progress = timeout, progress
         self.notify = notify or (lambda note: None)
         self._warn = notify or _warn_the_caller
+        for note in self.settings.notes:
+            self._warn(note)
         self._emptiness = EmptinessCheck(self.locations, self._warn)
 
     def live(self) -> Live:
@@ -144,6 +148,7 @@ class Store:
         variables = self.locations.environment() | {
             "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
         }
+        variables |= self.settings.variables()
         installed = installed_versions()
         for family, adapter in FORMATS.items():
             variables |= adapter.variables_for_hooks(family in installed, self.notify)
@@ -259,15 +264,17 @@ class Store:
         dry_run: bool = False,
     ) -> Plan:
         """Upload the entries that a remote lacks. The returned plan describes the changes to the remote."""
-        from cachectl.operations.merge import plan_push
+        from cachectl.operations.team.push import keep_quick_to_read, plan_sending
         from cachectl.remote.remote import Remote
 
         remote = Remote.at(url, self.notify, may_be_new=True)
         with ExitStack() as stack:
             opened = open_state(state, self.live(), stack)
             self._emptiness.require_recognised(opened)
-            plan = plan_push(opened, self._selected(opened, select), remote, on_conflict)
-            return self._executor().send(plan, remote, dry_run)
+            plan = plan_sending(opened, self._selected(opened, select), remote, on_conflict)
+            outcome = self._executor().send(plan, remote, dry_run)
+        keep_quick_to_read(remote, 0 if dry_run else len(outcome.incoming), self.notify)
+        return outcome
 
     def pull(
         self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
@@ -548,7 +555,7 @@ class Store:
         """Run a command with the hooks on. With `strict`, the result's `strict_failure` names any miss."""
         from cachectl.runs.launch import run_hooked
 
-        return run_hooked(self.locations, command, mode, strict)
+        return run_hooked(self.locations, command, mode, strict, project=self.settings, notify=self.notify)
 
     def runs(self) -> list[LoggedRun]:
         """The hooked runs that the store has logs of, newest first."""

@@ -103,6 +103,17 @@ class Entry(NamedTuple):
         return self._text("location")
 
     @property
+    def build_seconds(self) -> float | None:
+        """What compiling or tuning it cost, if a hooked run built it."""
+        seconds = measured(self.fact("build_seconds"))
+        return None if seconds is None or seconds < 0 else seconds
+
+    @property
+    def built_at(self) -> float | None:
+        """When a hooked run built it. Unlike `created`, this survives any way of copying the files."""
+        return measured(self.fact("built_at"))
+
+    @property
     def kernel(self) -> KernelName:
         if not self.facts:
             return KernelName(self.function or self.name)
@@ -144,6 +155,7 @@ class Entry(NamedTuple):
             "gpu": self.gpu,
             "config": self.config and strict_json(self.config),
             "latency_ms": self.latency_ms,
+            "build_seconds": self.build_seconds,
             "size": self.size,
             "files": self.files,
             "path": self.path,

@@ -122,6 +122,13 @@ def exists(path: str) -> bool:
     return True
 
 
+def can_create(directory: str) -> bool:
+    """Whether this user can put files into the directory, making it first if need be."""
+    while not os.path.lexists(directory):
+        directory = os.path.dirname(directory)
+    return os.access(directory, os.W_OK)
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     written = os.write(descriptor, data)
     while written < len(data):

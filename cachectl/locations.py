@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cachectl.cache import SHARED_DIR, Cache, absolute, store_directory
 from cachectl.formats import FORMATS
+from cachectl.settings.project import ProjectSettings
 
 
 class Locations(NamedTuple):
@@ -25,6 +26,10 @@ class Locations(NamedTuple):
             return cls.of_root(env["CACHECTL_ROOT"], "CACHECTL_ROOT")
         store = store_directory(env)
         return cls(tuple(cache for each in FORMATS.values() for cache in each.locate(env, store)), store)
+
+    @classmethod
+    def for_project(cls, settings: ProjectSettings) -> Locations:
+        return cls.of_root(settings.root, settings.sources["root"]) if settings.root else cls.resolve()
 
     @classmethod
     def of_root(cls, root: str, source: str) -> Locations:

@@ -1,4 +1,4 @@
-"""Running the user's command as a child that receives signals as if it had been started directly."""
+"""Child processes: the user's command, which gets signals as if it had been started directly, and our helpers."""
 
 from __future__ import annotations
 
@@ -113,6 +113,31 @@ def _has_seen(witness: subprocess.Popen[bytes] | None, number: int) -> bool:
             witness.stdin.write(bytes([number]))
             return witness.stdout.read(1) == b"y"
     return False
+
+
+def helper_command(module: str, detached: bool = False) -> list[str]:
+    """Runs the module's `main` with this process's import path, so that it finds the same compilers.
+
+    A `detached` helper is nobody's child, so a program that waits for all of its children does not wait for it.
+    """
+    lines = [
+        "import os, sys",
+        "os.fork() and os._exit(0)" if detached else "",
+        f"sys.path[:] = {[os.path.abspath(path) for path in sys.path if isinstance(path, str)]!a}",
+        "sys.modules.update(numpy=None, pandas=None)",  # pyarrow would import them, for nothing
+        f"import {module} as helper",
+        "helper.main()",
+        "os._exit(0)",  # a request to the remote may still hang
+    ]
+    return [sys.executable, "-c", "\n".join(lines)]
+
+
+def helper_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "CACHECTL_MODE"}
+
+
+def is_running(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
 
 
 class Descendants:

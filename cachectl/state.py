@@ -86,16 +86,20 @@ class State(ABC):
 
 
 def work_through(work: Callable[[Batch], T], contents: Iterable[tuple[Entry, Files]]) -> Iterator[Done[T]]:
-    for batch in split(contents, lambda pair: sum([len(file.data) for file in pair[1].values()])):
+    for batch in split(contents, size_of_contents):
         yield [entry for entry, _ in batch], work(batch)
 
 
-def split(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def size_of_contents(pair: tuple[Entry, Files]) -> int:
+    return sum([len(file.data) for file in pair[1].values()])
+
+
+def split(items: Iterable[T], size_of: Callable[[T], int], limit: int | None = None) -> Iterator[list[T]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
         size += size_of(item)
-        if size >= BATCH_BYTES or len(batch) >= BATCH_ENTRIES:
+        if size >= (limit or BATCH_BYTES) or len(batch) >= BATCH_ENTRIES:
             yield batch
             batch, size = [], 0
     if batch:

@@ -47,6 +47,12 @@ def format_age(seconds: float) -> str:
     return f"{max(0, int(seconds))}s"
 
 
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
 def format_latency(milliseconds: float | None) -> str:
     return "" if milliseconds is None else f"{milliseconds:.4g} ms"
 

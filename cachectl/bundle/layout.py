@@ -29,7 +29,11 @@ _JSON = ("config", "facts")
 _REPEATED = ("kind", "name", "function", "signature", "producer", "arch", "gpu", "state")
 _FLAGS = ("contended", "validated")  # copies of two facts, for queries
 _ORIGIN = ("module", "qualname", "source")  # also copied from facts; older bundles lack them
-_SWEEP = ("shortlisted", "candidates")  # likewise only for queries, and absent from older bundles
+_SWEEP = (
+    "shortlisted",
+    "candidates",
+    "build_seconds",
+)  # likewise only for queries, and absent from older bundles
 
 
 @cache
@@ -53,6 +57,7 @@ def schema(contents: bool, local: bool) -> Any:
         ("shortlisted", pa.bool_()),
         ("candidates", pa.list_(pa.struct([("config", text), ("latency_ms", pa.float64())]))),
         *((name, pa.int64()) for name in Resources._fields),
+        ("build_seconds", pa.float64()),
     ]
     if contents:
         file = pa.struct([("name", text), ("mode", pa.int32()), ("sha256", text), ("data", pa.binary())])
@@ -69,7 +74,7 @@ def to_columns(entries: Sequence[Entry], local: bool, contents: Sequence[Files] 
         values[name] = [None if item is None else json.dumps(item) for item in values.get(name, ())]
     for name in (*_FLAGS, "shortlisted"):
         values[name] = [entry.flag(name) for entry in entries]
-    for name in _ORIGIN:
+    for name in (*_ORIGIN, "build_seconds"):
         values[name] = [getattr(entry, name) if entry.facts else None for entry in entries]
     values["candidates"] = [
         [(json.dumps(config), latency) for config, latency in candidates_of(entry, files)] or None

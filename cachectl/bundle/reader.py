@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from cachectl.bundle import arrow, layout, parquet_footer
@@ -43,10 +44,11 @@ class Bundle(State):
         name: str | None = None,
         opener: Callable[[], Any] | None = None,
         local: bool = False,
+        is_in_bucket: bool = False,
     ) -> None:
         """`opener` returns a pyarrow file, if `path` is not a local file.
 
-        Set `local` for history's own files.
+        Set `local` for history's own files. With `is_in_bucket`, neighbouring columns are read in one request.
         """
         self.path, self.name = path, name or path
         self._opener = opener or (lambda: arrow.load().OSFile(os.fsencode(path)))
@@ -54,17 +56,19 @@ class Bundle(State):
         self._entries: list[Entry] | None = None
         self._unknown: list[Entry] = []
         self._groups: list[RowGroup] | None = None
+        self._is_in_bucket, self._footer = is_in_bucket, None
 
     @contextmanager
     def _open(self) -> Iterator[_Opened]:
         with self._opener() as source:
             with self._translating_errors():
-                parquet_footer.require_parquet(source)
-                file = _parquet_file(source)
+                if self._groups is None:
+                    parquet_footer.require_parquet(source)
+                file = _parquet_file(source, metadata=self._footer, pre_buffer=self._is_in_bucket)
                 if self._groups is None:
                     groups = parquet_footer.row_groups(source, file.schema_arrow.names)
                     self._check_columns(file)
-                    self._groups = self._within_limits(groups, source)
+                    self._groups, self._footer = self._within_limits(groups, source), file.metadata
             yield _Opened(source, file, self._groups)
 
     @contextmanager
@@ -126,21 +130,36 @@ class Bundle(State):
 
     def entries(self) -> list[Entry]:
         if self._entries is None:
-            entries: list[Entry] = []
-            with self._open() as opened, self._translating_errors():
-                local = self._local and not opened.has_contents
-                columns = [
-                    field.name for field in layout.fields_to_read(local, opened.file.schema_arrow.names)
-                ]
-                for table in (opened.columns(group, columns) for group in opened.groups):
-                    for start in range(0, table.num_rows, BATCH_ENTRIES):  # so that a refusal comes early
-                        some = layout.to_entries(table.slice(start, BATCH_ENTRIES), self.path, local)
-                        for entry in () if self._local else some:
-                            self._check_place(entry)
-                        entries += some
+            entries = [entry for entry, _ in self.rows()]
             # History rewrites its own files, so it needs every row of them.
             self._entries, self._unknown = (entries, []) if self._local else split_by_known_kind(entries)
         return self._entries
+
+    def rows(
+        self,
+        extra: Sequence[str] = (),
+        groups: Collection[int] | None = None,
+        ids: Collection[str] | None = None,
+    ) -> Iterator[tuple[Entry, tuple[Any, ...]]]:
+        """The entries of all kinds, each with its values in the `extra` columns, or None for an absent column.
+
+        `groups` limits this to some row groups, and `ids` to some entries.
+        """
+        with self._open() as opened, self._translating_errors():
+            local, present = self._local and not opened.has_contents, opened.file.schema_arrow.names
+            columns = [field.name for field in layout.fields_to_read(local, present)]
+            columns += [name for name in extra if name in present]
+            for group in opened.numbered(groups):
+                for part in _parts(opened.columns(group, columns), ids):
+                    entries = layout.to_entries(part, self.path, local)
+                    for entry in () if self._local else entries:
+                        self._check_place(entry)
+                    values = (part[name].to_pylist() if name in present else repeat(None) for name in extra)
+                    yield from zip(entries, zip(*values, strict=False) if extra else repeat(()), strict=False)
+
+    def metadata(self, key: bytes) -> bytes | None:
+        with self._open() as opened:
+            return dict(opened.file.metadata.metadata or {}).get(key)
 
     def of_unknown_kinds(self) -> list[Entry]:
         self.entries()
@@ -173,17 +192,19 @@ class Bundle(State):
             )
         return self.take(by_digest(entries))
 
-    def take(self, wanted: ByDigest) -> Iterator[tuple[Entry, Files]]:
+    def take(self, wanted: ByDigest, groups: Collection[int] | None = None) -> Iterator[tuple[Entry, Files]]:
         """Yield the wanted contents found here, with checksums verified, and remove them from `wanted`.
 
-        History's own files may hold the only copy, so they yield all intact row groups before raising an
-        error.
+        `groups` are the row groups to search, by default all. History's own files may hold the only copy, so
+        they yield all intact row groups before raising an error.
         """
         if not wanted:
             return
         damage = None
         with self._open() as opened:
-            for group in opened.groups:
+            for group in opened.numbered(groups):
+                if not wanted:
+                    break
                 try:
                     with self._translating_errors():
                         yield from self._take_from(opened, group, wanted)
@@ -230,6 +251,9 @@ class _Opened(NamedTuple):
     def has_contents(self) -> bool:
         return CONTENTS in self.file.schema_arrow.names
 
+    def numbered(self, numbers: Collection[int] | None) -> list[RowGroup]:
+        return self.groups if numbers is None else [group for group in self.groups if group.number in numbers]
+
     def columns(self, group: RowGroup, names: list[str]) -> Any:
         table = self.file.read_row_group(group.number, names, use_threads=False)
         if table.num_rows != group.rows:
@@ -250,6 +274,13 @@ class _Opened(NamedTuple):
         file = _parquet_file(self.source, metadata=self.file.metadata, buffer_size=1 << 20, pre_buffer=False)
         for row in file.iter_batches(1, [group.number], [CONTENTS], use_threads=False):
             yield from row[CONTENTS]
+
+
+def _parts(table: Any, ids: Collection[str] | None) -> Iterator[Any]:
+    """The wanted rows, a limited number at a time so that a refusal comes early."""
+    if ids is None:
+        return (table.slice(start, BATCH_ENTRIES) for start in range(0, table.num_rows, BATCH_ENTRIES))
+    return (table.slice(at, 1) for at, id in enumerate(table["id"].to_pylist()) if id in ids)
 
 
 def _parquet_file(source: Any, **options: Any) -> Any:

@@ -68,15 +68,15 @@ def packing_order(entries: Iterable[Entry], *, with_files: bool = True) -> list[
     return ordered
 
 
-def pack(batch: Batch) -> bytes:
-    """A batch as a bundle of one row group, which `write_packed` joins with others."""
-    for entry, files in batch:  # it may have grown since it was listed
+def pack(*groups: Batch) -> bytes:
+    """A bundle with a row group for each batch, which `write_packed` joins with others."""
+    for entry, files in chain(*groups):  # it may have grown since it was listed
         _require_size(entry, sum([len(file.data) for file in files.values()]))
-    return _encoded([_table(batch)] if batch else [], layout.schema(True, False), _LEVEL)
+    return encoded([_table(group) for group in groups if group], layout.schema(True, False), _LEVEL)
 
 
 def write_packed(path: str, parts: Iterable[bytes]) -> None:
-    empty = pack([])  # also imports pyarrow before the workers fork
+    empty = pack()  # also imports pyarrow before the workers fork
     with open(path, "wb") as sink:
         parquet_parts.join(sink, chain([empty], parts))
     reader.Bundle(path, name="the new bundle").check_footer()  # names and facts count towards the limits too
@@ -89,10 +89,11 @@ def listing(entries: Sequence[Entry], *, local: bool = False) -> bytes:
     schema = layout.schema(False, local)
     groups = (entries[start : start + BATCH_ENTRIES] for start in range(0, len(entries), BATCH_ENTRIES))
     tables = (arrow.load().table(layout.to_columns(group, local), schema=schema) for group in groups)
-    return _encoded(tables, schema, _LISTING_LEVEL)
+    return encoded(tables, schema)
 
 
-def _encoded(tables: Iterable[Any], schema: Any, level: int) -> bytes:
+def encoded(tables: Iterable[Any], schema: Any, level: int = _LISTING_LEVEL) -> bytes:
+    """A Parquet file with a row group for each table."""
     sink = arrow.load().BufferOutputStream()
     with arrow.load("parquet").ParquetWriter(
         sink,

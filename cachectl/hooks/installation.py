@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from cachectl.hooks import push_at_exit
 from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT, PATCH_POINTS, THREAD_LIMITS
 from cachectl.hooks.patching import ImportWatcher, Patches, import_module
 from cachectl.hooks.session import session
 from cachectl.runs.ids import LOG_STORES, new_run_id
 from cachectl.runs.settings import Settings
+from cachectl.settings.project import ProjectSettings
 
 # These must see a tuning even if the process has it in memory already.
 _NEED_EVERY_TUNING = frozenset({"validate", "record", "replay"})
@@ -22,14 +24,19 @@ _layers: list[Patches] = []
 
 
 def install(mode: str | None) -> Callable[[], None]:
-    settings = Settings.read(mode)
+    settings, project = Settings.read(mode), ProjectSettings.read()
     layer = Patches()
-    _export(layer, _environment(mode, settings))
+    _export(layer, _environment(mode, settings, project))
     layer.on_undo(partial(_switch, session.settings, session.run))
+    layer.set(session, "project", project)
     _layers.append(layer)
     _switch(settings, os.environ["CACHECTL_RUN"])
-    for problem in settings.problems:
+    if project.push_to:
+        _export(layer, push_at_exit.arrange(project.push_to))
+    for problem in (*settings.problems, *project.problems):
         session.warn(problem, problem)
+    for note in project.notes:
+        session.say_once(note, note)
     if LOG_STORES in os.environ:
         session.log()
 
@@ -40,14 +47,13 @@ def install(mode: str | None) -> Callable[[], None]:
     return undo
 
 
-def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
+def _environment(mode: str | None, settings: Settings, project: ProjectSettings) -> dict[str, str | None]:
     variables: dict[str, str | None] = {"CACHECTL_MODE": mode or os.environ.get("CACHECTL_MODE") or "track"}
     if not os.environ.get("CACHECTL_RUN"):
         variables["CACHECTL_RUN"] = new_run_id()
-    if os.environ.get("CACHECTL_ROOT"):
-        root = os.path.abspath(os.path.expanduser(os.environ["CACHECTL_ROOT"]))
+    if root := project.root:
         variables |= {name: below and f"{root}/{below}" for name, below in DIRECTORIES_IN_ROOT.items()}
-        variables["CACHECTL_ROOT"] = root
+    variables |= project.variables()
     for name in THREAD_LIMITS if settings.modes & {"warmup", "validate"} else ():
         given = os.environ.get(name, "")
         limit = int(given) if given.isdecimal() and int(given) else settings.max_workers
@@ -55,7 +61,7 @@ def _environment(mode: str | None, settings: Settings) -> dict[str, str | None]:
     return variables
 
 
-def _export(layer: Patches, variables: dict[str, str | None]) -> None:
+def _export(layer: Patches, variables: Mapping[str, str | None]) -> None:
     for name, value in variables.items():
         layer.on_undo(partial(_set_variable, name, os.environ.get(name)))
         _set_variable(name, value)

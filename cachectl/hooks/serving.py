@@ -1,4 +1,4 @@
-"""How a hooked request is served: look up, lock, build, record.
+"""How a hooked request is served: look up, lock, fetch, build, record.
 
 An adapter describes what its framework was asked for, and calls one of the first two functions.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cachectl.entry import Entry
 from cachectl.formats.candidates import UNTIMED
+from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.patching import is_framework_error
 from cachectl.hooks.replay.pinning import pinned_winner
 from cachectl.hooks.replay.recording import record_winner
@@ -41,6 +42,10 @@ def serve_compile(request: Request, call_framework: Callable[[], T]) -> T:
             with suppress(CacheMiss):
                 return call.load(call_framework)
 
+            if fetch(request):
+                with suppress(CacheMiss):
+                    return call.load(call_framework)
+
             with _permission_to_compile(), tracking.recording_miss(request) as miss:
                 hook_store.set_aside_unusable(request)
                 kernel = call.build(call_framework)
@@ -69,6 +74,11 @@ def serve_tuning(tuning: Tuning) -> Winner:
         with turns.gpu_released(), key_lock(request):
             stored = _look_up(tuning)
             winner = _use(tuning, stored)
+
+            is_missing = winner is None and (stored is None or request.outdated)
+            if is_missing and fetch(request, tuning.timing_entries):
+                stored = _look_up(tuning)
+                winner = _use(tuning, stored)
 
             if winner is None:
                 if stored and not (request.damage or request.outdated):
@@ -136,7 +146,7 @@ def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, dict[str, A
     must_replace = unusable and unusable.place == request.places[0]  # else it is in a read-only fallback
     with (
         tracking.recording_miss(request) as miss,
-        within(sweep=Sweep(request.kernel, miss.cause, stored=not request.not_cacheable)),
+        within(sweep=Sweep(request.kernel, miss.cause, stored=not request.not_cacheable, id=request.id)),
     ):
         if not unusable:
             hook_store.set_aside_unusable(request)

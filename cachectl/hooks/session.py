@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cachectl.errors import CheckFailed
-from cachectl.runs.ids import FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.runs.ids import COMMAND, COMMAND_LENGTH, FORMAT, LOG_STORES, PUSHER, SUFFIX, directory_of
 from cachectl.runs.settings import Settings
+from cachectl.settings.project import ProjectSettings
 
 UNWRITABLE = frozenset({errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
 
@@ -25,7 +26,8 @@ class StrictMiss(CheckFailed):
 class Session:
     def __init__(self) -> None:
         self.settings = Settings()
-        self.run = ""
+        self.project = ProjectSettings()
+        self.run, self.started = "", time.time()
         self._warned: set[str] = set()
         self._fallback: str | None = None
         self.begin_log()
@@ -55,6 +57,14 @@ class Session:
                     if not self._log_paths:
                         self.cannot_write(error)
 
+    def log_file(self) -> str | None:
+        """None before the first event, and if no log can be written."""
+        return self._log_paths[0] if self._log_paths else None
+
+    def log_directory(self) -> str:
+        """Where all processes of the run log."""
+        return os.path.dirname(self.log_file() or self._choose_log_paths()[0])
+
     def _choose_log_paths(self) -> list[str]:
         stores = os.environ.get(LOG_STORES, "").splitlines()
         if not stores:
@@ -66,14 +76,14 @@ class Session:
 
     def _append(self, path: str, event: str | None, fields: dict[str, object]) -> None:
         """Avoids imports where it can, because under `cachectl run` every interpreter logs its start."""
-        text = ""
-        if not self._log_started:
-            modes = ", ".join(f'"{mode}"' for mode in sorted(self.settings.modes))
-            text = f'{{"event": "start", "format": {FORMAT}, "modes": [{modes}], "time": {time.time()}}}\n'
+        text, now, command = "", time.time(), os.environ.get(COMMAND)
         if event:
             import json
 
-            text += json.dumps({"event": event, **fields, "time": time.time()}, default=repr) + "\n"
+            command = command or json.dumps(" ".join(sys.orig_argv)[:COMMAND_LENGTH])
+            text = json.dumps({"event": event, **fields, "time": now}, default=repr) + "\n"
+        if not self._log_started:
+            text = self._first_lines(command, now) + text
         if not os.path.isdir(os.path.dirname(path)):
             from cachectl.filesystem import make_directories
 
@@ -87,6 +97,14 @@ class Session:
                 if access := shared_access(os.path.dirname(path)):
                     os.chmod(path, access & 0o666)
         self._log_started = True
+
+    def _first_lines(self, command: str | None, now: float) -> str:
+        modes = ", ".join(f'"{mode}"' for mode in sorted(self.settings.modes))
+        pusher = "".join(c for c in os.environ.get(PUSHER, "") if c.isalnum() or c == "-")
+        start = f'"event": "start", "format": {FORMAT}, "modes": [{modes}], "time": {now}'
+        lines = [f'{start}, "pusher": "{pusher}"' if pusher else start]
+        lines += [f'"event": "command", "command": {command}, "time": {now}'] if command else []
+        return "".join(f"{{{line}}}\n" for line in lines)
 
     def warn(self, topic: str, message: str) -> None:
         """Once for each topic. Not through `warnings`, which a program may have turned into errors."""

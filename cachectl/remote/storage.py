@@ -7,18 +7,24 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from cachectl.addresses import is_ci, is_url, is_web, local_path, shown
 from cachectl.bundle import arrow
 from cachectl.cache import absolute
 from cachectl.errors import Unavailable, UsageError
-from cachectl.filesystem import describe_error, make_directories, replacing
+from cachectl.filesystem import describe_error, make_directories, replacing, write_file
 from cachectl.http_settings import retries
+from cachectl.scratch import scratch_directory
 
 _S3_OPTIONS = ("endpoint_override", "region", "scheme")
 _CHUNK = 8 << 20
+
+
+class StoredFile(NamedTuple):
+    size: int
+    written: float  # seconds since the epoch
 
 
 class Storage:
@@ -64,13 +70,24 @@ class Storage:
 
     def sizes(self, directory: str = "") -> dict[str, int | None]:
         """The size of each child of a directory, or None for a child that is not a file."""
+        return {name: info.size for name, info in self._children(directory).items()}
+
+    def files(self, directory: str) -> dict[str, StoredFile]:
+        """The files in a directory, by their paths below the address."""
+        return {
+            f"{directory}/{name}": StoredFile(info.size, (info.mtime_ns or 0) / 1e9)
+            for name, info in self._children(directory).items()
+            if info.size is not None
+        }
+
+    def _children(self, directory: str) -> dict[str, Any]:
         selector = arrow.load("fs").FileSelector(self._path(directory), allow_not_found=True)
-        sizes = {}
+        children = {}
         with self._translating_errors("read"):
             for info in self._files.get_file_info(selector):
                 with suppress(UnicodeDecodeError):  # cachectl writes only UTF-8 names
-                    sizes[info.base_name] = info.size
-        return sizes
+                    children[info.base_name] = info
+        return children
 
     def open(self, name: str) -> Any:
         """Open a file for random access. Only the ranges that are read are downloaded."""
@@ -94,6 +111,15 @@ class Storage:
                     shutil.copyfile(source, temporary)
             else:
                 self._upload(source, path)
+
+    def write(self, name: str, data: bytes) -> None:
+        with scratch_directory() as directory:
+            write_file(source := os.path.join(directory, "data"), data)
+            self.publish(name, source)
+
+    def delete(self, name: str) -> None:
+        with self._translating_errors("delete from"), suppress(FileNotFoundError):
+            self._files.delete_file(self._path(name))
 
     def _upload(self, source: str, path: str) -> None:
         with open(source, "rb") as file:

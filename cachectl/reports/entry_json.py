@@ -23,11 +23,13 @@ def entry_json(e: Entry) -> str:
     facts = _facts(e) if e.facts else _NO_FACTS
     about, condition = _shared_text(_shared_values(e), facts)
     config = "null" if e.config is None else _config(e.config)
+    seconds = e.build_seconds if e.facts else None
     created = "null" if e.created is None else _time(int(e.created))
     last_used = "null" if e.last_used is None else _time(int(e.last_used))
     return (
         f'{{"id": {quoted(e.id)}, "kind": "{e.kind}", "key": {quoted(e.key)}, {about}, "config": {config}, '
-        f'"latency_ms": {"null" if e.latency_ms is None else e.latency_ms}, "size": {e.size}, "files": {e.files}, '
+        f'"latency_ms": {"null" if e.latency_ms is None else e.latency_ms}, '
+        f'"build_seconds": {"null" if seconds is None else seconds}, "size": {e.size}, "files": {e.files}, '
         f'"path": {quoted(e.path)}, "created": {created}, "last_used": {last_used}, {condition}}}'
     )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from cachectl.names import short_names
 from cachectl.reports import terminal
 from cachectl.reports.entries import ShortNames
+from cachectl.reports.stats import saving
 from cachectl.runs.report import KernelFields, ReportedMiss, RunReport, kernel_of
-from cachectl.units import count, format_config, format_latency
+from cachectl.units import count, format_config, format_duration, format_latency
 
 
 def print_report(report: RunReport, limit: int | None = None) -> None:
@@ -16,7 +18,7 @@ def print_report(report: RunReport, limit: int | None = None) -> None:
     who = "1 process" if processes == 1 else f"{processes:,} processes"
     terminal.say(f"Run {report['run']} ({', '.join(report['modes'])}; {who})", "bold")
     parts = [
-        count(report["hits"], "hit"),
+        count(report["hits"], "hit") + (f" ({report['fetched']:,} fetched)" if report["fetched"] else ""),
         count(report["compiles"], "compile") + _took(seconds["compiling"]),
         count(report["tunes"], "tuning") + _took(seconds["tuning"]),
     ]
@@ -26,11 +28,23 @@ def print_report(report: RunReport, limit: int | None = None) -> None:
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
     parts += [f"{seconds['waiting']:.1f} s waiting for others"] if seconds["waiting"] >= 0.05 else []
     terminal.say(", ".join(parts))
+    if report["hits"]:
+        terminal.say(saving(report["seconds_saved"], report["hits"], report["hits_without_figure"]))
     names = short_names([*map(kernel_of, report["misses"]), *map(kernel_of, report["validations"])])
     _print_misses(report["misses"], names, limit)
     _print_validations(report, names, limit)
     for warning in report["warnings"]:
         terminal.say(f"Warning: {warning}", "yellow")
+
+
+def print_runs(reports: Sequence[RunReport]) -> None:
+    def row(report: RunReport) -> tuple[str, ...]:
+        counts = f"{report['hits']:,}", f"{len(report['misses']):,}"
+        return report["run"], *counts, format_duration(report["seconds_saved"]), report["command"] or ""
+
+    terminal.table(
+        [("RUN", "HITS", "MISSES", "SAVED", "COMMAND"), *map(row, reports)], right=[1, 2, 3], header=True
+    )
 
 
 def _took(seconds: float) -> str:

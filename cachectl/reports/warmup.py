@@ -53,9 +53,10 @@ def print_advice(outcome: WarmUpResult) -> None:
             f"{count(last.tests.failed, 'test')} failed; kernels that they did not reach are still cold"
         )
     if unsaved := {(m["name"], m["arguments"]) for m in report["misses"] if m["reason"] == "not cacheable"}:
+        first_step = "" if "record" in report["modes"] else "warm up with --record and "
         terminal.note(
             f"the frameworks do not save {len(unsaved)} of these, so every job does them again in full; "
-            "to avoid that, warm up with --record and run jobs with CACHECTL_MODE=replay"
+            f"to avoid that, {first_step}run jobs with CACHECTL_MODE=replay"
         )
     if report["shortlisted"]:
         terminal.note("--from timed only the best candidates; --revalidate times all of them")

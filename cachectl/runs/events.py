@@ -11,7 +11,7 @@ Event = dict[str, Any]
 
 _TEXTS = frozenset(
     "kind name module qualname source arguments id reason detail nearest message what test".split()  # noqa: SIM905
-)
+) | {"built_for", "pusher", "cache", "file", "key", "tier", "command"}
 _INTEGERS = frozenset({"format", "twin", "miss"})
 
 
@@ -43,7 +43,7 @@ def _has_its_type(name: str, value: object) -> bool:
         return isinstance(value, int)
     if name == "modes":
         return isinstance(value, list) and all(isinstance(mode, str) for mode in value)
-    return name != "seconds" or measured(value) is not None
+    return name not in ("seconds", "build_seconds") or measured(value) is not None
 
 
 def _timed_config(value: object) -> dict[str, Any]:

@@ -11,6 +11,24 @@ SUFFIX = ".jsonl"
 # Set by `cachectl run` and the warm-up to the stores to log in, one per line. Each process then logs its
 # start in the first store that it can write to.
 LOG_STORES = "CACHECTL_LOG_STORES"
+# Names the process that will push for this one: `cachectl run`, or else the first hooked process on this host.
+PUSHER = "CACHECTL_PUSHER"
+# The command line that `cachectl run` was given, as JSON, for the processes to log.
+COMMAND, COMMAND_LENGTH = "CACHECTL_COMMAND", 500
+
+
+def new_pusher_id() -> str:
+    return f"{_host()}-{os.getpid()}-{os.urandom(3).hex()}"
+
+
+def pid_of_pusher(pusher: str) -> int | None:
+    """None if it runs on another host, from which it may see neither this host's caches nor its logs."""
+    host, pid, *_ = *pusher.split("-"), ""
+    return int(pid) if host == _host() and pid.isdecimal() else None
+
+
+def _host() -> str:
+    return os.fsencode(os.uname().nodename).hex()
 
 
 def new_run_id() -> str:

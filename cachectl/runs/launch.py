@@ -14,8 +14,11 @@ from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.runs import logs
 from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
+from cachectl.runs.pushing import FinalPush
 from cachectl.runs.report import RunReport, kernel_of, summarise
 from cachectl.runs.settings import Settings
+from cachectl.settings.project import ProjectSettings
+from cachectl.state import Notify
 from cachectl.store.history.folding import fold
 from cachectl.units import count
 
@@ -30,8 +33,16 @@ class RunResult(NamedTuple):
 
 
 def run_hooked(
-    locations: Locations, command: Sequence[str], mode: str | None = None, strict: bool = False
+    locations: Locations,
+    command: Sequence[str],
+    mode: str | None = None,
+    strict: bool = False,
+    *,
+    project: ProjectSettings | None = None,
+    notify: Notify = lambda note: None,
 ) -> RunResult:
+    """`notify` is told what became of the push, if the settings ask for one."""
+    project = project or ProjectSettings.checked(locations.root)
     if isinstance(command, str) or not command:
         raise UsageError("give the command as a list of words, such as ['python', 'train.py']")
     mode = mode or os.environ.get("CACHECTL_MODE") or "track"
@@ -46,11 +57,15 @@ def run_hooked(
                 make_directories(directory_of(store, run))
         stack.callback(_remove_if_empty, directory_of(locations.store, run))
         earlier = set(_logs(stores, run))
-        env = logs.child_environment(locations, mode, run, strict) | {LOG_STORES: "\n".join(stores)}
+        push = FinalPush(project.push_to, run, notify)
+        env = logs.child_environment(locations, project, mode, run, command) | push.variables()
+        env |= {LOG_STORES: "\n".join(stores)} | ({"CACHECTL_STRICT": "1"} if strict else {})
         code = run_to_the_end(command, env)
         fold(locations, group_of(run))  # for processes that could not merge their records at exit
         paths = [path for path in _logs(stores, run) if path not in earlier]
-        report = summarise(run, logs.read_events(paths))
+        events = logs.read_events(paths)
+        push.perform(events, code)
+        report = summarise(run, events)
         kept = not _logs(stores[1:], run)
     return RunResult(code, report, strict_failure(report) if strict else None, kept)
 

@@ -6,8 +6,10 @@ are kept.
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -18,20 +20,27 @@ from cachectl.filesystem import list_directory, retrying
 from cachectl.json_text import lines_of
 from cachectl.locations import Locations
 from cachectl.runs.events import Event, parse_event
-from cachectl.runs.ids import FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.runs.ids import COMMAND, COMMAND_LENGTH, FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.settings.project import ProjectSettings
 
 
-def child_environment(locations: Locations, mode: str, run: str, strict: bool = False) -> dict[str, str]:
+def child_environment(
+    locations: Locations, project: ProjectSettings, mode: str, run: str, command: Sequence[str]
+) -> dict[str, str]:
     """This process's environment, changed so that a child is hooked and belongs to `run`."""
     variables: dict[str, str | None] = {**os.environ, **(locations.environment() if locations.root else {})}
+    variables |= project.variables()
     variables |= {"CACHECTL_MODE": mode, "CACHECTL_RUN": run, LOG_STORES: locations.store}
-    if strict:
-        variables["CACHECTL_STRICT"] = "1"
+    variables[COMMAND] = json.dumps(shlex.join(map(os.fspath, command))[:COMMAND_LENGTH])
     return {name: value for name, value in variables.items() if value is not None}
 
 
 def log_files(store: str, run: str) -> list[str]:
-    return sorted(c.path for c in list_directory(directory_of(store, run)) if c.name.endswith(SUFFIX))
+    return log_files_in(directory_of(store, run))
+
+
+def log_files_in(directory: str) -> list[str]:
+    return sorted(child.path for child in list_directory(directory) if child.name.endswith(SUFFIX))
 
 
 def _last_written(store: str) -> dict[str, float]:

@@ -10,6 +10,7 @@ from cachectl.formats import TUNING_KINDS
 from cachectl.names import KernelName
 from cachectl.runs.events import Event
 from cachectl.runs.logs import log_files, read_events, resolve_run
+from cachectl.runs.stats import kernel_stats, total_of
 
 
 class KernelFields(TypedDict):
@@ -49,14 +50,20 @@ class Seconds(TypedDict):
     tuning: float
     validating: float
     waiting: float
+    fetching: float
 
 
 class RunReport(TypedDict):
     run: str
     started: str | None
+    command: str | None
     modes: list[str]
     processes: int
     hits: int
+    fetched: int  # this and the next three are as in `runs.stats`
+    hits_without_figure: int
+    seconds_saved: float
+    seconds_spent: float
     compiles: int
     tunes: int
     fallbacks: int
@@ -96,12 +103,18 @@ def summarise(run: str, events: Sequence[Event]) -> RunReport:
         for event in events
         if event["event"] in ("miss", "fallback")
     ]
+    figures = total_of(kernel_stats(events))
     return {
         "run": run,
         "started": iso_time(next((event["time"] for event in events if event["time"]), None)),
+        "command": next((event.get("command") for event in all_of("command")), None),
         "modes": sorted({mode for event in all_of("start") for mode in event.get("modes", ())}),
         "processes": len({event["process"] for event in events}),
         "hits": len(hits),
+        "fetched": figures["fetched"],
+        "hits_without_figure": figures["hits_without_figure"],
+        "seconds_saved": figures["seconds_saved"],
+        "seconds_spent": figures["seconds_spent"],
         "compiles": len(compiles),
         "tunes": len(tunes),
         "fallbacks": len(all_of("fallback")),
@@ -115,6 +128,7 @@ def summarise(run: str, events: Sequence[Event]) -> RunReport:
             "tuning": seconds(tunes),
             "validating": seconds(validations),
             "waiting": seconds(all_of("waited")),
+            "fetching": seconds(all_of("fetched")),
         },
         "misses": cast("list[ReportedMiss]", misses),
         "validations": [

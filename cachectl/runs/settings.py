@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 
 from cachectl.errors import UsageError
+from cachectl.settings.project import SWITCH
 
 MODES = ("track", "warmup", "validate", "record", "replay")
 LEGACY_RECORD, LEGACY_REPLAY = "FLAGGEMS_PERF_AUTOTUNE_RECORD_DIR", "FLAGGEMS_PERF_AUTOTUNE_REPLAY_DIR"
 # Names the directory through which test workers take turns on a GPU. `warmup` and the benchmark plugin set it.
 GPU_TURNS = "CACHECTL_GPU_TURNS"
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 class Settings:
@@ -38,8 +38,8 @@ class Settings:
         self = cls()
         self.modes = self._with_legacy(_parse_modes(mode or env.get("CACHECTL_MODE") or "track"), env)
         # A typo must not disable the strict check, so any value but a clear "off" enables it.
-        self.strict = _SWITCH.get(env.get("CACHECTL_STRICT", "").strip().lower() or "0", True)
-        self.wait = self._choice(env, "CACHECTL_WAIT", _SWITCH, cls.wait)
+        self.strict = SWITCH.get(env.get("CACHECTL_STRICT", "").strip().lower() or "0", True)
+        self.wait = self._choice(env, "CACHECTL_WAIT", SWITCH, cls.wait)
         self.only_pending = self._choice(env, "CACHECTL_VALIDATE", {"all": False, "pending": True}, False)
         self.timeout = self._number(env, "CACHECTL_LOCK_TIMEOUT", cls.timeout)
         self.noise = self._number(env, "CACHECTL_NOISE", cls.noise)
@@ -52,9 +52,9 @@ class Settings:
     def _with_legacy(self, modes: set[str], env: Mapping[str, str]) -> frozenset[str]:
         """Add the modes that legacy variables request, unless a conflicting mode was given explicitly."""
         if not modes & {"warmup", "validate"}:
-            if _SWITCH.get(env.get("TILEOPS_WARMUP_VALIDATE", "").lower()):
+            if SWITCH.get(env.get("TILEOPS_WARMUP_VALIDATE", "").lower()):
                 modes.add("validate")
-            elif _SWITCH.get(env.get("TILEOPS_WARMUP_MODE", "").lower()):
+            elif SWITCH.get(env.get("TILEOPS_WARMUP_MODE", "").lower()):
                 modes.add("warmup")
         if env.get(LEGACY_RECORD) and env.get(LEGACY_REPLAY):
             self.problems.append(f"error: {LEGACY_RECORD} and {LEGACY_REPLAY} are both set, so neither acts")

@@ -22,10 +22,12 @@ from cachectl.parallel import usable_cores
 from cachectl.runs import logs
 from cachectl.runs.events import Event
 from cachectl.runs.ids import directory_of, group_of, new_run_id
+from cachectl.runs.pushing import FinalPush
 from cachectl.runs.report import RunReport, summarise
 from cachectl.runs.settings import GPU_TURNS
 from cachectl.scratch import scratch_directory
-from cachectl.state import State
+from cachectl.settings.project import ProjectSettings
+from cachectl.state import Notify, State
 from cachectl.store.history.folding import fold
 from cachectl.store.live import Live
 from cachectl.warmup import options, passes, pending, progress, suite
@@ -42,6 +44,8 @@ class Caches(Protocol):
     """The part of `Store` that a warm-up uses."""
 
     locations: Locations
+    settings: ProjectSettings
+    notify: Notify
 
     def live(self) -> Live: ...
     def open(self, state: str | os.PathLike[str]) -> AbstractContextManager[State]: ...
@@ -162,6 +166,7 @@ def warm_up(
                 outcome.exit_code = phase.exit_code
                 break
     outcome.report = run.report()
+    run.push.perform(run.events(), outcome.exit_code)
     if output is not None and not outcome.exit_code:
         outcome.bundle = store.export(output)
     return outcome
@@ -199,6 +204,7 @@ class _WarmUpRun:
         self._locations, self._on_progress, self._on_line = store.locations, on_progress, on_line
         self._store, self._id, self._started_ns = store, new_run_id(), time.time_ns()
         self._extra_mode = ",record" if record else ""
+        self.push = FinalPush(store.settings.push_to, self._id, store.notify)
         self._counted = progress.LogCounter(self._locations.store, self._id)
 
     def events(self) -> list[Event]:
@@ -236,9 +242,9 @@ class _WarmUpRun:
         # Fail now if the store is not writable. The hooks would only warn, wasting the whole phase.
         make_directories(directory_of(self._locations.store, self._id))
         publish()
-        environment = (
-            logs.child_environment(self._locations, phase.mode + self._extra_mode, self._id) | variables
-        )
+        mode, settings = phase.mode + self._extra_mode, self._store.settings
+        environment = logs.child_environment(self._locations, settings, mode, self._id, command)
+        environment |= variables | self.push.variables()
         # A job may set this variable to check its caches, but its warm-up must still be able to fill them.
         environment.pop("CACHECTL_STRICT", None)
         exit_code = run_child(command, environment, publish, self._on_line)

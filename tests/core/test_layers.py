@@ -26,7 +26,7 @@ LAYERS = [
     ("store",),
     ("bundle",),
     ("state", "select", "locations", "unknown_kinds"),
-    ("formats",),
+    ("formats", "settings"),
     ("machine",),
 ]
 ONLY_IN = {

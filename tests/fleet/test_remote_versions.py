@@ -186,9 +186,9 @@ def test_a_newer_releases_push_is_left_out_and_not_called_damaged(remote, tmp_pa
 
 def test_a_newer_format_is_refused(remote, tmp_path):
     remote.mkdir()
-    (remote / "cachectl-remote-v2").touch()
+    (remote / "cachectl-remote-v3").touch()
     for command in ("push", "pull", "seed"):
-        assert "format 2, and this release reads 1; upgrade" in cachectl(command, remote, code=1).err
+        assert "format 3, and this release reads up to 2; upgrade" in cachectl(command, remote, code=1).err
 
 
 def test_a_remote_of_format_1_still_opens(tmp_path):

@@ -16,11 +16,11 @@ from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.session import session
 from cachectl.locations import Locations
 from cachectl.runs.ids import group_of
-from cachectl.state import InMemory
+from cachectl.state import Batch, InMemory
 from cachectl.store import facts, upkeep
 from cachectl.store.plan import Plan
 
-SET_ASIDE, REBUILD = "set aside", "rebuild"  # names of operations in the log
+SET_ASIDE, REBUILD, FETCH = "set aside", "rebuild", "fetch"  # names of operations in the log
 
 
 class HookStore:
@@ -92,6 +92,19 @@ class HookStore:
         source = InMemory(new_contents)
         pairs = list(zip(old_entries, source.entries(), strict=True))
         self._apply_for_run(Plan(operation, request.label, source, replace=pairs), contents[0][0].cache)
+
+    def install(self, request: Request, contents: Batch) -> None:
+        """Add fetched entries. Only a fetch that replaces something is logged, and can be undone."""
+        cache, source = request.places[0].cache, InMemory(contents)
+        plan = Plan(FETCH, request.label, source)
+        for new in source.entries():
+            if old := self.find(Place(cache, new.key)):
+                plan.replace.append((old, new))
+            else:
+                plan.add.append(new)
+        plan.keeps_copy = plan.is_logged = bool(plan.replace)
+        plan.group = group_of(session.run) if plan.replace else None
+        self.apply(plan, cache)
 
     def set_aside_unusable(self, request: Request) -> None:
         """Remove a damaged or outdated entry, which a framework may never overwrite. Needs the key's lock."""

@@ -44,6 +44,9 @@ class Request:
     find_outdated: Callable[[Entry | None], Cause | None] = lambda entry: None
     outdated: Cause | None = None
     damage: str | None = None  # what was wrong with the stored entry
+    other_keys: list[str] = field(default_factory=list)  # another process may have stored it under these
+    remote_objection: str | None = None  # why the remote's entry does not fit this machine
+    build_seconds: float | None = None  # set once it has been compiled or tuned
 
     @property
     def function(self) -> str | None:
@@ -64,6 +67,9 @@ class Request:
         sweep = context.sweep
         is_candidate = sweep and sweep.kernel == self.kernel and KINDS[self.kind].role is Role.KERNEL
         return sweep if is_candidate else None
+
+    def change_key(self, key: str) -> None:
+        self.places = [place._replace(key=key) for place in self.places]
 
     def traits(self) -> dict[str, Any]:
         return self.compiler_traits() | self.source_traits()

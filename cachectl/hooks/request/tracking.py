@@ -14,6 +14,7 @@ from cachectl.formats.installed import installed_build
 from cachectl.hooks.patching import is_framework_error
 from cachectl.hooks.request import reasons
 from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.context import context
 from cachectl.hooks.request.hook_store import REBUILD, SET_ASIDE, hook_store
 from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.request.tuning import Tuning, Winner
@@ -36,7 +37,8 @@ def record_hit(request: Request, place: Place, entry: Entry | None, **facts: Any
     if _log_key(request) in session.logged_entries:  # a launcher is looked up for every kernel that shares it
         return
     session.logged_entries.add(_log_key(request))
-    session.log("hit", **request.fields(), candidate=_is_candidate(request))
+    cost = {"build_seconds": entry.build_seconds, "built_for": entry.fact("built_for")} if entry else {}
+    session.log("hit", **request.fields(), **cost, candidate=_is_candidate(request))
     if entry:
         with session.warn_on_failure():
             _warn_if_foreign(request, entry)
@@ -46,8 +48,9 @@ def record_hit(request: Request, place: Place, entry: Entry | None, **facts: Any
 @contextmanager
 def recording_miss(request: Request) -> Iterator[Miss]:
     """Logs the miss and how long the block takes to compile or tune. In strict mode it raises instead."""
-    cause, strict = _cause(request), session.settings.strict
+    cause, strict = _with_objection(_cause(request), request), session.settings.strict
     fields = request.fields() | {"miss": next(_numbers), "candidate": _is_candidate(request)}
+    fields["in_tuning"] = bool(context.sweep and context.sweep.cause)
     session.log("miss", **fields, **cause.fields(), refused=strict)
     tuning = request.kind in TUNING_KINDS
     if strict:
@@ -59,7 +62,15 @@ def recording_miss(request: Request) -> Iterator[Miss]:
         fields |= {"failed": summary(error), "id": None}
         raise
     finally:
-        session.log("tuned" if tuning else "compiled", **fields, seconds=round(time.monotonic() - started, 3))
+        request.build_seconds = round(time.monotonic() - started, 3)
+        session.log("tuned" if tuning else "compiled", **fields, seconds=request.build_seconds)
+
+
+def _with_objection(cause: Cause, request: Request) -> Cause:
+    if not request.remote_objection:
+        return cause
+    objection = f"the remote's entry does not fit ({request.remote_objection})"
+    return cause._replace(detail=f"{cause.detail}; {objection}" if cause.detail else objection)
 
 
 def revise_reason(request: Request, miss: Miss) -> None:
@@ -105,10 +116,12 @@ def unloadable(request: Request, problem: str) -> None:
     session.warn("unloadable", f"{request.label}: {request.not_cacheable}; {advice}")
 
 
-def record_build(request: Request, **facts: Any) -> None:
+def record_build(request: Request, overrules: bool = False, **facts: Any) -> None:
+    """`overrules`: the entry corrects an earlier version, and so must also replace the remote's."""
     if request.id:
         session.logged_entries.add(_log_key(request))
-        _record_origin(request, request.places[0], facts)
+        cost = {"build_seconds": request.build_seconds, "built_for": context.sweep and context.sweep.id}
+        _record_origin(request, request.places[0], cost | facts, overrules)
 
 
 def record_use(request: Request, place: Place) -> None:
@@ -119,8 +132,14 @@ def record_use(request: Request, place: Place) -> None:
 
 
 def record_tuning(tuning: Tuning, winner: Winner, conditions: dict[str, Any]) -> None:
-    record_build(tuning.request, **_winner_facts(tuning, winner) | conditions)
-    record_timings_built(tuning, conditions)
+    request, old = tuning.request, tuning.stored_entry
+    is_corrected = bool(old and old.config != winner.config and conditions.get("validated"))
+    kept: dict[str, Any] = {}
+    if old and request.build_seconds is None:  # a validation, which may have reused the old compiled code
+        kept = {"built_at": old.built_at or old.created}
+    cost = {"build_seconds": old.build_seconds} if old and kept else {}
+    record_build(request, is_corrected, **_winner_facts(tuning, winner) | conditions | kept | cost)
+    record_timings_built(tuning, conditions | kept, is_corrected)
 
 
 def record_tuning_hit(tuning: Tuning, winner: Winner, place: Place, entry: Entry | None) -> None:
@@ -128,11 +147,11 @@ def record_tuning_hit(tuning: Tuning, winner: Winner, place: Place, entry: Entry
     record_timings_used(tuning)
 
 
-def record_timings_built(tuning: Tuning, conditions: dict[str, Any]) -> None:
+def record_timings_built(tuning: Tuning, conditions: dict[str, Any], overrules: bool = False) -> None:
     with session.warn_on_failure():
         for kind, place in tuning.timing_entries():
             session.log("needed", id=entry_id(kind, place.key))
-            _record_origin(tuning.request, place, conditions)
+            _record_origin(tuning.request, place, conditions, overrules)
 
 
 def record_timings_used(tuning: Tuning) -> None:
@@ -147,15 +166,22 @@ def _winner_facts(tuning: Tuning, winner: Winner) -> dict[str, Any]:
     return {"replay": [tuning.name.kernel, tuning.name.key]} | tuning.facts_of(winner)
 
 
-def _record_origin(request: Request, place: Place, facts: dict[str, Any]) -> None:
+def _record_origin(request: Request, place: Place, facts: dict[str, Any], overrules: bool) -> None:
     """Only the process that built an entry knows its compiler and GPU, so a hit never records those."""
     with session.warn_on_failure():
         if entry := hook_store.find(place):
             gpu = request.gpu()
             origin = request.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
-            seen = origin | facts | request.name_facts(entry.kind)
+            seen = origin | {"built_at": time.time()} | facts | request.name_facts(entry.kind)
             hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
             hook_store.record_checksums(place, entry)
+            _log_for_push(place, entry, overrules or bool(request.outdated))
+
+
+def _log_for_push(place: Place, entry: Entry, overrules: bool = False) -> None:
+    if session.project.push_to:
+        where = {"cache": place.cache.path, "file": place.cache.file, "key": place.key}
+        session.log("stored", kind=entry.kind, **where, overrules=overrules)
 
 
 def labelled(kernel: T, request: Request) -> T:
@@ -176,6 +202,7 @@ def _record_use_of(request: Request, place: Place, entry: Entry, facts: dict[str
     if request.function and not entry.fact("functions"):
         # A hit proves that the functions are the same. It does not for constants, which keys leave out.
         seen |= {name: value for name, value in request.source_traits().items() if name != "constants"}
+    _log_for_push(place, entry)
     hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import hashlib
 import math
 import os
@@ -18,6 +19,7 @@ from cachectl.formats.flaggems.framework import CONFIG, TIMINGS
 from cachectl.formats.flaggems.tables import dump_values, unpack
 from cachectl.hooks.adapters.flaggems import TableWithWinners, library
 from cachectl.hooks.adapters.triton.config_tuning import ConfigTuning, as_winner, key_of, named_arguments
+from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.patching import Hook, as_framework_call
 from cachectl.hooks.request import tracking
 from cachectl.hooks.request.context import context, within
@@ -56,6 +58,7 @@ def _run_policy(original: Hook, tuner: Any, args: tuple[Any, ...], kwargs: dict[
     job = _TableTuning(tuner, key_of(tuner, args, kwargs), args, kwargs, original)
     job.storing, job.request.not_cacheable = True, "use_run_mode keeps no winner, and a timing is missing"
     with ExitStack() as stack, within(call=job):
+        job.fetch_timings = cache(lambda: _fetch_timings(job))
         job.before_timing = cache(lambda: stack.enter_context(tracking.recording_miss(job.request)))
         result = original(tuner, *args, **kwargs)
     if job.before_timing.cache_info().misses:
@@ -65,11 +68,22 @@ def _run_policy(original: Hook, tuner: Any, args: tuple[Any, ...], kwargs: dict[
     return result
 
 
+def _fetch_timings(job: _TableTuning) -> bool:
+    """Only missing ones, since timings that were taken here are as good as the remote's."""
+    missing = (place for _, place in job.timing_entries() if not hook_store.find(place))
+    requests = [
+        dataclasses.replace(job.request, kind=TIMINGS, places=[p], not_cacheable=None) for p in missing
+    ]
+    return any(list(map(fetch, requests)))
+
+
 def get_timing(original: Hook, table: Any, config: Any) -> Any:
     job = context.call
     if not isinstance(job, _TableTuning):
         return original(table, config)
     timing = job.guarded(original, table, config) if job.storing else None
+    if not timing and job.fetch_timings():
+        timing = job.guarded(original, table, config)
     if timing:
         job.timings[config] = timing
     else:
@@ -116,6 +130,7 @@ class _TableTuning(ConfigTuning):
         self._cache, self._file = _database(self._model.engine.url)
         self.request.places = [self._place(self._table.table_name, key)]
         self.before_timing: Any = lambda: None
+        self.fetch_timings: Any = lambda: False
         self.counters: dict[str, int] = {}  # what FlagGems counted in the sweep
         # From 5.3.4 timings are keyed by the exact arguments and the way of timing, and winners by buckets.
         by_name = named_arguments(tuner, args, kwargs)

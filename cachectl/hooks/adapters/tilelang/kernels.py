@@ -17,6 +17,7 @@ from cachectl.hooks.adapters.tilelang import unless_read_only
 from cachectl.hooks.adapters.tilelang.modules import module
 from cachectl.hooks.adapters.tilelang.places import is_stored, places
 from cachectl.hooks.adapters.tilelang.programs import ATTRIBUTE, Program, Traced
+from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.request import gpu, tracking
 from cachectl.hooks.request.compile_call import CacheMiss, CompileCall
@@ -170,7 +171,8 @@ def generate_key(original: Hook, cache: Any, *args: Any, **kwargs: Any) -> Any:
         return key
     program = Program(kwargs["func"])
     spellings = program.other_spellings(kwargs.get("out_idx"))
-    others = (original(cache, *args, **kwargs | {"func": program, "out_idx": each}) for each in spellings)
+    others = [original(cache, *args, **kwargs | {"func": program, "out_idx": each}) for each in spellings]
+    compile_call.request.other_keys = [places("kernels", other)[0].key for other in others]
     return next(filter(is_known, others), key)
 
 
@@ -226,12 +228,15 @@ def _binary_request(cls: Any, key: str, file_format: str) -> Request:
     if not hasattr(cls, "cache_format"):  # before 0.1.15
         key = f"{key}.{file_format}"
     directory = getattr(cls, "cache_root_dir", "cuda-binaries")
-    return dataclasses.replace(kernel, kind=BINARY, places=places(directory, key), not_cacheable=None)
+    return dataclasses.replace(
+        kernel, kind=BINARY, places=places(directory, key), not_cacheable=None, other_keys=[]
+    )
 
 
 def load_binary(original: Hook, cls: Any, key: str, file_format: str) -> Any:
     request = _binary_request(cls, key, file_format)
-    hook_store.look_up(request)
+    if (hook_store.look_up(request)[1] is None or request.damage) and fetch(request):
+        hook_store.look_up(request)
     if request.damage:
         hook_store.set_aside_unusable(request)
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import os
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -67,7 +68,7 @@ class _TilelangTuning(SweptTuning):
         self._programs: dict[str, Program] = {}  # by config
         self._program: Program | None = None  # the winner's
         key_parts = self._find_key_parts()
-        self.key = as_framework_call(tuner.generate_cache_key)(*key_parts)
+        self._own_key = as_framework_call(tuner.generate_cache_key)(*key_parts)
         args, keywords = tuner._kernel_parameters or ((), ())
         self._call = call = Call.of(tuner.fn, _readable(args), {k: _readable(v) for k, v in keywords})
         given = call.named()
@@ -89,8 +90,15 @@ class _TilelangTuning(SweptTuning):
         )
         request.not_cacheable = self._why_not_stored()
         if not (request.not_cacheable or self.is_given_a_config):
-            self.key = self._stored_key(key_parts)
-            request.places = places("autotuner", self.key)
+            others = self._other_keys(key_parts)
+            stored = (key for key in others if is_stored("autotuner", key))
+            request.places = places("autotuner", next(stored, self._own_key))
+            request.other_keys = [places("autotuner", key)[0].key for key in others]
+
+    @property
+    def key(self) -> Any:
+        """tilelang's key, unless the tuning is stored only under another spelling of `out_idx`."""
+        return os.path.basename(self.request.places[0].key) if self.request.places else self._own_key
 
     def _find_key_parts(self) -> tuple[Any, ...]:
         def stop(*parts: Any) -> None:
@@ -105,8 +113,8 @@ class _TilelangTuning(SweptTuning):
             return keyed.args
         raise NotImplementedError("AutoTuner.run made no key")
 
-    def _stored_key(self, key_parts: tuple[Any, ...]) -> Any:
-        """tilelang's key, unless the cache holds the tuning only under another spelling of `out_idx`."""
+    def _other_keys(self, key_parts: tuple[Any, ...]) -> list[str]:
+        """The keys for the other spellings of `out_idx`. None are needed if tilelang's own key is stored."""
 
         def key_with(out_idx: Any) -> Any:
             probe = copy.copy(self._tuner)
@@ -115,10 +123,9 @@ class _TilelangTuning(SweptTuning):
 
         out_idx = self._tuner.compile_args.out_idx
         if type(out_idx) is not list or is_stored("autotuner", self.key) or key_with(None) == self.key:
-            return self.key
+            return []
         program = self._trace(self._tuner.configs[0])
-        others = map(key_with, program.other_spellings(out_idx) if isinstance(program, Program) else ())
-        return next((key for key in others if is_stored("autotuner", key)), self.key)
+        return list(map(key_with, program.other_spellings(out_idx) if isinstance(program, Program) else ()))
 
     def _why_not_stored(self) -> str | None:
         env = module().env

@@ -1,0 +1,67 @@
+"""Taking single entries from a remote, with the checks of fit that `seed` makes."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+
+from cachectl.entry import Entry
+from cachectl.errors import NotFound
+from cachectl.formats import TIMING_KINDS
+from cachectl.machine.target import Target
+from cachectl.operations.compatibility import CompatibilityCheck
+from cachectl.operations.team.messages import Answer, Question
+from cachectl.remote.catalog import Catalog, despite_compaction
+from cachectl.remote.files import version_of
+from cachectl.remote.remote import Remote
+from cachectl.remote.storage import Storage
+from cachectl.store.conflicts import rank
+
+
+class Fetcher:
+    """Lists the remote once, and again at each `refresh`. Several threads may use it at once."""
+
+    def __init__(self, url: str, may_be_new: bool = False) -> None:
+        self._url, self._may_be_new = url, may_be_new
+        self._listed: tuple[Storage, Catalog] | None = None
+        self._first_listing = threading.Lock()
+        self._check_for = cache(lambda target: CompatibilityCheck(target.or_this_machine()))
+
+    def refresh(self) -> tuple[Storage, Catalog]:
+        storage, earlier = self._listed or (Storage(self._url), None)
+        if not (version_of(storage, may_be_new=True) or self._may_be_new):
+            raise NotFound(f"{storage.name} is no remote", advice="check the address and your access")
+        catalog = despite_compaction(storage, lambda: Catalog(storage, is_for_lookups=True, earlier=earlier))
+        self._listed = storage, catalog
+        return self._listed
+
+    def answer(self, question: Question) -> Answer:
+        with self._first_listing:
+            storage, catalog = self._listed or self.refresh()
+        problems: list[str] = []
+        remote = Remote(storage, problems.append, ids={*question.ids, *question.timing_ids}, catalog=catalog)
+        offered = [entry for entry in remote.entries() if question.accepts(entry)]
+        chosen, objection = self._choose(remote, offered, question) if offered else ([], None)
+        contents = list(remote.read(chosen))
+        if remote.listing.catalog is not catalog:  # it was compacted meanwhile
+            self._listed = storage, remote.listing.catalog
+        is_whole = len(contents) == len(chosen)
+        contents.sort(key=lambda pair: pair[0].id not in question.ids)
+        return Answer(contents if is_whole else [], objection, next(iter(problems), None))
+
+    def _choose(
+        self, remote: Remote, offered: list[Entry], question: Question
+    ) -> tuple[list[Entry], str | None]:
+        """The entry and its timings, or else why the remote's entry does not fit."""
+        target: Target = question.target
+        objections = self._check_for(target).objections(remote, offered)
+        unfit = {(entry.id, entry.gpu) for entry, _ in objections}
+        fitting = [entry for entry in offered if (entry.id, entry.gpu) not in unfit]
+        fitting.sort(key=lambda entry: rank(entry, [*target.gpus, None]))
+        main = next((entry for id in question.ids for entry in fitting if entry.id == id), None)
+        if main is None:
+            return [], next((reason for entry, reason in objections if entry.id in question.ids), None)
+        timings = {
+            e.id: e for e in reversed(fitting) if e.kind in TIMING_KINDS and e.id in question.timing_ids
+        }
+        return [main, *(entry for entry in timings.values() if entry.id != main.id)], None

@@ -1,0 +1,39 @@
+"""Sending entries to a remote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cachectl.entry import Entry
+from cachectl.errors import CachectlError
+from cachectl.operations.merge import plan_push
+from cachectl.remote import compaction
+from cachectl.remote.remote import Remote
+from cachectl.state import Notify, State
+from cachectl.store.plan import Plan
+from cachectl.units import count
+
+WITHDRAWN = "withdrawn from the remote"
+
+
+def plan_sending(state: State, entries: Sequence[Entry], remote: Remote, on_conflict: str) -> Plan:
+    suspects = state.with_digests([entry for entry in entries if remote.withdrawals.has_id(entry.id)])
+    withdrawn = [entry for entry in suspects if entry in remote.withdrawals]
+    left_out = {(entry.id, entry.gpu) for entry in withdrawn}
+    plan = plan_push(state, [e for e in entries if (e.id, e.gpu) not in left_out], remote, on_conflict)
+    plan.skipped += [(entry, WITHDRAWN) for entry in withdrawn]
+    if withdrawn:
+        plan.notes.append(
+            f"this machine still has {count(len(withdrawn), 'entry')} that the team has withdrawn, such as "
+            f"{withdrawn[0].label}; `cachectl invalidate {withdrawn[0].id[:8]}` has it built anew"
+        )
+    return plan
+
+
+def keep_quick_to_read(remote: Remote, sent: int, notify: Notify) -> None:
+    """Merge the manifests once there are many. The push has succeeded whether or not this does."""
+    if sent and compaction.needs_index(remote.listing.catalog, sent):
+        try:
+            compaction.merge_listings(remote.storage)
+        except CachectlError as error:
+            notify(f"the remote's index was not updated: {error}")

@@ -1,0 +1,179 @@
+"""Merging a remote's manifests into an index, and deleting what nothing needs any more."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cachectl.bundle.writer import packing_order
+from cachectl.entry import Files
+from cachectl.errors import BadInput, CachectlError
+from cachectl.filesystem import TEMPORARY_PREFIX
+from cachectl.formats import KINDS
+from cachectl.grouping import grouped
+from cachectl.remote import files, packs
+from cachectl.remote.catalog import Catalog, Compacted, despite_compaction
+from cachectl.remote.files import INDEXES, MANIFESTS, PACKS, WITHDRAWALS
+from cachectl.remote.index import encode_index
+from cachectl.remote.remote import Remote
+from cachectl.remote.rows import Row, standing
+from cachectl.remote.storage import Storage
+from cachectl.state import Notify, Progress, size_of_contents, split
+from cachectl.store.conflicts import Slot
+
+LONGEST_WRITE = 86400  # seconds after which an unfinished push or compaction counts as abandoned
+# A reader must read every manifest that no index holds. A push writes an index when there are more than these.
+_MOST_MANIFESTS, _MOST_ROWS = 64, 10_000
+_PACK_BYTES = 256 << 20  # unpacked; a fetch reads the footer of a pack, which grows with its size
+_SMALL_PACK_BYTES = 1 << 20
+_MOST_WASTE = 0.1  # the share of a pack that may be unlisted before it is worth rewriting
+
+
+def needs_index(catalog: Catalog, rows_just_pushed: int) -> bool:
+    rows = rows_just_pushed + sum(map(len, catalog.unmerged.values()))
+    return len(catalog.unmerged) >= _MOST_MANIFESTS or rows > _MOST_ROWS or len(catalog.indexes) > 2
+
+
+def merge_listings(storage: Storage) -> None:
+    """Write an index of all rows. Nothing is dropped or deleted, so readers of format 1 may ignore it."""
+
+    def attempt() -> None:
+        catalog = Catalog(storage)
+        _require_indexes(catalog)
+        _write_index(storage, catalog, catalog.rows(), catalog.pack_sizes(), ())
+
+    despite_compaction(storage, attempt)
+
+
+def _require_indexes(catalog: Catalog) -> None:
+    """What a damaged index has retired is unknown, and would be brought back."""
+    for path, problem in catalog.problems.items():
+        if path.startswith(INDEXES):
+            raise BadInput(problem)
+
+
+def _write_index(
+    storage: Storage,
+    catalog: Catalog,
+    rows: Sequence[Row],
+    sizes: Mapping[str, int],
+    old_packs: Collection[str],
+) -> None:
+    now = time.time()
+    if now - catalog.listed_at > LONGEST_WRITE / 2:
+        raise CachectlError(f"compacting {storage.name} took too long, so it stays as it was; try again")
+    # A slower compaction may yet list a file that is already deleted, so its retirement is remembered for a while.
+    retires = {p: at for p, at in catalog.retired.items() if p in catalog.files or now - at < LONGEST_WRITE}
+    replaced = (*catalog.indexes, *catalog.unmerged, *(f"{PACKS}/{name}" for name in old_packs))
+    by_use = sorted(rows, key=lambda row: row.entry.last_used or 0)
+    distinct = {(r.entry.id, r.entry.gpu, r.entry.digest, r.push, r.pack, r.withdrawn_at): r for r in by_use}
+    index = encode_index(list(distinct.values()), retires | dict.fromkeys(replaced, now), sizes)
+    storage.write(f"{INDEXES}/{files.new_name()}", index)
+
+
+class Compaction:
+    """Keeps the current versions, apart from the `dropped` ones, and rewrites the packs where that pays."""
+
+    def __init__(self, remote: Remote, dropped: Collection[Slot]) -> None:
+        self._remote = remote
+        self._catalog, rows, current = remote.listing
+        _require_indexes(self._catalog)
+        kept = [row for slot, row in current.items() if slot not in dropped]
+        kept += standing([row for row in rows if row.entry.kind not in KINDS])
+        self._kept = grouped(
+            (r._replace(entry=remote.with_last_use(r.entry)) for r in kept), lambda r: r.pack
+        )
+        self._withdrawals = [row for row in rows if row.withdrawn_at]
+        self._sizes = self._catalog.pack_sizes()
+        withdrawn = {row.pack for row in rows if row.entry in remote.withdrawals}
+        small = [name for name, size in self._sizes.items() if size < _SMALL_PACK_BYTES]
+        rewritten = {name for name in self._sizes if name in withdrawn or self._is_worth_rewriting(name)}
+        self._old_packs = sorted(rewritten.union(small if len(small) > 1 else ()))
+        self.is_needed = bool(
+            dropped or self._old_packs or self._catalog.unmerged or len(self._catalog.indexes) > 1
+        ) or any(path.startswith(PACKS) for path in self._catalog.problems)
+
+    def _is_worth_rewriting(self, name: str) -> bool:
+        rows, size = self._kept.get(name, []), self._sizes[name]
+        is_slow_to_fetch_from = any(r.row_group is None for r in rows) or (
+            size > 4 * _PACK_BYTES and rows[1:]
+        )
+        return bool(not rows or is_slow_to_fetch_from or _size_of(rows) < size * (1 - _MOST_WASTE))
+
+    def retirements(self) -> dict[str, float]:
+        """As they will be afterwards."""
+        packs = (f"{PACKS}/{name}" for name in self._old_packs)
+        replaced = (*self._catalog.indexes, *self._catalog.unmerged, *packs) if self.is_needed else ()
+        return self._catalog.retired | dict.fromkeys(replaced, time.time())
+
+    def apply(self, progress: Progress, notify: Notify) -> None:
+        unreadable: set[str] = set()
+        contents = (
+            pair
+            for name in progress(self._old_packs, "Compacting", len(self._old_packs))
+            for pair in self._read(name, unreadable, notify)
+        )
+        new_packs = dict(map(self._repack, split(contents, lambda pair: pair[0].entry.size, _PACK_BYTES)))
+        retired = set(self._old_packs) - unreadable
+        rows = [row for name, own in (self._kept | new_packs).items() if name not in retired for row in own]
+        sizes = {name: size for name, size in self._sizes.items() if name not in retired}
+        sizes |= {name: _size_of(own) for name, own in new_packs.items()}
+        _write_index(self._remote.storage, self._catalog, rows + self._withdrawals, sizes, retired)
+
+    def _read(self, name: str, unreadable: set[str], notify: Notify) -> Iterator[tuple[Row, Files]]:
+        rows = {id(row.entry): row for row in self._kept.get(name, ())}
+        try:
+            with self._catalog.noticing_compaction():
+                for entry, contents in packs.unpack(self._catalog.pack(name), [*rows.values()]):
+                    yield rows[id(entry)], contents
+        except Compacted:
+            unreadable.add(name)  # the other compaction has kept its entries
+        except BadInput as error:
+            unreadable.add(name)
+            notify(f"not compacted: {error}")
+
+    def _repack(self, contents: list[tuple[Row, Files]]) -> tuple[str, list[Row]]:
+        by_entry = {id(row.entry): (row, files) for row, files in contents}
+        ordered = [by_entry[id(entry)] for entry in packing_order(row.entry for row, _ in contents)]
+        # The name must sort after those of the old packs: see `rows.standing`.
+        name = files.new_name(not_before=1 + max(files.time_in(row.pack) or 0 for row, _ in contents))
+        batches = split(((row.entry, files) for row, files in ordered), size_of_contents)
+        groups = packs.upload(self._remote.storage, name, map(packs.pack_part, batches))
+        return name, [
+            row._replace(pack=name, row_group=at) for (row, _), at in zip(ordered, groups, strict=True)
+        ]
+
+
+def _size_of(rows: Sequence[Row]) -> int:
+    return sum([row.entry.size for row in rows])
+
+
+class Garbage(NamedTuple):
+    """Sizes by path."""
+
+    due: dict[str, int]
+    waiting: dict[str, int]  # retired too recently: a reader may still be using them
+
+
+def retired_files(catalog: Catalog, retired: Mapping[str, float], grace: float) -> Garbage:
+    """Withdrawals are never deleted, so that they still hold if an index is lost."""
+    sizes = {
+        p: file.size for p, file in catalog.files.items() if p in retired and not p.startswith(WITHDRAWALS)
+    }
+    due = {path: size for path, size in sizes.items() if retired[path] + grace <= time.time()}
+    return Garbage(due, {path: size for path, size in sizes.items() if path not in due})
+
+
+def abandoned_files(catalog: Catalog, grace: float) -> dict[str, int]:
+    """What killed pushes and compactions have left: temporary files, and packs that nothing lists."""
+    _require_indexes(catalog)
+    listed = {*catalog.pack_sizes(), *(path.rpartition("/")[2] for path in catalog.in_use(MANIFESTS))}
+    unlisted = [path for path in catalog.in_use(PACKS) if path.rpartition("/")[2] not in listed]
+    temporary = [path for path in catalog.files if f"/{TEMPORARY_PREFIX}" in path]
+    cutoff = catalog.listed_at - max(grace, LONGEST_WRITE)
+    return {
+        path: catalog.files[path].size
+        for path in unlisted + temporary
+        if catalog.files[path].written < cutoff
+    }

@@ -1,0 +1,67 @@
+"""The names of a remote's files, and the marker that states its format. `docs/remotes.md` describes them."""
+
+from __future__ import annotations
+
+import calendar
+import getpass
+import os
+import re
+import time
+
+from cachectl.addresses import REMOTE_MARKER, remote_versions
+from cachectl.errors import NewerFormat, NotFound, UsageError
+from cachectl.filesystem import unique_name
+from cachectl.remote.storage import Storage
+
+# A remote keeps the first version until something is withdrawn or deleted, which its readers would not notice.
+APPEND_ONLY, WITH_REMOVALS = 1, 2
+PACKS, MANIFESTS, INDEXES, WITHDRAWALS, USES = "packs", "manifests", "indexes", "withdrawals", "uses"
+DIRECTORIES = (PACKS, MANIFESTS, INDEXES, WITHDRAWALS, USES)
+_TIME = "%Y%m%dT%H%M%SZ"
+
+
+def new_name(not_before: float = 0, suffix: str = ".parquet") -> str:
+    """Names sort by their time."""
+    return f"{time.strftime(_TIME, time.gmtime(max(time.time(), not_before)))}-{unique_name()}{suffix}"
+
+
+def time_in(name: str) -> float | None:
+    try:
+        return calendar.timegm(time.strptime(name.partition("-")[0], _TIME))
+    except ValueError:
+        return None
+
+
+def is_own_name(path: str, suffix: str = ".parquet") -> bool:
+    """False for what other tools leave beside our files, such as `NAME (1).parquet`."""
+    return re.fullmatch(r"\w[\w-]*" + re.escape(suffix), path.rpartition("/")[2]) is not None
+
+
+def version_of(storage: Storage, may_be_new: bool = False) -> int:
+    """The remote's format version, or 0 if the first push is yet to come."""
+    names = storage.sizes().keys()
+    version = max(remote_versions(names), default=0)
+    if version > WITH_REMOVALS:
+        raise NewerFormat(
+            f"{storage.name} has remote format {version}, and this release reads up to {WITH_REMOVALS}",
+            advice="upgrade cachectl",
+        )
+    if not (version or may_be_new):
+        raise NotFound(
+            f"{storage.name} is no remote; check the address and your access, or `cachectl push` to it first"
+        )
+    if not version and any(name not in (*DIRECTORIES, "lost+found") and name[0] != "." for name in names):
+        raise UsageError(f"{storage.name} holds other files and is no remote; push to a new directory in it")
+    return version
+
+
+def write_marker(storage: Storage, version: int) -> None:
+    storage.publish(f"{REMOTE_MARKER}{version}", os.devnull)
+
+
+def author() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a uid without a name, as in many containers
+        user = str(os.getuid())
+    return f"{user}@{os.uname().nodename}".encode(errors="backslashreplace").decode()

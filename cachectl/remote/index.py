@@ -1,0 +1,57 @@
+"""An index: the rows of many manifests in one file, sorted so that a lookup reads a small part of it."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Mapping, Sequence
+
+from cachectl.bundle.reader import Bundle
+from cachectl.entry import fingerprint
+from cachectl.errors import BadInput
+from cachectl.remote.rows import Row, decode, encode
+
+_GROUP_ROWS = 1024
+_PREFIX = 8  # hex digits of each id that the footer repeats, so that an absent id costs no request
+_SUMMARY, _CHECKSUM = b"cachectl.index", b"cachectl.index.checksum"  # Parquet has no checksum for its footer
+
+
+class Index:
+    def __init__(self, listing: Bundle) -> None:
+        text = listing.metadata(_SUMMARY) or b""
+        try:
+            if listing.metadata(_CHECKSUM) != fingerprint(text).encode():
+                raise ValueError
+            summary = json.loads(text)
+            # By path, when each file that this index replaces was retired.
+            self.retires = {str(path): float(at) for path, at in summary["retires"].items()}
+            # By name, the unpacked size of each pack, including what is no longer listed.
+            self.pack_sizes = {str(name): int(size) for name, size in summary["packs"].items()}
+            self._prefixes, self._group_rows = str(summary["ids"]), max(1, int(summary["group_rows"]))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise BadInput(f"{listing.name} is not a readable index (its summary is damaged)") from None
+        self._listing = listing
+
+    def rows(self, ids: Collection[str] | None = None) -> list[Row]:
+        if ids is None:
+            return decode(self._listing)
+        groups = {position // self._group_rows for id in ids for position in self._positions(id)}
+        return decode(self._listing, groups, ids) if groups else []
+
+    def _positions(self, id: str) -> range:
+        def prefix_at(position: int) -> str:
+            return self._prefixes[position * _PREFIX : (position + 1) * _PREFIX]
+
+        positions, prefix = range(len(self._prefixes) // _PREFIX), id[:_PREFIX]
+        return range(
+            bisect_left(positions, prefix, key=prefix_at), bisect_right(positions, prefix, key=prefix_at)
+        )
+
+
+def encode_index(rows: Sequence[Row], retires: Mapping[str, float], pack_sizes: Mapping[str, int]) -> bytes:
+    ordered = sorted(rows, key=lambda row: row.entry.id)
+    ids = "".join([row.entry.id[:_PREFIX] for row in ordered])
+    text = json.dumps(
+        {"retires": retires, "packs": pack_sizes, "group_rows": _GROUP_ROWS, "ids": ids}
+    ).encode()
+    return encode(ordered, _GROUP_ROWS, {_SUMMARY: text, _CHECKSUM: fingerprint(text).encode()})
