@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cachectl.api import Store
+    from cachectl.bundle.tables import Entries
     from cachectl.entry import Entry
     from cachectl.errors import BadInput, CachectlError, CheckFailed, LockTimeout, NoMatch, UsageError
     from cachectl.select import Selector
@@ -15,6 +16,7 @@ __all__ = [
     "BadInput",
     "CachectlError",
     "CheckFailed",
+    "Entries",
     "Entry",
     "LockTimeout",
     "NoMatch",
@@ -24,7 +26,13 @@ __all__ = [
     "UsageError",
 ]
 
-_MODULES = {"Store": "api", "Entry": "entry", "Selector": "select", "Plan": "store.plan"}
+_MODULES = {
+    "Store": "api",
+    "Entries": "bundle.tables",
+    "Entry": "entry",
+    "Selector": "select",
+    "Plan": "store.plan",
+}
 
 
 def __getattr__(name: str) -> object:

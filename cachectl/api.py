@@ -6,12 +6,14 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import timedelta
 from itertools import takewhile
 from typing import TYPE_CHECKING, cast
 
 from cachectl.addresses import ArtifactQuery, shown
+from cachectl.bundle.tables import Entries, Rows
 from cachectl.entry import Entry
 from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.formats import FORMATS
@@ -29,6 +31,7 @@ from cachectl.store import locks, upkeep, versions
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
+from cachectl.units import Age, parse_age
 from cachectl.unknown_kinds import unknown_kinds_note
 
 # Methods import their own operations, so that `status` and `ls` start without loading the others.
@@ -44,7 +47,7 @@ if TYPE_CHECKING:
     from cachectl.warmup.runner import Phase, WarmUpResult
 
 Path = str | os.PathLike[str]
-Selection = Selector | str | None  # a string is one name, glob or id prefix
+Selection = Selector | str | Entry | Iterable[str | Entry] | None  # a string is a name, glob or id prefix
 Confirm = Callable[[Plan], None]  # called with the plan before it is applied; raises to cancel it
 
 
@@ -62,13 +65,14 @@ class Store:
         self,
         root: Path | Locations | None = None,
         *,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         progress: Progress = no_progress,
         notify: Callable[[str], None] | None = None,
     ) -> None:
         self.locations = root if isinstance(root, Locations) else Locations.resolve(root)
         self.history = History(self.locations)
-        self.timeout, self.progress = timeout, progress
+        self.timeout = None if timeout is None else parse_age(timeout)
+        self.progress = progress
         self.notify = notify or (lambda note: None)
         self._warn = notify or _warn_the_caller
         self._emptiness = EmptinessCheck(self.locations, self._warn)
@@ -98,28 +102,37 @@ class Store:
 
     def _selected(self, state: State, select: Selection) -> list[Entry]:
         """The selected entries. Raises `NoMatch` if a selector is given and matches nothing."""
-        everything = state.entries()
-        entries = self.chooser(select)(everything)
-        if not entries and _selector(select):
-            raise no_match(_selector(select), everything)
+        everything, selector = state.entries(), _selector(select)
+        entries = self.chooser(selector)(everything)
+        if not entries and selector:
+            raise no_match(selector, everything)
         return entries
 
-    def status(self, *, duplicates: bool = False) -> Status:
-        """The object that `cachectl status --json` prints. With `duplicates`, every kernel is read."""
+    def status(self, *, duplicates: bool = False, freeable: bool = False) -> Status:
+        """The object that `cachectl status --json` prints. With `duplicates`, every kernel is read.
+
+        With `freeable`, losers and superseded entries are counted even in a large cache.
+        """
         for warning in mount_warnings(self.locations):
             self.notify(warning)
         self._warn_of_damaged_history()
-        return status_of(self.locations, duplicates, self.notify)
+        return status_of(self.locations, duplicates, self.notify, freeable)
 
-    def ls(self, select: Selection = None, *, state: Path = "live") -> list[Entry]:
+    def ls(self, select: Selection = None, *, state: Path = "live", resources: bool = False) -> Entries:
+        """With `resources`, the device binaries are read to fill `registers`, `stack_bytes` and `shared_bytes`."""
+        select = _selector(select)
         with self.open(state) as opened:
             everything = versions.mark_superseded(opened.entries())
             entries = self.chooser(select)(everything)
             if not everything and state == "live":
                 self._emptiness.explain(opened)
-            elif not entries and _selector(select).names:
-                self.notify(str(no_match(_selector(select), everything)))
-        return entries
+            elif not entries and select.names:
+                self.notify(str(no_match(select, everything)))
+            if resources:
+                from cachectl.operations.resources import read_resources
+
+                entries = read_resources(opened, entries, self.progress)
+        return Entries(entries)
 
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
         require_matches(_selector(select), entries, lambda part: self.chooser(part)(entries))
@@ -130,11 +143,11 @@ class Store:
         if warning := quick_warning(self.history):
             self.notify(warning)
 
-    def show(self, id: str, *, state: Path = "live") -> Details:
+    def show(self, id: str | Entry, *, state: Path = "live") -> Details:
         from cachectl.operations import details
 
         with self.open(state) as opened:
-            return details.details(opened, id)
+            return details.details(opened, id.id if isinstance(id, Entry) else id)
 
     def env(self) -> dict[str, str | None]:
         """Variables that point the frameworks at these caches and turn the hooks on.
@@ -201,11 +214,11 @@ class Store:
         from cachectl.operations.advice import add_import_notes
         from cachectl.operations.merge import plan_import
 
-        specs = _paths(files)
+        specs, choose = _paths(files), self.chooser(select)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states = [open_state(spec, live, stack) for spec in specs]
-            inputs = [(state, self.chooser(select)(state.entries())) for state in states]
+            inputs = [(state, choose(state.entries())) for state in states]
             return plan_import(
                 live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
             )
@@ -328,10 +341,10 @@ class Store:
         (expiry.rehearse if dry_run else expiry.apply)(plan, self.timeout)
         return plan
 
-    def log(self) -> list[Record]:
+    def log(self) -> Rows[Record]:
         """Snapshots and operations, newest first."""
         self._warn_of_damaged_history()
-        return self.history.records()
+        return Rows(self.history.records())
 
     def restore(
         self,
@@ -350,7 +363,8 @@ class Store:
         """
         from cachectl.operations.history.restore import plan_restore
 
-        selector, chooser = _selector(select), self.chooser(select)
+        selector = _selector(select)
+        chooser = self.chooser(selector)
 
         def choose(entries: list[Entry]) -> list[Entry]:
             if not (chosen := chooser(entries)) and selector:
@@ -388,8 +402,8 @@ class Store:
 
     def diff(
         self,
-        a: Path,
-        b: Path = "live",
+        a: Path | Entry,
+        b: Path | Entry = "live",
         select: Selection = None,
         *,
         threshold: float = diff.DEFAULT_THRESHOLD,
@@ -408,7 +422,8 @@ class Store:
                 old = new = self.live()
                 result = diff.compare_pairs(old, new, [pair], threshold, diff.Diff())
             else:
-                old, new = (stack.enter_context(self.open(state)) for state in (a, b))
+                old, new = (stack.enter_context(self.open(state)) for state in _states(a, b))
+                select = _selector(select)
                 in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
                 self._emptiness.require_recognised(old)
                 self._emptiness.require_recognised(new)
@@ -425,8 +440,9 @@ class Store:
                 result.sources.update(diff.source_diffs(old, new, result.changed))
             return result
 
-    def _entries_with_ids(self, *words: Path) -> tuple[Entry, Entry] | None:
-        """The two entries, if both words are entry ids. A snapshot or file of that name takes precedence."""
+    def _entries_with_ids(self, *given: Path | Entry) -> tuple[Entry, Entry] | None:
+        """The two entries, if both are entries or their ids. A snapshot or file of that name takes precedence."""
+        words = [each.id if isinstance(each, Entry) else each for each in given]
         ids = [word for word in words if isinstance(word, str) and is_id(word) and not os.path.exists(word)]
         if len(ids) < 2 or any({r.name, r.short_id} & set(ids) for r in self.history.records()):
             return None
@@ -440,23 +456,30 @@ class Store:
         *,
         max_size: int | str | None = None,
         max_files: int | None = None,
+        min_free: int | str | None = None,
+        losers: bool = False,
+        superseded: bool = False,
         stale: bool = False,
         leftovers: bool = False,
-        history: float | str | None = None,
+        history: Age | None = None,
         whole_store: bool = False,
         dry_run: bool = False,
         confirm: Confirm | None = None,
-    ) -> Plan:
+    ) -> prune.PrunePlan:
         """Delete permanently, keeping no copy.
 
-        The selector and `stale` choose the entries that may be deleted. With `max_size` or `max_files`, the
-        least recently used of them are deleted until the rest fits.
+        The selector, `losers`, `superseded` and `stale` choose the entries that may be deleted. With
+        `max_size`, `max_files` or `min_free`, they are deleted until the rest fits, dead weight first and
+        tunings last. The plan's `short_of_room` says where `min_free` is out of reach.
         """
         selector = _selector(select)
-        request = prune.PruneRequest(selector, max_size, max_files, stale, leftovers)
+        request = prune.PruneRequest(
+            selector, max_size, max_files, stale, leftovers, losers, superseded, min_free
+        )
         if not (request.is_about_entries or leftovers or history is not None):
             raise UsageError(
-                "say what to prune: a selector, --max-size, --max-files, --stale, --leftovers or --history"
+                "say what to prune: a selector, --max-size, --max-files, --min-free, --losers, --superseded, "
+                "--stale, --leftovers or --history"
             )
         if whole_store and history is None:
             raise UsageError("--whole-store goes with --history")
@@ -466,19 +489,19 @@ class Store:
             if request.is_about_entries or (expiry and not os.path.isdir(self.locations.store)):
                 self._emptiness.require_recognised(live)
             selected = self.chooser(selector)(live.own_entries()) if request.is_about_entries else []
-            plan = prune.plan_prune(live, request, selected)
+            plan = prune.plan_prune(live, request, selected, expiry, self.timeout)
             if leftovers and not plan.leftovers:
                 self._emptiness.explain(live)
-            if expiry:
-                expiry.rehearse(plan, self.timeout)
             return plan
 
-        outcome = self.change(make_plan, dry_run, confirm)
+        outcome = cast("prune.PrunePlan", self.change(make_plan, dry_run, confirm))
         for cache in self.locations.caches:
             if cache.writable and not dry_run:
                 upkeep.tidy(cache, force=True)
         if expiry and not dry_run:
             expiry.apply(outcome, self.timeout)
+        if request.min_free_bytes and not (dry_run or outcome.short_of_room):
+            outcome.notes += prune.room_notes(self.locations, request.min_free_bytes)
         return outcome
 
     def verify(
@@ -494,6 +517,7 @@ class Store:
         from cachectl.operations import verify
         from cachectl.operations.compatibility import warnings_about
 
+        select = _selector(select)
         if history:
             return self._verify_history(select, state, repair, dry_run)
         if repair and state != "live":
@@ -505,7 +529,7 @@ class Store:
             everything = opened.entries()
             self._require_matches(select, everything)
             entries = self.chooser(select)(everything)
-            result = verify.verify(opened, entries, self.progress, whole=not _selector(select))
+            result = verify.verify(opened, entries, self.progress, whole=not select)
             if isinstance(opened, Live):
                 for warning in warnings_about(opened, result.sound(entries)):
                     self.notify(warning)
@@ -550,11 +574,11 @@ class Store:
 
         return run_hooked(self.locations, command, mode, strict)
 
-    def runs(self) -> list[LoggedRun]:
+    def runs(self) -> Rows[LoggedRun]:
         """The hooked runs that the store has logs of, newest first."""
         from cachectl.runs.logs import logged_runs
 
-        return logged_runs(self.locations.store)
+        return Rows(logged_runs(self.locations.store))
 
     def report(self, run: str = "last") -> RunReport:
         """The report of a run, by its id or a prefix of its id."""
@@ -614,4 +638,16 @@ def _paths(given: Path | Sequence[Path]) -> Sequence[Path]:
 
 
 def _selector(select: Selection) -> Selector:
-    return select if isinstance(select, Selector) else Selector(() if select is None else [select])
+    """This uses up an iterator, so call it once on what the user passed."""
+    if select is None or isinstance(select, Selector):
+        return select or Selector()
+    if isinstance(select, str | Entry) or not isinstance(select, Iterable):
+        return Selector.of([select])
+    return Selector.of(select)
+
+
+def _states(*given: Path | Entry) -> list[Path]:
+    states = [each for each in given if not isinstance(each, Entry)]
+    if len(states) < len(given):
+        raise UsageError("diff takes two states or two entries, not one of each")
+    return states

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cachectl.names import KernelName
+from cachectl.units import format_latency, format_size, plain, shortened
 
 # Kinds whose older entries record their module and qualified name only in the fact `replay`.
 # `formats.register` fills this set.
@@ -67,6 +68,12 @@ class Entry(NamedTuple):
     registers: int | None = None
     stack_bytes: int | None = None
     shared_bytes: int | None = None
+
+    def __repr__(self) -> str:
+        signature = f"({self.signature})" if self.signature and self.arguments is None else ""
+        words = [self.id[:8], self.kind, shortened(self.label + signature), format_latency(self.latency_ms)]
+        marks = [self.state if self.state != "ok" else "", "superseded" if self.superseded else ""]
+        return f"<Entry {plain(' '.join(filter(None, words + marks)))}>"
 
     @property
     def family(self) -> str:
@@ -166,6 +173,9 @@ class File(NamedTuple):
     data: bytes
     sha256: str
     mode: int = 0o644
+
+    def __repr__(self) -> str:
+        return f"<File {format_size(len(self.data))}>"
 
     @classmethod
     def of(cls, data: bytes, mode: int = 0o644) -> File:

@@ -6,8 +6,9 @@ import operator
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from fnmatch import fnmatchcase
 
 from cachectl.entry import Entry
@@ -16,7 +17,7 @@ from cachectl.formats import KINDS
 from cachectl.grouping import grouped
 from cachectl.machine.arch import base_arch
 from cachectl.names import KernelName
-from cachectl.units import parse_age
+from cachectl.units import Age, parse_age
 
 _ID_PREFIX = re.compile(r"[0-9a-f]{8,64}")
 _LISTS = ("names", "kind", "producer", "arch", "gpu", "config")
@@ -35,14 +36,17 @@ class Selector:
     arch: Sequence[str] = ()
     gpu: Sequence[str] = ()
     config: Sequence[str] = ()
-    older_than: str | float | None = None
-    unused_for: str | float | None = None
+    older_than: Age | None = None
+    unused_for: Age | None = None
     used_by: str | None = None
+    ids: frozenset[str] | None = None  # whole ids, which count as further names; if empty, they match nothing
 
     def __post_init__(self) -> None:
         for field in _LISTS:
             value = getattr(self, field)
             object.__setattr__(self, field, (value,) if isinstance(value, str) else tuple(value or ()))
+            if isinstance(value, Entry) or not all(isinstance(item, str) for item in getattr(self, field)):
+                raise UsageError(f"a Selector's {field} takes text; pass entries as a plain list instead")
         for kind in self.kind:
             if not _kinds_named(kind):
                 raise UsageError(f"unknown kind {kind!r}; use a family such as triton, or {', '.join(KINDS)}")
@@ -52,6 +56,17 @@ class Selector:
         for age in (self.older_than, self.unused_for):
             parse_age(0 if age is None else age)
 
+    @classmethod
+    def of(cls, items: Iterable[str | Entry]) -> Selector:
+        """Names and entries. An empty list comes from a filter that kept nothing, so it selects nothing."""
+        given = list(items)
+        for item in given:
+            if not isinstance(item, str | Entry):
+                raise UsageError(f"select entries by names, ids or `Entry` values, not by {item!r:.60}")
+        names = [item for item in given if isinstance(item, str)]
+        ids = frozenset(item.id for item in given if isinstance(item, Entry))
+        return cls(names, ids=ids if ids or not names else None)
+
     def __bool__(self) -> bool:
         return self != _EVERYTHING
 
@@ -60,15 +75,15 @@ class Selector:
         values = {
             name: value if name in _LISTS else [value]
             for name, value in vars(self).items()
-            if value is not None
+            if value is not None and name != "ids"
         }
         options = (
-            f"--{name.replace('_', '-')} {each}"
+            f"--{name.replace('_', '-')} {_as_typed(each)}"
             for name in values
             if name != "names"
             for each in values[name]
         )
-        return " ".join([*self.names, *options])
+        return " ".join([*self.names, *_some_of(self.ids), *options])
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -82,7 +97,8 @@ class Selector:
                 "no hooked run has recorded use here, so --unused-for cannot tell; "
                 "run jobs with CACHECTL_MODE=track, or use --older-than, which goes by creation"
             )
-        chosen = _named(entries, self.names) if self.names else list(entries)
+        is_by_name = self.names or self.ids is not None
+        chosen = _named(entries, self.names, self.ids or frozenset()) if is_by_name else list(entries)
         for test in self._tests():
             chosen = list(filter(test, chosen))
         return chosen if used is None else [entry for entry in chosen if entry.id in used]
@@ -107,6 +123,16 @@ class Selector:
 
 
 _EVERYTHING = Selector()
+
+
+def _as_typed(value: object) -> object:
+    return f"{value.total_seconds():.0f}s" if isinstance(value, timedelta) else value
+
+
+def _some_of(ids: frozenset[str] | None) -> list[str]:
+    if not ids:
+        return [] if ids is None else ["an empty list"]
+    return [id[:8] for id in sorted(ids)[:3]] + ([f"and {len(ids) - 3:,} more"] if len(ids) > 3 else [])
 
 
 def is_id(text: str) -> bool:
@@ -143,10 +169,10 @@ def _kinds_named(text: str) -> list[str]:
     return [kind for kind in KINDS if kind.partition("-")[0] == text or fnmatchcase(kind, text)]
 
 
-def _named(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
+def _named(entries: Sequence[Entry], patterns: Sequence[str], ids: frozenset[str]) -> list[Entry]:
     """Each pattern is tried as an exact name or call, then an id prefix, then a glob, then a module."""
     by_kernel = grouped(entries, lambda entry: (entry.name, entry.kernel))
-    chosen: set[int] = set()
+    chosen = {id(entry) for entry in entries if entry.id in ids}
     for pattern in patterns:
         found = _matching(by_kernel, pattern, operator.eq)
         if not found and is_id(pattern):

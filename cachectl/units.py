@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 
 from cachectl.errors import UsageError
+
+Age = str | float | timedelta
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
 
 
-def parse_age(age: str | float) -> float:
+def parse_age(age: Age) -> float:
     """Seconds in `30d`, `12h` and the like. A number is taken as seconds."""
+    if isinstance(age, timedelta):
+        if age < timedelta(0):
+            raise UsageError(f"an age cannot be negative, and this one is {age.total_seconds():g} seconds")
+        return age.total_seconds()
     if not isinstance(age, str):
         return age
     match = re.fullmatch(_NUMBER + r"([a-z]*)", age.strip())
@@ -58,6 +65,10 @@ def format_config(config: Mapping[str, object] | None) -> str:
 def count(number: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") and noun[-2] not in "aeou" else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def shortened(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
 
 
 def plain(text: object) -> str:

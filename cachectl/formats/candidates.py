@@ -10,6 +10,8 @@ from cachectl.formats import FORMATS, TUNING_KINDS
 
 TIMINGS = "timings"  # the fact that holds them where no file does
 UNTIMED = "untimed"  # the fact that identifies the candidates that were left out, or failed to compile
+CANDIDATE_OF = "candidate_of"  # a kernel's fact: the id of the latest stored tuning that tried it
+NEEDED = "needed"  # a kernel's fact: a program has asked for it outside such a tuning, or it has won one
 
 
 def candidates_of(entry: Entry, files: Files) -> list[Candidate]:

@@ -136,7 +136,9 @@ def _tune(tuning: Tuning, unusable: _Stored | None) -> tuple[Winner, dict[str, A
     must_replace = unusable and unusable.place == request.places[0]  # else it is in a read-only fallback
     with (
         tracking.recording_miss(request) as miss,
-        within(sweep=Sweep(request.kernel, miss.cause, stored=not request.not_cacheable)),
+        within(
+            sweep=Sweep(request.kernel, miss.cause, stored=not request.not_cacheable, tuning_id=request.id)
+        ),
     ):
         if not unusable:
             hook_store.set_aside_unusable(request)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from cachectl.bundle.tables import records_table
 from cachectl.entry import Candidate, Entry, Files, strict_json
 from cachectl.errors import NoMatch
 from cachectl.formats import TIMING_KINDS
 from cachectl.formats.candidates import candidates_of, fastest_first
 from cachectl.operations.invalidate import related
+from cachectl.reprs import short_repr
 from cachectl.select import Selector, no_match
 from cachectl.state import State
 from cachectl.store.versions import mark_superseded
@@ -20,18 +22,28 @@ class Details(NamedTuple):
     related: list[Entry]
     candidates: list[Candidate]  # fastest first
 
+    def __repr__(self) -> str:
+        return short_repr(self, "entry", "files", "related", "candidates")
+
     @property
     def margin(self) -> float | None:
         """How much slower the runner-up is than the winner: 0.1 means 10%."""
         others = [c.latency_ms for c in self.candidates if c.latency_ms and c.config != self.entry.config]
         return others[0] / self.entry.latency_ms - 1 if others and self.entry.latency_ms else None
 
+    def to_arrow(self) -> Any:
+        """A row for each candidate."""
+        return records_table(self._candidate_records(), Candidate._fields)
+
+    def _candidate_records(self) -> list[dict[str, Any]]:
+        return [strict_json(candidate._asdict()) for candidate in self.candidates]
+
     def to_json(self) -> dict[str, Any]:
         return self.entry.to_json() | {
             "facts": strict_json(self.entry.facts or {}),
             "contents": [{"name": n, "size": len(f.data), "sha256": f.sha256} for n, f in self.files.items()],
             "related": [entry.to_json() for entry in self.related],
-            "candidates": [strict_json(candidate._asdict()) for candidate in self.candidates],
+            "candidates": self._candidate_records(),
             "margin": self.margin,
         }
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cachectl.bundle.tables import changes_table
 from cachectl.entry import Entry, strict_json
 from cachectl.formats import FORMATS
 from cachectl.operations.pairing import pair
+from cachectl.reprs import short_repr
 from cachectl.state import INSTRUCTIONS, State, code_digests
 
 DEFAULT_THRESHOLD = 0.15
@@ -40,6 +42,13 @@ class Diff:
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
+
+    def __repr__(self) -> str:
+        return short_repr(self, "added", "removed", "changed", "same")
+
+    def to_arrow(self) -> Any:
+        """A row for each changed, added and removed entry."""
+        return changes_table(self.changed, self.added, self.removed)
 
     def to_json(self) -> dict[str, Any]:
         changed = [

@@ -85,7 +85,8 @@ def require_matches(
     selector: Selector, entries: list[Entry], choose: Callable[[Selector], list[Entry]]
 ) -> None:
     """Raise unless each name and each producer matches something, or a check would silently skip a typo."""
-    parts = [dataclasses.replace(selector, names=[name]) for name in selector.names]
+    parts = [dataclasses.replace(selector, names=[name], ids=None) for name in selector.names]
+    parts += [dataclasses.replace(selector, names=())] if selector.ids is not None else []
     parts += [dataclasses.replace(selector, producer=[producer]) for producer in selector.producer]
     for part in parts or [selector]:
         if part and not choose(part):

@@ -12,6 +12,7 @@ from cachectl.errors import CachectlError, NewerFormat, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.formats.candidates import candidates_of, with_timings
 from cachectl.formats.resources import Resources, resources_of, with_resources
+from cachectl.reprs import short_repr
 from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
 from cachectl.unknown_kinds import describe_unknown_kinds
 
@@ -23,6 +24,9 @@ class Export(NamedTuple):
     file_size: int
     damaged: list[Entry]  # left out
     families: set[str]
+
+    def __repr__(self) -> str:
+        return short_repr(self, "path", "entries", "size", "file_size", "damaged")
 
     def to_json(self) -> dict[str, Any]:
         shown = {name: getattr(self, name) for name in ("entries", "path", "size", "file_size")}

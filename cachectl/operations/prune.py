@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import os
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.errors import NoMatch
-from cachectl.filesystem import list_directory, usage
-from cachectl.formats import CURATED_KINDS, FORMATS
+from cachectl.filesystem import usage
+from cachectl.formats import CURATED_KINDS
 from cachectl.formats.installed import installed_versions, is_other_version
-from cachectl.operations.history.expiry import temporary_files
+from cachectl.locations import Locations
+from cachectl.operations.budgets import Disk, enough_to_free, over_budget
+from cachectl.operations.dead_weight import dead_weight, unobserved_kernels
+from cachectl.operations.history.expiry import Expiry, temporary_files
 from cachectl.select import Selector
 from cachectl.store import staging
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.units import count, parse_size
+from cachectl.units import count, format_size, parse_size
 
 # In seconds. A younger leftover may belong to a compile that is still running.
 LEFTOVER_AGE = 3600
@@ -28,49 +30,144 @@ LEFTOVER_AGE = 3600
 @dataclass(frozen=True)
 class PruneRequest:
     selector: Selector
-    max_size: int | str | None
-    max_files: int | None
-    stale: bool
-    leftovers: bool
+    max_size: int | str | None = None
+    max_files: int | None = None
+    stale: bool = False
+    leftovers: bool = False
+    losers: bool = False
+    superseded: bool = False
+    min_free: int | str | None = None
 
     @property
     def max_bytes(self) -> int | None:
         return None if self.max_size is None else parse_size(self.max_size)
 
     @property
+    def min_free_bytes(self) -> int | None:
+        return None if self.min_free is None else parse_size(self.min_free)
+
+    @property
     def has_budget(self) -> bool:
-        return self.max_bytes is not None or self.max_files is not None
+        return (self.max_bytes, self.max_files, self.min_free_bytes) != (None, None, None)
+
+    @property
+    def is_only_unneeded(self) -> bool:
+        """Whether the request is limited to what one of its flags declares unneeded."""
+        return self.stale or self.losers or self.superseded
 
     @property
     def is_about_entries(self) -> bool:
-        return self.has_budget or self.stale or bool(self.selector)
+        return self.has_budget or self.is_only_unneeded or bool(self.selector)
 
     def __str__(self) -> str:
         """The request as it would be typed on the command line."""
-        flags = {
-            "--max-size": self.max_size,
-            "--max-files": self.max_files,
-            "--stale": "" if self.stale else None,
-        }
+        budgets = {"--max-size": self.max_size, "--max-files": self.max_files, "--min-free": self.min_free}
+        flags = {"--stale": self.stale, "--losers": self.losers, "--superseded": self.superseded}
         words = [
             str(self.selector),
-            *(f"{flag} {value}" for flag, value in flags.items() if value is not None),
+            *(f"{option} {value}" for option, value in budgets.items() if value is not None),
+            *(flag for flag, is_set in flags.items() if is_set),
         ]
         return " ".join(words).strip()
 
 
-def plan_prune(live: Live, request: PruneRequest, selected: Sequence[Entry]) -> Plan:
-    plan = Plan("prune", str(request), keeps_copy=False)
-    if request.is_about_entries:
-        spared = CURATED_KINDS - request.selector.kinds
-        entries = [entry for entry in selected if entry.kind not in spared]
-        entries = stale(entries) if request.stale else entries
-        plan.remove = (
-            over_budget(entries, request.max_bytes, request.max_files) if request.has_budget else entries
+@dataclass(repr=False)
+class PrunePlan(Plan):
+    short_of_room: list[str] = field(default_factory=list)  # for each disk, why `min_free` cannot be reached
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"short_of_room": self.short_of_room}
+
+
+def plan_entries(
+    plan: Plan, request: PruneRequest, selected: Sequence[Entry], everything: Sequence[Entry]
+) -> tuple[list[Entry], set[str]]:
+    """Fill the plan with the entries to delete, except those for `min_free`, which needs a disk.
+
+    Returns all entries that may be deleted, and the ids of the dead weight among them.
+    """
+    spared = CURATED_KINDS - request.selector.kinds
+    allowed = [entry for entry in selected if entry.kind not in spared]
+    needs_analysis = request.has_budget or request.losers or request.superseded
+    found = dead_weight(everything if needs_analysis else ())
+    dead = found.losers | found.superseded
+    if request.losers and (unknown := unobserved_kernels(allowed)):
+        plan.notes.append(
+            f"cannot tell whether {count(unknown, 'kernel')} lost a tuning, so they stay; "
+            "only a hooked run records that, when it compiles them"
         )
-        plan.notes += age_notes(plan.remove, request.selector, request.has_budget)
+    if request.superseded and (unknown := sum(not e.function for e in allowed if e.producer)):
+        plan.notes.append(
+            f"no hooked run has seen {count(unknown, 'entry')}, so they do not count as superseded; "
+            "--stale and --producer select by compiler version"
+        )
+    if request.is_only_unneeded:
+        named = {entry.id for entry in stale(allowed)} if request.stale else set()
+        named |= found.losers if request.losers else set()
+        named |= found.superseded if request.superseded else set()
+        allowed, dead = [entry for entry in allowed if entry.id in named], dead | named
+    plan.remove = (
+        over_budget(allowed, dead, request.max_bytes, request.max_files) if request.has_budget else allowed
+    )
+    return allowed, dead
+
+
+def plan_prune(
+    live: Live,
+    request: PruneRequest,
+    selected: Sequence[Entry],
+    expiry: Expiry | None = None,
+    timeout: float | None = None,
+) -> PrunePlan:
+    plan = PrunePlan("prune", str(request), keeps_copy=False)
+    if expiry:  # first, since expired history makes room too
+        expiry.rehearse(plan, timeout)
     plan.leftovers = leftovers(live) if request.leftovers else {}
+    if request.is_about_entries:
+        everything = [entry for cache in live.locations.caches for entry in live.scan(cache).entries]
+        allowed, dead = plan_entries(plan, request, selected, everything)
+        if request.min_free_bytes is not None:
+            _make_room(live, plan, allowed, dead, request.min_free_bytes)
+        plan.notes += age_notes(plan.remove, request.selector, request.has_budget)
     return plan
+
+
+def _make_room(live: Live, plan: PrunePlan, allowed: list[Entry], dead: set[str], min_free: int) -> None:
+    """Where even an empty cache would leave too little room, other files fill the disk: only dead weight goes."""
+    disks = _disks(live.locations)
+    planned = {entry.copy_id for entry in plan.remove}
+    for disk in sorted(set(disks.values())):
+        here = [e for e in allowed if e.files and disks[live.cache_of(e)] == disk]
+        free = disk.free + disk.share_of(plan.leftovers | plan.expired)
+        free += sum(entry.size for entry in here if entry.copy_id in planned)
+        rest = [entry for entry in here if entry.copy_id not in planned]
+        chosen = enough_to_free(rest, dead, min_free - free)
+        if chosen is None:
+            chosen = [entry for entry in rest if entry.id in dead]
+            most = free + sum(entry.size for entry in rest)
+            plan.short_of_room.append(
+                f"the disk of {disk.path} would have only {format_size(most)} free without any of these "
+                f"entries, not {format_size(min_free)}"
+                + ("; so the entries in use stay" if len(chosen) < len(rest) else "")
+            )
+        plan.remove += chosen
+
+
+def _disks(locations: Locations) -> dict[Cache, Disk]:
+    """The disk of each writable cache. Caches on one filesystem get the same value."""
+    found = {cache: Disk.of(cache.path) for cache in locations.caches if cache.writable}
+    first = {disk.device: disk for disk in reversed(found.values())}
+    return {cache: first[disk.device] for cache, disk in found.items()}
+
+
+def room_notes(locations: Locations, min_free: int) -> list[str]:
+    """After a prune: deleting a file frees nothing while it has another link, a snapshot or a reader."""
+    return [
+        f"the disk of {disk.path} still has only {format_size(disk.free)} free; jobs may be writing, "
+        "or the deleted files have other hard links or are still open"
+        for disk in set(_disks(locations).values())
+        if disk.free < min_free
+    ]
 
 
 def stale(entries: Sequence[Entry]) -> list[Entry]:
@@ -82,64 +179,6 @@ def stale(entries: Sequence[Entry]) -> list[Entry]:
         )
     old = {p for p in {entry.producer for entry in entries} if is_other_version(p, installed)}
     return [entry for entry in entries if entry.producer in old]
-
-
-def over_budget(entries: Sequence[Entry], max_size: int | None, max_files: int | None) -> list[Entry]:
-    """The least recently used entries to delete so that the rest fits.
-
-    Rows free no space, so they are kept.
-    """
-    inodes = _Inodes(entries if max_files is not None else ())
-    entries = [entry for entry in entries if entry.files]
-    size, excess = sum(entry.size for entry in entries), []
-    for entry in sorted(entries, key=lambda entry: (entry.last_used or entry.created or 0, entry.id)):
-        if (max_size is None or size <= max_size) and (max_files is None or inodes.total <= max_files):
-            break
-        excess.append(entry)
-        size -= entry.size
-        inodes.remove(entry)
-    return excess
-
-
-class _Inodes:
-    """Counts inodes as a quota would: the entries' files, and their directories inside the cache."""
-
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._own = {e.path: e.files + _own_directories(e) for e in entries if e.files}
-        self._sharers = Counter(filter(None, map(_shared_directory, entries)))
-        databases = {entry.path for entry in entries if not entry.files}
-        above = {directory for entry in entries for directory in _directories_above(entry)}
-        # Empty directories such as tilelang's `.staging` are created along with the entries' parents, and
-        # count too.
-        beside = {child.path for path in above - self._sharers.keys() for child in list_directory(path)}
-        empty = sum(map(_empty_directories, beside - above - self._own.keys()))
-        self.total = sum(self._own.values()) + len(databases) + len(above) + empty
-
-    def remove(self, entry: Entry) -> None:
-        self.total -= self._own.get(entry.path, 0)
-        if directory := _shared_directory(entry):
-            self._sharers[directory] -= 1
-            self.total -= self._sharers[directory] == 0
-
-
-def _own_directories(entry: Entry) -> int:
-    if FORMATS[entry.family].has_subdirectories:
-        return sum(1 for _ in os.walk(entry.path))
-    return os.path.isdir(entry.path)
-
-
-def _shared_directory(entry: Entry) -> str | None:
-    return FORMATS[entry.family].shared_directory(entry)
-
-
-def _directories_above(entry: Entry) -> Iterator[str]:
-    path = entry.path
-    for _ in range(entry.key.count("/") if entry.files else bool(FORMATS[entry.family].subdirectory)):
-        yield (path := os.path.dirname(path))
-
-
-def _empty_directories(path: str) -> int:
-    return 0 if usage(path).files else sum(1 for _ in os.walk(path))
 
 
 def age_notes(entries: Sequence[Entry], selector: Selector, has_budget: bool) -> list[str]:

@@ -26,7 +26,7 @@ from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 
 
-@dataclass
+@dataclass(repr=False)
 class SeedPlan(Plan):
     # The sources found; for a CI artifact, with its run and commit.
     sources: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ from typing import TypedDict
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
+from cachectl.errors import CachectlError
 from cachectl.filesystem import usage
 from cachectl.formats import KINDS
 from cachectl.formats.common.kinds import Role
@@ -18,8 +19,14 @@ from cachectl.formats.common.scan import Scan
 from cachectl.formats.installed import installed_versions, is_other_version
 from cachectl.locations import Locations
 from cachectl.operations import prune
+from cachectl.operations.dead_weight import DeadWeight, dead_weight
+from cachectl.store import facts
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live, LiveColumns
+
+# Up to these limits, `status` counts dead weight without being asked.
+QUICK_ENTRIES = 2000
+QUICK_FACTS_BYTES = 2_000_000
 
 
 class Totals(TypedDict):
@@ -61,12 +68,14 @@ class Status(Totals):
     damaged: int
     leftovers: int
     caches: list[CacheStatus]
-    freeable: dict[str, int]  # bytes, by the flag of `prune` that would free them
+    freeable: dict[str, int | None]  # bytes, by the flag of `prune` that would free them; None: not counted
     store: HistoryStatus
     duplicates: Totals | None
 
 
-def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], None]) -> Status:
+def status_of(
+    locations: Locations, duplicates: bool, notify: Callable[[str], None], freeable: bool = False
+) -> Status:
     live = (Live if duplicates else LiveColumns)(locations, use_facts=False, notify=notify)
     caches = [_summary(live, cache) for cache in live.locations.caches]
     groups = [group for cache in caches for group in cache["kinds"]]
@@ -80,6 +89,7 @@ def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], No
         "freeable": {
             "leftovers": sum(cache["leftovers_size"] for cache in caches),
             "stale": sum(group["size"] for group in groups if is_other_version(group["producer"], installed)),
+            **_dead_weight_sizes(live, freeable),
         },
         "store": {
             "path": history.directory,
@@ -88,6 +98,27 @@ def status_of(locations: Locations, duplicates: bool, notify: Callable[[str], No
         },
         "duplicates": _duplicates(live) if duplicates else None,
     }
+
+
+def _dead_weight_sizes(live: Live, at_any_cost: bool) -> dict[str, int | None]:
+    """Dead weight is known from facts. Reading a large cache's facts takes longer than the rest of `status`."""
+    caches = live.locations.caches
+    facts_size = sum(usage(cache.shared(facts.FACTS)).size for cache in caches if live.scan(cache).count())
+    if not facts_size:
+        return dict.fromkeys(DeadWeight._fields, 0)
+    entries_in_all = sum(live.scan(cache).count() for cache in caches)
+    if not at_any_cost and (facts_size > QUICK_FACTS_BYTES or entries_in_all > QUICK_ENTRIES):
+        return dict.fromkeys(DeadWeight._fields)
+    try:
+        observed = {cache: live.observed_entries(cache) for cache in caches}
+    except CachectlError as error:
+        if at_any_cost:
+            raise
+        live.notify(str(error))
+        return dict.fromkeys(DeadWeight._fields)
+    found = dead_weight([entry for entries in observed.values() for entry in entries])
+    own = [entry for cache, entries in observed.items() if cache.writable for entry in entries]
+    return {flag: sum(e.size for e in own if e.id in ids) for flag, ids in found._asdict().items()}
 
 
 def _summary(live: Live, cache: Cache) -> CacheStatus:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cachectl.bundle.tables import records_table
 from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
 from cachectl.formats.common.changes import CHANGED
 from cachectl.operations.unchecked import unchecked
+from cachectl.reprs import short_repr
 from cachectl.state import Progress, State
 from cachectl.store import facts
 from cachectl.store.live import Live
@@ -40,6 +42,13 @@ class Verification:
     affects: dict[str, list[str]] = field(default_factory=dict)
     mended: list[str] = field(default_factory=list)  # descriptions of the steps of a history repair
     remaining: list[Problem] = field(default_factory=list)  # the problems that a repair did not fix
+
+    def __repr__(self) -> str:
+        return short_repr(self, "checked", "problems", "unknown", *(["remaining"] if self.repair else []))
+
+    def to_arrow(self) -> Any:
+        """A row for each problem."""
+        return records_table(map(Problem.to_json, self.problems), ("id", "kind", "name", "path", "problem"))
 
     def sound(self, entries: Sequence[Entry]) -> list[Entry]:
         damaged = {problem.entry.id for problem in self.problems if problem.entry}

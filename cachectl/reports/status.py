@@ -31,6 +31,8 @@ def print_status(found: Status) -> None:
     for flag, size in found["freeable"].items():
         if size:
             terminal.say(f"`cachectl prune --{flag}` would free {format_size(size)}")
+    if None in found["freeable"].values():
+        terminal.say("`cachectl status --freeable` also counts losing candidates and old versions", "dim")
 
 
 def _print_cache(cache: CacheStatus) -> None:

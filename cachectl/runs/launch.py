@@ -12,6 +12,7 @@ from cachectl.errors import UsageError
 from cachectl.filesystem import make_directories
 from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
+from cachectl.reprs import short_repr
 from cachectl.runs import logs
 from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
 from cachectl.runs.report import RunReport, kernel_of, summarise
@@ -27,6 +28,9 @@ class RunResult(NamedTuple):
     report: RunReport
     strict_failure: str | None
     kept: bool  # whether all logs are in the store, so that `cachectl report` can show the run again
+
+    def __repr__(self) -> str:
+        return short_repr(self, "code", "strict_failure")
 
 
 def run_hooked(

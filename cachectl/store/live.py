@@ -80,6 +80,13 @@ class Live(State):
             entries += found
         return entries
 
+    def observed_entries(self, cache: Cache) -> list[Entry]:
+        """All of a cache's entries with their facts, also if the scan has left out either."""
+        scan = self.scan(cache)
+        entries = scan.entries + [entry for columns in scan.columns for entry in columns.entries]
+        known = self._observed.facts(cache) if entries else {}
+        return [facts.with_facts(entry, known) for entry in entries]
+
     def own_entries(self) -> list[Entry]:
         """The entries of the writable caches, including every copy of an entry that several of them hold."""
         return [

@@ -7,7 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachectl.bundle.tables import entries_table
 from cachectl.entry import Entry
+from cachectl.reprs import short_repr
 from cachectl.state import State
 from cachectl.unknown_kinds import UNKNOWN_KIND, unknown_kinds_note
 
@@ -40,6 +42,30 @@ class Plan:
     applied: bool = False
     empty_directories: list[str] = field(default_factory=list)  # each is deleted only if it is still empty
     is_logged: bool = True  # only a plan that keeps no copy can stay out of the log
+
+    def __repr__(self) -> str:
+        lists = (
+            "add",
+            "replace",
+            "remove",
+            "leftovers",
+            "expired",
+            "skipped",
+            "conflicts",
+            "failed",
+            "notes",
+        )
+        return short_repr(self, "operation", *(name for name in lists if getattr(self, name)), "applied")
+
+    def to_arrow(self) -> Any:
+        """A row for each entry, with its `change` and, if that is "skip", the `reason`."""
+        changed = {"add": self.add, "replace": [new for _, new in self.replace], "remove": self.remove}
+        rows: list[tuple[Entry, str, str | None]] = [
+            *((entry, change, None) for change, entries in changed.items() for entry in entries),
+            *((entry, "skip", reason) for entry, reason in self.skipped),
+        ]
+        entries, changes, reasons = zip(*rows, strict=True) if rows else ((), (), ())
+        return entries_table(entries, change=changes, reason=reasons)
 
     @property
     def incoming(self) -> list[Entry]:

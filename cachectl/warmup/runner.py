@@ -19,6 +19,7 @@ from cachectl.locations import Locations
 from cachectl.machine import nvidia_smi
 from cachectl.operations.export import Export
 from cachectl.parallel import usable_cores
+from cachectl.reprs import short_repr
 from cachectl.runs import logs
 from cachectl.runs.events import Event
 from cachectl.runs.ids import directory_of, group_of, new_run_id
@@ -73,6 +74,9 @@ class WarmUpResult:
     bundle: Export | None = None
     exit_code: int = 0
     did_nothing: bool = False  # no test passed, and none reached a kernel
+
+    def __repr__(self) -> str:
+        return short_repr(self, "exit_code", "files", "phases", "bundle")
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -61,7 +61,9 @@ def test_a_budget_drops_the_least_recently_used_and_no_more(root):
     last_gone = max(gone, key=lambda entry: (entry.created, entry.id))
     assert budget - last_gone.size < sum(entry.size for entry in left) <= budget
     assert oldest.id in digests(root) and all(entry.files for entry in gone)
-    assert all(entry.created >= last_gone.created for entry in left if entry.id != oldest.id)
+    assert all(
+        entry.created >= last_gone.created for entry in left if entry.id != oldest.id and not entry.config
+    )
 
 
 def test_use_is_what_hooks_recorded_and_looking_is_not_use(root, tmp_path):

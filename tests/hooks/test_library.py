@@ -55,6 +55,12 @@ def test_a_used_only_bundle_has_the_candidates_that_were_asked_for_again_and_no_
     assert blocks == ["128", "128", "256"]
 
 
+def test_losers_are_the_candidates_that_neither_won_nor_were_asked_for_again(cold):
+    losers = Store(cold[0]).prune(losers=True, dry_run=True).remove
+    assert sorted(entry.arguments.rpartition(", ")[2] for entry in losers) == ["BLOCK=64", "block=256"]
+    assert not [entry for entry in Store(cold[0]).ls(Selector(used_by="cold")) if entry in losers]
+
+
 def test_namesakes_are_not_each_others_reason_or_successor(cold):
     misses = [miss for miss in report(cold[0], "cold")["misses"] if miss["kind"] == "tilelang-autotune"]
     firsts = [(miss["qualname"].partition(".")[0], miss["reason"]) for miss in misses[:3]]

@@ -7,7 +7,7 @@ import typer
 from cachectl.api import Store
 from cachectl.cli.options import DryRun, Json, Names, Yes, waits_for_locks
 from cachectl.cli.plans import asking, finish
-from cachectl.errors import UsageError
+from cachectl.errors import CachectlError, UsageError
 from cachectl.reports import terminal
 from cachectl.select import Selector
 from cachectl.store.plan import Plan
@@ -25,6 +25,15 @@ def prune(
     max_files: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Shrink to N files and directories.")
     ] = None,
+    min_free: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Shrink until the disk has this much room.")
+    ] = None,
+    losers: Annotated[
+        bool, typer.Option("--losers", help="Select kernels that were compiled for a tuning and lost.")
+    ] = False,
+    superseded: Annotated[
+        bool, typer.Option("--superseded", help="Select versions that an edit or an upgrade has replaced.")
+    ] = False,
     stale: Annotated[
         bool,
         typer.Option("--stale", help="Select entries from other compiler versions than those installed."),
@@ -47,12 +56,14 @@ def prune(
 ) -> None:
     """Delete entries permanently to free space. No copy is kept.
 
-    The selector and --stale say which entries may be deleted. With --max-size or --max-files, the least
-    recently used matches are deleted until the rest fits.
+    The selector, --losers, --superseded and --stale say which entries may be deleted. With --max-size,
+    --max-files or --min-free, matches are deleted until the rest fits: losers and superseded entries first,
+    then the least recently used code, and tunings last.
 
     \b
     Examples:
       cachectl prune --max-size 10GB --dry-run
+      cachectl prune --losers --superseded -y
       cachectl prune --stale --leftovers --history 30d -y
     """
 
@@ -67,6 +78,9 @@ def prune(
         selector,
         max_size=max_size,
         max_files=max_files,
+        min_free=min_free,
+        losers=losers,
+        superseded=superseded,
         stale=stale,
         leftovers=leftovers,
         history=history,
@@ -75,3 +89,5 @@ def prune(
         confirm=confirm,
     )
     finish(plan, as_json)
+    if plan.short_of_room:
+        raise CachectlError("; ".join(plan.short_of_room))

@@ -15,6 +15,10 @@ def status(
     duplicates: Annotated[
         bool, typer.Option("--duplicates", help="Also read every kernel to count duplicates.")
     ] = False,
+    freeable: Annotated[
+        bool,
+        typer.Option("--freeable", help="Count losing candidates and old versions even in a large cache."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show where each cache is and what it holds.
@@ -23,7 +27,7 @@ def status(
     Example:
       cachectl status
     """
-    found = store.status(duplicates=duplicates)
+    found = store.status(duplicates=duplicates, freeable=freeable)
     if as_json:
         terminal.print_json(found)
     else:

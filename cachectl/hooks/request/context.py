@@ -17,6 +17,7 @@ class Sweep(NamedTuple):
     kernel: KernelName
     cause: Cause | None  # None for a validation, where each missing candidate has a cause of its own
     stored: bool  # whether its result will be stored; if not, every process needs the losing candidates too
+    tuning_id: str | None = None
 
 
 class _Context(threading.local):

@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from cachectl.entry import Entry, entry_id, iso_time
-from cachectl.formats import FORMATS, TUNING_KINDS
+from cachectl.formats import FORMATS, KINDS, TUNING_KINDS
+from cachectl.formats.candidates import CANDIDATE_OF, NEEDED
+from cachectl.formats.common.kinds import Role
 from cachectl.formats.installed import installed_build
 from cachectl.hooks.patching import is_framework_error
 from cachectl.hooks.request import reasons
@@ -23,6 +25,7 @@ from cachectl.machine.mounts import mount_of
 T = TypeVar("T")
 
 _ENTRY = "_cachectl_entry"
+_CANDIDATE_AT = "_cachectl_candidate_at"  # a candidate's place, until the program first needs that kernel
 _SHARED_WITH_CANDIDATES = ("first time", "new shape", "source changed", "compiler changed", "other GPU")
 _numbers = itertools.count()
 
@@ -153,7 +156,7 @@ def _record_origin(request: Request, place: Place, facts: dict[str, Any]) -> Non
         if entry := hook_store.find(place):
             gpu = request.gpu()
             origin = request.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
-            seen = origin | facts | request.name_facts(entry.kind)
+            seen = origin | facts | request.name_facts(entry.kind) | _purpose(request)
             hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
             hook_store.record_checksums(place, entry)
 
@@ -163,16 +166,39 @@ def labelled(kernel: T, request: Request) -> T:
     if request.id:
         with suppress(AttributeError):
             setattr(kernel, _ENTRY, request.id)
+            setattr(kernel, _CANDIDATE_AT, request.places if _is_candidate(request) else None)
     return kernel
 
 
 def record_needed(kernel: object) -> None:
     if session.settings.modes and (entry := getattr(kernel, _ENTRY, None)):
         session.log("needed", id=entry)
+        _keep_candidate(kernel)
+
+
+def _keep_candidate(kernel: object) -> None:
+    """Record that this candidate is no dead weight, since it has won or the program has asked for it."""
+    if places := getattr(kernel, _CANDIDATE_AT, None):
+        with session.warn_on_failure():
+            setattr(kernel, _CANDIDATE_AT, None)
+            for place in places:
+                if entry := hook_store.find(place):
+                    hook_store.record_facts(place.cache, entry, _new_facts(entry, {NEEDED: True}))
+
+
+def _purpose(request: Request) -> dict[str, Any]:
+    """The facts by which `prune --losers` tells a losing candidate from a kernel that a warm start needs."""
+    if KINDS[request.kind].role is not Role.KERNEL:
+        return {}
+    sweep = request.sweep
+    return {CANDIDATE_OF: sweep.tuning_id} if sweep and sweep.stored else {NEEDED: True}
 
 
 def _record_use_of(request: Request, place: Place, entry: Entry, facts: dict[str, Any]) -> None:
     seen = facts | request.name_facts(entry.kind)
+    # A kernel that was built without hooks may have had other users, so a sweep's hit does not make it a loser.
+    if entry.fact(CANDIDATE_OF) or not _is_candidate(request):
+        seen |= _purpose(request)
     if request.function and not entry.fact("functions"):
         # A hit proves that the functions are the same. It does not for constants, which keys leave out.
         seen |= {name: value for name, value in request.source_traits().items() if name != "constants"}

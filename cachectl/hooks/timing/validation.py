@@ -26,7 +26,7 @@ def validate(tuning: Tuning, stored: Winner) -> tuple[Winner, dict[str, Any] | N
     candidates = [each for each in tuning.to_sweep() if config_id(each.config) not in left_out]
     incumbent, is_candidate = tuning.decode(stored.config)
     try:
-        with within(sweep=Sweep(request.kernel, None, stored=True)):
+        with within(sweep=Sweep(request.kernel, None, stored=True, tuning_id=request.id)):
             found = measurement.measure(
                 tuning, candidates, incumbent.config, incumbent if is_candidate else None
             )

@@ -16,7 +16,7 @@ from cachectl.store.history.files import REPAIR, SET_ASIDE, BadFile, History, Hi
 from cachectl.store.history.packs import READ_ERRORS
 from cachectl.store.history.records import Record
 from cachectl.store.plan import Plan
-from cachectl.units import count, parse_age
+from cachectl.units import Age, count, parse_age
 
 
 class _Survey(NamedTuple):
@@ -35,7 +35,7 @@ class Expiry:
         self._dropped = {record.id for record in dropped}
 
     @classmethod
-    def of_older(cls, history: History, age: str | float, whole_store: bool) -> Expiry:
+    def of_older(cls, history: History, age: Age, whole_store: bool) -> Expiry:
         """Expire the operations and unnamed snapshots that are older than `age`."""
         cutoff, identity = time.time() - parse_age(age), history.identity()
         old = [record for record in history.records() if record.time_ns < cutoff * 1e9 and not record.named]

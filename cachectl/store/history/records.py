@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cachectl.entry import LATEST_TIME, Entry, fingerprint, iso_time
 from cachectl.json_text import parse_json
+from cachectl.units import plain
 
 SNAPSHOT, UNDO, PRUNE = "snapshot", "undo", "prune"
 LOST = "lost"  # replaces a record that `verify --history --repair` could not repair
@@ -49,6 +50,9 @@ class Record(NamedTuple):
     steps_checksum: str | None = None
     # For a snapshot, and for an undo that skipped unknown kinds: the kinds that its release of cachectl knew.
     kinds: Sequence[str] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Record {plain(self.title)} at {iso_time(self.time_ns / 1e9)}>"
 
     @property
     def short_id(self) -> str:
