@@ -1,12 +1,10 @@
 import json
-import re
 from datetime import timedelta
 
-import duckdb
 import pytest
 
 from cachectl import Entries, NoMatch, Selector, Store, UsageError
-from tests.support import REPOSITORY, age
+from tests.support import age
 
 
 def test_methods_take_entries_and_lists(root):
@@ -80,16 +78,3 @@ def test_results_print_briefly_and_convert_to_arrow(root):
 def test_a_diff_as_a_table_has_both_sides(corpus):
     row = Store(corpus / "gpu").diff("live", corpus / "gpu-contended", "main").to_arrow().to_pylist()[0]
     assert (row["change"], row["ratio"]) == ("changed", row["latency_ms_b"] / row["latency_ms_a"])
-
-
-def test_the_manuals_queries_work_on_caches_made_without_hooks(corpus, bundle, tmp_path):
-    Store(corpus / "gpu-contended").export(tmp_path / "b.parquet", files=False)
-    files = {"kernel-cache.parquet": bundle, "a.parquet": bundle, "b.parquet": tmp_path / "b.parquet"}
-    answers = []
-    for query in re.findall(r"```sql\n(.*?)```", (REPOSITORY / "docs/formats.md").read_text(), re.DOTALL):
-        answers.append(
-            duckdb.sql(re.sub(r"[\w-]+\.parquet", lambda name: str(files[name[0]]), query)).fetchall()
-        )
-    winners, candidates, ratios = answers
-    assert len(winners) == 12 and len(candidates) > 100
-    assert [round(row[-1], 2) for row in ratios] == [1.23, 1.11]

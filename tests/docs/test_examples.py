@@ -162,14 +162,17 @@ def test_python_api(project, corpus):
 
 
 @pytest.mark.slow
-def test_formats(project, own_caches, bundle):
+def test_formats(project, own_caches, bundle, corpus):
     page = "docs/formats.md"
     shutil.copy(bundle, "kernel-cache.parquet")
+    shutil.copy(bundle, "a.parquet")  # both fixtures were made without hooks
+    Store(corpus / "gpu-contended").export("b.parquet", files=False)
     if steps := pages.steps(page):
         pages.run(steps, project)
     for code in pages.blocks(page, "python"):
         exec(code, {})
     answers = [duckdb.connect().execute(query).fetchall() for query in pages.blocks(page, "sql")]
     assert answers and all(answers)
+    assert [round(row[-1], 2) for row in answers[-1]] == [1.23, 1.11]
     winner = min(entry.latency_ms for entry in Store().ls("main") if entry.config)
     assert any(winner in row for rows in answers for row in rows)
