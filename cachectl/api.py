@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, cast
 from cachectl.addresses import ArtifactQuery, shown
 from cachectl.bundle.tables import Entries, Rows
 from cachectl.entry import Entry
-from cachectl.errors import BadInput, NoMatch, UsageError
+from cachectl.errors import BadInput, CachectlError, NoMatch, UsageError
 from cachectl.formats import FORMATS
 from cachectl.formats.installed import installed_versions
 from cachectl.locations import Locations
@@ -32,7 +33,7 @@ from cachectl.store import locks, upkeep, versions
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
-from cachectl.units import Age, parse_age
+from cachectl.units import Age, count, format_size, parse_age
 from cachectl.unknown_kinds import unknown_kinds_note
 
 # Methods import their own operations, so that `status` and `ls` start without loading the others.
@@ -40,16 +41,21 @@ if TYPE_CHECKING:
     from cachectl.operations.details import Details
     from cachectl.operations.export import Export
     from cachectl.operations.seed import SeedPlan
+    from cachectl.operations.team.status import RemoteStatus
+    from cachectl.operations.team.upkeep import RemotePrunePlan
     from cachectl.operations.verify import Verification
+    from cachectl.remote.remote import Remote
     from cachectl.runs.launch import RunResult
     from cachectl.runs.logs import LoggedRun
     from cachectl.runs.report import RunReport
+    from cachectl.runs.stats import Stats
     from cachectl.store.executor import Executor
     from cachectl.warmup.runner import Phase, WarmUpResult
 
 Path = str | os.PathLike[str]
 Selection = Selector | str | Entry | Iterable[str | Entry] | None  # a string is a name, glob or id prefix
 Confirm = Callable[[Plan], None]  # called with the plan before it is applied; raises to cancel it
+_HOUSEKEEPING_TIMEOUT = 5.0
 
 
 class Store:
@@ -91,10 +97,20 @@ class Store:
         The path or URL may name a bundle, archive, root, cache, file or remote.
         """
         with ExitStack() as stack:
-            opened = open_state(state, self.live(), stack)
+            opened = self._open_state(state, stack)
+            opened.include_uses()
             if unknown := opened.of_unknown_kinds():
                 self.notify(unknown_kinds_note(unknown, opened.name))
             yield opened
+
+    def _open_state(self, state: Path, stack: ExitStack) -> State:
+        is_snapshot = state == "remote" and any(record.name == state for record in self.history.records())
+        return open_state(state if is_snapshot else self.settings.address(state), self.live(), stack)
+
+    def _remote(self, url: Path | None, may_be_new: bool = False) -> Remote:
+        from cachectl.remote.remote import Remote
+
+        return Remote.at(self.settings.address(url), self.notify, may_be_new=may_be_new)
 
     def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
         selector, used = _selector(select), None
@@ -120,7 +136,13 @@ class Store:
         for warning in mount_warnings(self.locations):
             self.notify(warning)
         self._warn_of_damaged_history()
-        return status_of(self.locations, duplicates, self.notify, freeable)
+        return status_of(self.locations, self.settings, duplicates, self.notify, freeable)
+
+    def remote_status(self, url: Path | None = None) -> RemoteStatus:
+        """The object that `cachectl status --in URL --json` prints."""
+        from cachectl.operations.team.status import status_of_remote
+
+        return status_of_remote(self._remote(url))
 
     def ls(self, select: Selection = None, *, state: Path = "live", resources: bool = False) -> Entries:
         """With `resources`, the device binaries are read to fill `registers`, `stack_bytes` and `shared_bytes`."""
@@ -232,7 +254,7 @@ class Store:
 
     def seed(
         self,
-        sources: Path | Sequence[Path],
+        sources: Path | Sequence[Path] | None = None,
         select: Selection = None,
         *,
         artifact: str | None = None,
@@ -256,7 +278,8 @@ class Store:
         from cachectl.operations import seed
         from cachectl.operations.advice import add_import_notes
 
-        specs, choose = [os.fspath(source) for source in _paths(sources)], self.chooser(select)
+        given = [None] if sources is None else _paths(sources)
+        specs, choose = [os.fspath(self.settings.address(source)) for source in given], self.chooser(select)
         wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
         target = Target.described(arch, gpu, sm_count, accept_gpu)
         seed.check_request(specs, wanted)
@@ -269,7 +292,7 @@ class Store:
 
     def push(
         self,
-        url: Path,
+        url: Path | None = None,
         select: Selection = None,
         *,
         state: Path = "live",
@@ -278,11 +301,10 @@ class Store:
     ) -> Plan:
         """Upload the entries that a remote lacks. The returned plan describes the changes to the remote."""
         from cachectl.operations.team.push import keep_quick_to_read, plan_sending
-        from cachectl.remote.remote import Remote
 
-        remote = Remote.at(url, self.notify, may_be_new=True)
+        remote = self._remote(url, may_be_new=True)
         with ExitStack() as stack:
-            opened = open_state(state, self.live(), stack)
+            opened = self._open_state(state, stack)
             self._emptiness.require_recognised(opened)
             plan = plan_sending(opened, self._selected(opened, select), remote, on_conflict)
             outcome = self._executor().send(plan, remote, dry_run)
@@ -290,15 +312,19 @@ class Store:
         return outcome
 
     def pull(
-        self, url: Path, select: Selection = None, *, on_conflict: str = "keep", dry_run: bool = False
+        self,
+        url: Path | None = None,
+        select: Selection = None,
+        *,
+        on_conflict: str = "keep",
+        dry_run: bool = False,
     ) -> Plan:
         """Import from a remote. If a tuning exists for several GPU models, this machine's is preferred."""
         from cachectl.operations.advice import add_import_notes
         from cachectl.operations.merge import plan_import
-        from cachectl.remote.remote import Remote
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
-            remote = Remote.at(url, self.notify)
+            remote = self._remote(url)
             entries = self._selected(remote, select)
             return plan_import(live, [(remote, entries)], Plan("pull", remote.name), on_conflict)
 
@@ -314,23 +340,40 @@ class Store:
     ) -> Plan:
         from cachectl.operations import invalidate
 
-        selector = _selector(select)
-        if not selector:
-            raise UsageError(
-                "say what to invalidate: a name, an id, or options such as --kind; '*' is everything"
-            )
+        selector = invalidate.require_selection(_selector(select))
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             self._emptiness.require_recognised(live)
-            entries = live.entries()
-            if not (matched := self.chooser(selector)(entries)):
-                raise no_match(selector, entries)
-            plan = invalidate.plan_invalidate(live, matched, selector, only_tuning)
-            if not plan.remove:
-                raise NoMatch(f"nothing was removed: {'; '.join(plan.notes) or 'what matches has no tuning'}")
-            return plan
+            matched = self._selected(live, selector)
+            return invalidate.require_removal(
+                invalidate.plan_invalidate(live, matched, selector, only_tuning)
+            )
 
         return self.change(make_plan, dry_run, confirm)
+
+    def invalidate_remote(
+        self,
+        select: Selection,
+        url: Path | None = None,
+        *,
+        only_tuning: bool = False,
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
+    ) -> Plan:
+        """Withdraw entries for everyone. A push brings one back only if it was built afterwards."""
+        from cachectl.operations import invalidate
+        from cachectl.operations.team.upkeep import plan_withdrawal
+
+        selector, remote = invalidate.require_selection(_selector(select)), self._remote(url)
+        remote.include_uses()
+        matched = self._selected(remote, selector)
+        plan = invalidate.require_removal(plan_withdrawal(remote, matched, selector, only_tuning))
+        if not dry_run:
+            if confirm:
+                confirm(plan)
+            remote.withdraw(plan.remove)
+            plan.applied = True
+        return plan
 
     def snapshot(self, name: str | None = None, message: str = "", *, dry_run: bool = False) -> Record:
         """Take a snapshot. One without `name` is named after the current time, and `prune` can expire it."""
@@ -511,6 +554,35 @@ class Store:
             outcome.notes += prune.room_notes(self.locations, request.min_free_bytes)
         return outcome
 
+    def prune_remote(
+        self,
+        select: Selection = None,
+        url: Path | None = None,
+        *,
+        max_size: int | str | None = None,
+        losers: bool = False,
+        superseded: bool = False,
+        stale: bool = False,
+        leftovers: bool = False,
+        grace: Age = "1d",
+        dry_run: bool = False,
+        confirm: Confirm | None = None,
+    ) -> RemotePrunePlan:
+        """Remove entries as `prune` does, and compact the remote. Without a choice of entries, only compact.
+
+        A file that nothing needs any more is deleted by the first prune after `grace` has passed.
+        """
+        from cachectl.operations.team.upkeep import RemotePrune
+
+        request = prune.PruneRequest(_selector(select), max_size, None, stale, leftovers, losers, superseded)
+        seconds = parse_age(grace)
+        pruning = RemotePrune(self._remote(url), request, self.chooser(request.selector), seconds)
+        if dry_run:
+            return pruning.plan
+        if confirm:
+            confirm(pruning.plan)
+        return pruning.apply(self.progress, self.notify)
+
     def verify(
         self,
         select: Selection = None,
@@ -576,10 +648,34 @@ class Store:
         return locks.all_holders([*(cache.shared() for cache in self.locations.caches), self.locations.store])
 
     def run(self, command: Sequence[str], *, mode: str | None = None, strict: bool = False) -> RunResult:
-        """Run a command with the hooks on. With `strict`, the result's `strict_failure` names any miss."""
+        """Run a command with the hooks on. With `strict`, the result's `strict_failure` names any miss.
+
+        Afterwards it pushes, and prunes to `max-size`, as the settings say. A failure of either is only noted.
+        """
         from cachectl.runs.launch import run_hooked
 
-        return run_hooked(self.locations, command, mode, strict, project=self.settings, notify=self.notify)
+        started = time.time()
+        result = run_hooked(self.locations, command, mode, strict, project=self.settings, notify=self.notify)
+        if self.settings.max_size is not None and result.report["processes"] and result.kept:
+            try:
+                self._keep_to_size(self.settings.max_size, result.report["run"], started)
+            except (CachectlError, OSError) as error:
+                self.notify(f"the caches were not pruned to max-size: {error}")
+        return result
+
+    def _keep_to_size(self, max_size: int, run: str, started: float) -> None:
+        from cachectl.operations.size_limit import plan_size_limit
+        from cachectl.runs.logs import needed_by
+
+        needed = needed_by(self.locations.store, run)
+        # A job must not wait long for its own housekeeping, least of all under `cachectl lock`.
+        impatient = Store(self.locations, timeout=_HOUSEKEEPING_TIMEOUT, notify=self.notify)
+        done = impatient.change(lambda live, _: plan_size_limit(live, max_size, needed, started), False, None)
+        if done.remove:
+            freed = format_size(sum(entry.size for entry in done.remove))
+            done.notes.append(f"pruned {count(len(done.remove), 'entry')} ({freed}) to keep to max-size")
+        for note in done.notes + [f"cannot prune {path}: {cause}" for path, cause in done.failed[:1]]:
+            self.notify(note)
 
     def runs(self) -> Rows[LoggedRun]:
         """The hooked runs that the store has logs of, newest first."""
@@ -592,6 +688,20 @@ class Store:
         from cachectl.runs.report import report_of
 
         return report_of(self.locations.store, run)
+
+    def stats(self, *, since: Age | None = None, remote: Path | None = None) -> Stats:
+        """What the logged runs saved and spent. With `remote`, the runs that have noted their use there."""
+        from cachectl.runs.stats import stats_in_store, stats_of
+
+        earliest = 0 if since is None else time.time() - parse_age(since)
+        if remote is None:
+            return stats_in_store(self.locations.store, earliest)
+        from cachectl.remote.uses import read_notes
+
+        notes = [note for note in read_notes(self._remote(remote).storage) if note.time > earliest]
+        return stats_of(
+            len({note.run for note in notes}), (kernel for note in notes for kernel in note.kernels)
+        )
 
     def warm_up(
         self,

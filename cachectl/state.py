@@ -55,6 +55,10 @@ class State(ABC):
         """
         return []
 
+    def include_uses(self) -> object:
+        """Bring the entries' times of last use up to date, where that takes further reading."""
+        return None
+
     def unreadable_parts(self) -> list[tuple[str, str]]:
         """The paths of this state's files that could not be read, each with the problem."""
         return []

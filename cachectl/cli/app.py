@@ -14,7 +14,7 @@ from cachectl.cli.options import as_command
 COMMANDS = (
     *("status", "ls", "show", "env", "export", "import_", "seed", "invalidate"),
     *("snapshot", "log", "restore", "undo", "diff", "prune", "verify", "lock"),
-    *("run", "report", "warmup", "push", "pull"),
+    *("run", "report", "stats", "warmup", "push", "pull"),
 )
 
 

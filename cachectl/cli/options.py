@@ -74,7 +74,19 @@ OnConflict = Annotated[
         autocompletion=_completing(lambda store: POLICIES),
     ),
 ]
-Url = Annotated[str, typer.Argument(metavar="URL", help="A directory, s3://BUCKET/PATH or gs://BUCKET/PATH.")]
+Url = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="URL",
+        help="A directory, s3://BUCKET/PATH or gs://BUCKET/PATH. By default, the setting `remote`.",
+    ),
+]
+InRemote = Annotated[
+    str | None,
+    typer.Option(
+        "--in", metavar="URL", help="Work on this remote. The word `remote` means the configured one."
+    ),
+]
 Force = Annotated[bool, typer.Option("--force", help="Allow a snapshot or operation of other caches.")]
 Partial = Annotated[bool, typer.Option("--partial", help="Skip entries whose contents history has lost.")]
 

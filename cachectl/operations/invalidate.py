@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cachectl.entry import Entry
+from cachectl.errors import NoMatch, UsageError
 from cachectl.formats import CURATED_KINDS, FORMATS, TUNING_KINDS
 from cachectl.select import Selector
 from cachectl.store.live import Live
@@ -35,14 +36,38 @@ def _is_layer_of(entry: Entry, other: Entry) -> bool:
     return entry.kind != other.kind and bool(entry.files or entry.kernel.may_be(other.kernel))
 
 
-def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:
-    plan = Plan("invalidate", f"{selector} --only tuning" if only_tuning else str(selector))
+def require_selection(selector: Selector) -> Selector:
+    if not selector:
+        raise UsageError(
+            "say what to invalidate: a name, an id, or options such as --kind; '*' is everything"
+        )
+    return selector
+
+
+def require_removal(plan: Plan) -> Plan:
+    if not plan.remove:
+        raise NoMatch(f"nothing was removed: {'; '.join(plan.notes) or 'what matches has no tuning'}")
+    return plan
+
+
+def layers_of(
+    matched: list[Entry], entries: Sequence[Entry], selector: Selector, only_tuning: bool, plan: Plan
+) -> list[Entry]:
+    """All that has to go with the matched entries. The plan gets a note about those that are spared."""
     curated = [entry for entry in matched if entry.kind in CURATED_KINDS - selector.kinds]
     matched = [entry for entry in matched if entry.kind not in CURATED_KINDS - selector.kinds]
+    for kind in sorted({entry.kind for entry in curated}):
+        number = sum(entry.kind == kind for entry in curated)
+        plan.notes.append(f"left {count(number, f'matching {kind} entry')}; add --kind {kind} to remove them")
     # The matched entries are removed last, so that after a kill the same selector still finds the related
     # ones.
-    layers = related(matched, live.entries()) + matched
-    layers = [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
+    layers = related(matched, entries) + matched
+    return [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
+
+
+def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:
+    plan = Plan("invalidate", f"{selector} --only tuning" if only_tuning else str(selector))
+    layers = layers_of(matched, live.entries(), selector, only_tuning, plan)
     own = [entry for entry in live.every_copy(layers) if live.cache_of(entry).writable]
     plan.remove = [entry for entry in own if not entry.is_unreadable]
     if unreadable := len(own) - len(plan.remove):
@@ -50,9 +75,6 @@ def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_t
             f"left {count(unreadable, 'unreadable entry')}, of which no copy can be kept; "
             "`cachectl prune` removes entries without one"
         )
-    for kind in sorted({entry.kind for entry in curated}):
-        number = sum(entry.kind == kind for entry in curated)
-        plan.notes.append(f"left {count(number, f'matching {kind} entry')}; add --kind {kind} to remove them")
     ids = {entry.id for entry in layers}
     for cache in live.locations.caches:
         if not cache.writable and (copies := [e.path for e in live.scan(cache).entries if e.id in ids]):

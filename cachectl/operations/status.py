@@ -9,6 +9,7 @@ from itertools import groupby, islice
 from operator import countOf
 from typing import TypedDict
 
+from cachectl.addresses import shown
 from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
@@ -20,6 +21,7 @@ from cachectl.formats.installed import installed_versions, is_other_version
 from cachectl.locations import Locations
 from cachectl.operations import prune
 from cachectl.operations.dead_weight import DeadWeight, dead_weight
+from cachectl.settings.project import ProjectSettings
 from cachectl.store import facts
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live, LiveColumns
@@ -62,6 +64,11 @@ class HistoryStatus(TypedDict):
     size: int
 
 
+class Setting(TypedDict):
+    value: str | bool | int | None
+    source: str  # a flag, a variable or a file
+
+
 class Status(Totals):
     """A dictionary, which `cachectl status --json` prints as it is."""
 
@@ -71,10 +78,15 @@ class Status(Totals):
     freeable: dict[str, int | None]  # bytes, by the flag of `prune` that would free them; None: not counted
     store: HistoryStatus
     duplicates: Totals | None
+    settings: dict[str, Setting]  # those that are set, by key
 
 
 def status_of(
-    locations: Locations, duplicates: bool, notify: Callable[[str], None], freeable: bool = False
+    locations: Locations,
+    settings: ProjectSettings,
+    duplicates: bool,
+    notify: Callable[[str], None],
+    freeable: bool,
 ) -> Status:
     live = (Live if duplicates else LiveColumns)(locations, use_facts=False, notify=notify)
     caches = [_summary(live, cache) for cache in live.locations.caches]
@@ -97,7 +109,18 @@ def status_of(
             "size": sum(usage(history.path(folder)).size for folder in ("log", "manifests", "packs", "runs")),
         },
         "duplicates": _duplicates(live) if duplicates else None,
+        "settings": _settings(settings),
     }
+
+
+def _settings(settings: ProjectSettings) -> dict[str, Setting]:
+    values: dict[str, str | bool | int | None] = {
+        "root": settings.root,
+        "remote": settings.remote and shown(settings.remote),
+        "push": settings.push,
+        "max-size": settings.max_size,
+    }
+    return {key: {"value": values[key], "source": source} for key, source in settings.sources.items()}
 
 
 def _dead_weight_sizes(live: Live, at_any_cost: bool) -> dict[str, int | None]:

@@ -75,7 +75,8 @@ def _write_index(
 class Compaction:
     """Keeps the current versions, apart from the `dropped` ones, and rewrites the packs where that pays."""
 
-    def __init__(self, remote: Remote, dropped: Collection[Slot]) -> None:
+    def __init__(self, remote: Remote, dropped: Collection[Slot], has_old_uses: bool) -> None:
+        """With `has_old_uses`, notes of use are about to be deleted, so the index must take over their times."""
         self._remote = remote
         self._catalog, rows, current = remote.listing
         _require_indexes(self._catalog)
@@ -91,7 +92,11 @@ class Compaction:
         rewritten = {name for name in self._sizes if name in withdrawn or self._is_worth_rewriting(name)}
         self._old_packs = sorted(rewritten.union(small if len(small) > 1 else ()))
         self.is_needed = bool(
-            dropped or self._old_packs or self._catalog.unmerged or len(self._catalog.indexes) > 1
+            dropped
+            or has_old_uses
+            or self._old_packs
+            or self._catalog.unmerged
+            or len(self._catalog.indexes) > 1
         ) or any(path.startswith(PACKS) for path in self._catalog.problems)
 
     def _is_worth_rewriting(self, name: str) -> bool:

@@ -22,6 +22,7 @@ _SUFFIX = ".json"
 
 class UseNote(NamedTuple):
     path: str
+    size: int
     run: str
     time: float
     used: list[Slot]
@@ -53,9 +54,11 @@ def _parsed(path: str, data: bytes) -> UseNote:
         note = parse_json(data)
         at = measured(note["time"]) or 0
         used = [(str(id), gpu and str(gpu)) for id, gpu in note["used"]]
-        return UseNote(path, str(note["run"]), at if 0 < at < LATEST_TIME else 0, used, list(note["kernels"]))
+        return UseNote(
+            path, len(data), str(note["run"]), at if 0 < at < LATEST_TIME else 0, used, list(note["kernels"])
+        )
     except (ValueError, LookupError, TypeError):
-        return UseNote(path, "", 0, [], [])
+        return UseNote(path, len(data), "", 0, [], [])
 
 
 def last_uses(notes: Iterable[UseNote]) -> dict[Slot, float]:

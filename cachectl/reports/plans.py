@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from cachectl.entry import Entry
 from cachectl.formats import KINDS
@@ -33,6 +34,7 @@ def print_plan(plan: Plan, limit: int | None = None) -> None:
         if sizes:
             verb = "Deleted" if plan.applied else "Would delete"
             terminal.say(f"{verb} {count(len(sizes), noun)} ({format_size(sum(sizes.values()))}).")
+    _print_compaction(plan.to_json(), plan.applied)
     for reason, number in plan.reasons.items():
         terminal.say(f"Skipped {count(number, 'entry')}: {reason}.")
     if plan.conflicts:
@@ -40,6 +42,15 @@ def print_plan(plan: Plan, limit: int | None = None) -> None:
         terminal.say(f"{count(len(plan.conflicts), 'conflict')} ({names}); --on-conflict sets the rule.")
     if plan.is_empty and not (plan.skipped or plan.failed):
         terminal.say("Its entries are as they were before it." if plan.undoes else "Nothing to do.")
+
+
+def _print_compaction(figures: dict[str, Any], applied: bool) -> None:
+    """Only the prune of a remote has these figures."""
+    if merged := figures.get("merged"):
+        terminal.say(f"{'Merged' if applied else 'Would merge'} {count(merged, 'listing')} into the index.")
+    if deleted := figures.get("deleted_files"):
+        what = f"{count(deleted, 'retired file')} ({format_size(figures['deleted_size'])})"
+        terminal.say(f"{'Deleted' if applied else 'Would delete'} {what}.")
 
 
 def _print_kinds(entries: Sequence[Entry]) -> None:

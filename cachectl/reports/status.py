@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from cachectl.operations.status import CacheStatus, Status
+import os
+
+from cachectl.operations.status import CacheStatus, Setting, Status
 from cachectl.reports import terminal
 from cachectl.units import count, format_size
 
 
 def print_status(found: Status) -> None:
+    for key, setting in found["settings"].items():
+        if setting["source"] != "--root":
+            terminal.say(f"{key:9} {_value(setting)} ({terminal.short_path(setting['source'])})")
     for cache in found["caches"]:
         _print_cache(cache)
     terminal.say(
@@ -35,9 +40,16 @@ def print_status(found: Status) -> None:
         terminal.say("`cachectl status --freeable` also counts losing candidates and old versions", "dim")
 
 
+def _value(setting: Setting) -> str:
+    value = setting["value"]
+    if value is None or isinstance(value, bool):
+        return "on" if value else "off"
+    return format_size(value) if isinstance(value, int) else terminal.short_path(value)
+
+
 def _print_cache(cache: CacheStatus) -> None:
     remarks = [
-        cache["source"],
+        os.path.basename(cache["source"]),
         *([] if cache["written"] else ["read only"]),
         *([] if cache["entries"] else ["empty"]),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from cachectl.errors import UsageError
 from cachectl.settings import gpu_root
-from cachectl.settings.file import find_file, read_table
+from cachectl.settings.file import OWN_FILE, find_file, read_table
 
 Root = str | os.PathLike[str] | None
 
@@ -68,6 +68,15 @@ class ProjectSettings:
     @property
     def push_to(self) -> str | None:
         return self.remote if self.push else None
+
+    def address(self, given: Root) -> str | os.PathLike[str]:
+        """None and the word `remote` stand for the setting. A path of that name takes precedence, as ever."""
+        is_keyword = given == "remote" and self.remote and not os.path.exists("remote")
+        if given is not None and not is_keyword:
+            return given
+        if not self.remote:
+            raise UsageError(f"name a remote, or set `remote` in {OWN_FILE} or {VARIABLES['remote']}")
+        return self.remote
 
     def variables(self, env: Mapping[str, str] = os.environ) -> dict[str, str]:
         """With these, a child has the same settings in any working directory."""

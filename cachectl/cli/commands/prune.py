@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cachectl.api import Store
-from cachectl.cli.options import DryRun, Json, Names, Yes, waits_for_locks
+from cachectl.cli.options import DryRun, InRemote, Json, Names, Yes, waits_for_locks
 from cachectl.cli.plans import asking, finish
 from cachectl.errors import CachectlError, UsageError
 from cachectl.reports import terminal
@@ -50,6 +50,14 @@ def prune(
     whole_store: Annotated[
         bool, typer.Option("--whole-store", help="With --history, also delete the records of other caches.")
     ] = False,
+    remote: InRemote = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="With --in: only merge the remote's files, as every prune does.")
+    ] = False,
+    grace: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="With --in: keep unneeded files this long for readers (1d)."),
+    ] = None,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -65,15 +73,41 @@ def prune(
       cachectl prune --max-size 10GB --dry-run
       cachectl prune --losers --superseded -y
       cachectl prune --stale --leftovers --history 30d -y
+      cachectl prune --in remote --unused-for 30d -y
     """
 
     def confirm(plan: Plan) -> None:
-        if not (yes or plan.is_empty or terminal.is_interactive()):
+        is_harmless = plan.is_empty or (remote is not None and not (plan.remove or plan.leftovers))
+        if not (yes or is_harmless or terminal.is_interactive()):
             size = sum(entry.size for entry in plan.remove) + sum((plan.leftovers | plan.expired).values())
             what = f"{count(len(plan.remove), 'entry')} and free {format_size(size)}"
             raise UsageError(f"this would delete {what} for good; pass -y to do it, or -n to see the list")
-        asking("Delete for good?", lambda plan: not plan.is_empty, yes)(plan)
+        asking("Delete for good?", lambda plan: not is_harmless, yes)(plan)
 
+    if remote is not None:
+        if whole_store or (max_files, min_free, history) != (None, None, None):
+            raise UsageError(
+                "--max-files, --min-free and --history are for local caches; give a remote --max-size"
+            )
+        if not (
+            selector or max_size is not None or losers or superseded or stale or leftovers or compact or grace
+        ):
+            raise UsageError("say what to prune: a selector, --max-size, --losers, --leftovers or --compact")
+        compacted = store.prune_remote(
+            selector,
+            remote,
+            max_size=max_size,
+            losers=losers,
+            superseded=superseded,
+            stale=stale,
+            leftovers=leftovers,
+            grace=grace or "1d",
+            dry_run=dry_run,
+            confirm=confirm,
+        )
+        return finish(compacted, as_json)
+    if compact or grace:
+        raise UsageError("--compact and --grace are for a remote; name it with --in")
     plan = store.prune(
         selector,
         max_size=max_size,

@@ -10,7 +10,7 @@ from cachectl.select import Selector
 def pull(
     store: Store,
     selector: Selector,
-    url: Url,
+    url: Url = None,
     names: Names = None,
     on_conflict: OnConflict = "keep",
     dry_run: DryRun = False,

@@ -1,6 +1,5 @@
 """`cachectl push`."""
 
-from cachectl.addresses import shown
 from cachectl.api import Store
 from cachectl.cli.options import DryRun, InState, Json, Names, OnConflict, Url, Yes
 from cachectl.cli.plans import finish
@@ -11,7 +10,7 @@ from cachectl.select import Selector
 def push(
     store: Store,
     selector: Selector,
-    url: Url,
+    url: Url = None,
     names: Names = None,
     state: InState = "live",
     on_conflict: OnConflict = "faster",
@@ -25,10 +24,11 @@ def push(
 
     \b
     Examples:
+      cachectl push
       cachectl push /shared/kernels
       cachectl push s3://bucket/kernels --used-by last
     """
     plan = store.push(url, selector, state=state, on_conflict=on_conflict, dry_run=dry_run)
     if not as_json:
-        terminal.say(f"To {shown(url)}")
+        terminal.say(f"To {plan.detail}")
     finish(plan, as_json)

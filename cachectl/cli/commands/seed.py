@@ -16,12 +16,13 @@ def seed(
     store: Store,
     selector: Selector,
     sources: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="SOURCE",
-            help="A bundle, directory, zip, tar, URL, remote, github:OWNER/REPO or gitlab:GROUP/PROJECT.",
+            help="A bundle, directory, zip, tar, URL, remote, github:OWNER/REPO or gitlab:GROUP/PROJECT. "
+            "By default, the setting `remote`.",
         ),
-    ],
+    ] = None,
     artifact: Annotated[
         str | None, typer.Option(metavar="NAME", help="The CI artifact's name; for GitLab, the job's name.")
     ] = None,
@@ -66,7 +67,7 @@ def seed(
       cachectl seed kernel-cache.parquet --arch sm_90 --gpu "NVIDIA H200"
     """
     plan = store.seed(
-        sources,
+        sources or None,
         selector,
         artifact=artifact,
         branch=branch,
@@ -82,6 +83,6 @@ def seed(
         dry_run=dry_run,
     )
     for origin in () if as_json else plan.sources:
-        if origin not in sources:
+        if origin not in (sources or ()):
             terminal.say(f"From {origin}")
     finish(plan, as_json)

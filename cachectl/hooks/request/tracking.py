@@ -124,7 +124,10 @@ def record_build(request: Request, overrules: bool = False, **facts: Any) -> Non
     if request.id:
         session.logged_entries.add(_log_key(request))
         sweep = context.sweep  # only a first sweep has a cause, and its build time includes this one's
-        cost = {"build_seconds": request.build_seconds, "built_for": sweep and sweep.cause and sweep.tuning_id}
+        cost = {
+            "build_seconds": request.build_seconds,
+            "built_for": sweep and sweep.cause and sweep.tuning_id,
+        }
         _record_origin(request, request.places[0], cost | facts, overrules)
 
 
@@ -176,7 +179,13 @@ def _record_origin(request: Request, place: Place, facts: dict[str, Any], overru
         if entry := hook_store.find(place):
             gpu = request.gpu()
             origin = request.traits() | ({"gpu": gpu.name, "sm_count": gpu.sm_count} if gpu else {})
-            seen = origin | {"built_at": time.time()} | facts | request.name_facts(entry.kind) | _purpose(request)
+            seen = (
+                origin
+                | {"built_at": time.time()}
+                | facts
+                | request.name_facts(entry.kind)
+                | _purpose(request)
+            )
             hook_store.record_facts(place.cache, entry, _new_facts(entry, seen))
             hook_store.record_checksums(place, entry)
             _log_for_push(place, entry, overrules or bool(request.outdated))

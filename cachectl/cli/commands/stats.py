@@ -1,0 +1,35 @@
+"""`cachectl stats`."""
+
+from typing import Annotated
+
+import typer
+
+from cachectl.api import Store
+from cachectl.cli.options import InRemote, Json
+from cachectl.reports import terminal
+from cachectl.reports.stats import print_stats
+
+
+def stats(
+    store: Store,
+    since: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only runs this recent, such as 7d.")
+    ] = None,
+    remote: InRemote = None,
+    as_json: Json = False,
+) -> None:
+    """Show the time that the cache saved, and the costliest misses.
+
+    It counts the hooked runs that are logged here. With --in, it counts the runs of all machines that have
+    `push` on.
+
+    \b
+    Examples:
+      cachectl stats --since 7d
+      cachectl stats --in remote
+    """
+    found = store.stats(since=since, remote=remote)
+    if as_json:
+        terminal.print_json(found)
+    else:
+        print_stats(found)
