@@ -22,11 +22,19 @@ class Found(NamedTuple):
 
 
 def open_state(spec: str | os.PathLike[str], live: Live, stack: ExitStack) -> State:
-    """Open `live`, a snapshot by name, a path or a URL. The state is readable as long as `stack` lasts."""
+    """Open `live`, a snapshot or run by name, a path or a URL. It is readable as long as `stack` lasts."""
     if spec == "live":
         return live
     text, history = os.fspath(spec), History(live.locations)
-    if isinstance(spec, str) and "/" not in text:
+    if isinstance(spec, str) and text.startswith("run:"):
+        from cachectl.runs.state import open_run
+
+        try:
+            return open_run(text, live, history)
+        except NoMatch:
+            if not os.path.exists(text):
+                raise
+    elif isinstance(spec, str) and "/" not in text:
         try:
             saved = history.state(snapshots.find_copies(history, text))
             # Several caches may each have held a copy of one entry.

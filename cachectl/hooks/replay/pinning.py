@@ -1,4 +1,4 @@
-"""Mode `replay`: winners from an earlier state, pinned in memory."""
+"""Mode `replay`: winners from an earlier state, pinned in memory, and with `validate` also timed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from functools import cache
 
 from cachectl.formats.recorded.format import Recorded, config_in
 from cachectl.hooks.patching import is_framework_error
+from cachectl.hooks.replay.choices import log_pinned_choice
 from cachectl.hooks.replay.pins import Fallback, Pins
 from cachectl.hooks.replay.recording import op_file
 from cachectl.hooks.request import tracking
 from cachectl.hooks.request.tuning import Tuning, Winner
 from cachectl.hooks.session import StrictMiss, session
+from cachectl.hooks.timing.pinned import UNTIMED, time_pinned
 from cachectl.locations import Locations
 from cachectl.runs.settings import LEGACY_REPLAY, Settings, current_op
 
@@ -25,7 +27,7 @@ class NotACandidate(Exception):
 
 def pinned_winner(tuning: Tuning) -> Winner | None:
     try:
-        winner, source = _pinned(tuning)
+        config, winner, source = _pinned(tuning)
     except Fallback as fallback:
         request, strict = tuning.request, session.settings.strict
         fields = request.fields() | {"kind": Recorded.file_kind, "id": None}
@@ -36,26 +38,31 @@ def pinned_winner(tuning: Tuning) -> Winner | None:
             raise tracking.refusal(request, "tuned instead of replayed", fallback.cause) from None
         return None
     session.log("pinned", **tuning.request.fields() | {"id": source})
+    timing = UNTIMED
+    if "validate" in session.settings.modes:
+        timing = time_pinned(tuning, config)
+        winner = tuning.prepare(config)  # a sweep may leave its own times on the kernel
+    log_pinned_choice(tuning, winner._replace(latency_ms=timing.latency_ms), timing.conditions)
     return winner
 
 
-def _pinned(tuning: Tuning) -> tuple[Winner, str]:
+def _pinned(tuning: Tuning) -> tuple[Winner, Winner, str]:
+    """The pin as a config, the same once prepared, and the id of the entry that it comes from."""
     found = _pins_for_now().find(tuning)
     try:
-        winner, is_candidate = tuning.decode(config_in({**found.record, "kwargs": found.record["kwargs"]}))
+        config, is_candidate = tuning.decode(config_in({**found.record, "kwargs": found.record["kwargs"]}))
     except (TypeError, LookupError, ValueError, AttributeError) as error:
         raise Fallback.after("deserialize", error) from None
+    config = config._replace(latency_ms=found.entry.latency_ms, reference_ms=found.reference_ms)
     try:
-        winner = tuning.prepare(
-            winner._replace(latency_ms=found.entry.latency_ms, reference_ms=found.reference_ms)
-        )
+        winner = tuning.prepare(config)
     except Exception as error:
         if isinstance(error, StrictMiss) or not is_framework_error(error):
             raise
         raise Fallback.after("compile", error) from None
     if not is_candidate:  # the kernel's author has removed this config, and with it its `pre_hook`
         raise Fallback.after("deserialize", NotACandidate(f"{winner.config} is not among the configs"))
-    return winner, found.entry.id
+    return config, winner, found.entry.id
 
 
 def _pins_for_now() -> Pins:

@@ -10,6 +10,7 @@ from cachectl.filesystem import list_directory, read_file
 from cachectl.formats.common.file_errors import Foreign, Unreadable
 from cachectl.formats.common.records import decode
 from cachectl.formats.recorded.format import Recorded
+from cachectl.hooks.replay.earlier_runs import before_this_run
 from cachectl.hooks.replay.known_tunings import KnownTunings, Pin, is_current_op
 from cachectl.hooks.request.cause import Cause
 from cachectl.hooks.request.tuning import Tuning
@@ -33,7 +34,7 @@ class Pins:
         self._known = KnownTunings()
         self._failure: Fallback | None = None  # why a part of the source, or all of it, is missing here
         try:
-            is_path = "/" in source and "://" not in source
+            is_path = "/" in source and "://" not in source and not source.startswith("run:")
             if is_state and not source.endswith(Recorded.suffix) and (os.path.exists(source) or not is_path):
                 self._known.add_entries(_entries_in(source))
             else:
@@ -89,4 +90,4 @@ class Pins:
 def _entries_in(state: str) -> list[Entry]:
     from cachectl.api import Store  # slow to import, and files of recorded configs do not need it
 
-    return Store().ls(state=state)
+    return Store().ls(state=before_this_run(state))

@@ -60,8 +60,9 @@ def _race(
         if each.latency_ms is not None and (is_by_time or each.config in (chosen.config, incumbent))
     }
     incumbent_at = next((at for at in first_round if timed[at].config == incumbent), None)
+    noise = session.settings.noise
     try:
-        result = race(first_round, lambda at: _time(tuning, timed[at]), incumbent_at, session.settings.noise)
+        result = race(first_round, lambda at: time_once(tuning, timed[at]), incumbent_at, noise)
     finally:
         tuning.after_timing(chosen)
     if math.isinf(result.latencies[result.winner]):
@@ -71,7 +72,7 @@ def _race(
     return Measurement(tuning.adopt(result.winner, latencies), incumbent_ms=incumbent_ms)
 
 
-def _time(tuning: Tuning, candidate: Winner) -> float | None:
+def time_once(tuning: Tuning, candidate: Winner) -> float | None:
     try:
         return tuning.time(candidate)
     except Exception as error:

@@ -52,6 +52,15 @@ def race(
     return Result(incumbent, latencies)
 
 
+def alone(first: float, time_once: Callable[[], float | None]) -> float:
+    """The latency of a candidate without rivals, from as many timings as the finalists of a race get."""
+    timings, deadline = [first], time.monotonic() + ENOUGH_SECONDS
+    while len(timings) < (FEWEST_ROUNDS if time.monotonic() > deadline else ROUNDS):
+        timing = time_once()
+        timings.append(math.inf if timing is None else timing)
+    return latency(timings)
+
+
 def latency(timings: list[float]) -> float:
     """The lower quartile. Disturbances add time, and unlike the minimum it also ignores a lucky timing."""
     return sorted(timings)[len(timings) // 4]

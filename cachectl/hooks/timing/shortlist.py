@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cachectl.entry import Entry
 from cachectl.errors import CachectlError
 from cachectl.formats.candidates import UNTIMED, timings_in
+from cachectl.hooks.replay.earlier_runs import before_this_run
 from cachectl.hooks.replay.known_tunings import KnownTunings
 from cachectl.hooks.request.texts import short_hash
 from cachectl.hooks.request.tuning import Tuning, Winner
@@ -93,7 +94,7 @@ def _read(settings: Settings) -> KnownTunings:
 
     known = KnownTunings()
     try:
-        with Store().open(settings.earlier_state) as state:
+        with Store().open(before_this_run(settings.earlier_state)) as state:
             known.add_entries(tunings_with_timings(state))
     except Exception as error:
         cause = str(error) if isinstance(error, CachectlError) else summary(error)

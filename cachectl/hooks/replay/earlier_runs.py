@@ -1,0 +1,15 @@
+"""`run:last` as a hooked program means it."""
+
+from __future__ import annotations
+
+from cachectl.hooks.session import session
+from cachectl.locations import Locations
+
+
+def before_this_run(state: str) -> str:
+    """The state as it was named before this run began to log, and so became the last one itself."""
+    if not state.startswith("run:"):
+        return state
+    from cachectl.runs.references import PREFIX, run_named  # slow to import
+
+    return PREFIX + run_named(Locations.resolve().store, state, ignoring=session.run)
