@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from cachectl.entry import Entry
 from cachectl.formats.candidates import UNTIMED
 from cachectl.hooks.patching import is_framework_error
+from cachectl.hooks.replay.choices import log_choice
 from cachectl.hooks.replay.pinning import pinned_winner
 from cachectl.hooks.replay.recording import record_winner
 from cachectl.hooks.request import tracking
@@ -82,6 +83,7 @@ def serve_tuning(tuning: Tuning) -> Winner:
                     tracking.record_tuning(tuning, winner, conditions)
                 winner = tuning.prepare(winner)
 
+    log_choice(tuning, winner, conditions)
     if "record" in modes:
         record_winner(
             request, tuning.name, winner, tuning.record_of(winner), _sweep_facts(tuning, conditions)

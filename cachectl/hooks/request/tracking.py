@@ -166,8 +166,12 @@ def labelled(kernel: T, request: Request) -> T:
     return kernel
 
 
+def id_of(kernel: object) -> str | None:
+    return getattr(kernel, _ENTRY, None)
+
+
 def record_needed(kernel: object) -> None:
-    if session.settings.modes and (entry := getattr(kernel, _ENTRY, None)):
+    if session.settings.modes and (entry := id_of(kernel)):
         session.log("needed", id=entry)
 
 

@@ -58,6 +58,7 @@ class Tuning(ABC):
     signature: str | None = None  # as `Entry.signature`, if that is enough to recognise the stored tuning
     checked = True  # False if the program turned the tuner's correctness check off
     stored_entry: Entry | None = None  # set by the latest lookup
+    kernel_id: str | None = None  # set by `prepare`: the winner's kernel, unless the tuning holds it
 
     @abstractmethod
     def load(self) -> Winner | None:

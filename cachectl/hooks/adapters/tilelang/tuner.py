@@ -234,10 +234,12 @@ class _TilelangTuning(SweptTuning):
 
     def prepare(self, winner: Winner) -> Winner:
         if not isinstance(winner.native, dict):  # a result holds its kernel
+            self.kernel_id = None if self.request.id else tracking.id_of(winner.native.kernel)
             return winner
         config = winner.native
         kernel = as_framework_call(self._compile_config)(None, **as_arguments(config))
         tracking.record_needed(kernel)
+        self.kernel_id = tracking.id_of(kernel)
         if winner.latency_ms is None:  # a record that was written by hand, or before records held times
             return self.sweep([winner], reuse=False)
         return with_result(winner, kernel)

@@ -23,6 +23,7 @@ from cachectl.hooks.adapters.triton.kernels import (
     mark_needed,
 )
 from cachectl.hooks.patching import as_framework_call
+from cachectl.hooks.request import tracking
 from cachectl.hooks.request.context import within
 from cachectl.hooks.request.definitions import closure_text
 from cachectl.hooks.request.request import Request
@@ -213,6 +214,7 @@ class ConfigTuning(Tuning):
             if isinstance(kernel, triton.compiler.CompiledKernel):
                 kernel.run  # noqa: B018  this loads it, which fails if it needs too much shared memory
                 mark_needed(kernel)
+                self.kernel_id = tracking.id_of(kernel)
 
         as_framework_call(compile_and_load)()
         return winner
