@@ -395,18 +395,22 @@ class Store:
         threshold: float = diff.DEFAULT_THRESHOLD,
         sources: bool = False,
         check: bool = False,
+        stage: str | None = None,
+        previews: int = 0,
+        fail_if_slower: float | None = None,
     ) -> diff.Diff:
         """Compare two states, ignoring superseded entries, or compare two entries by id.
 
-        `sources` adds a diff of the generated code. With `check`, a name that matches nothing is an error
-        rather than a warning.
+        `sources` adds diffs of the generated code, `stage` of another stage, and `previews` of so many of the
+        worst changes. `fail_if_slower` is a share, and fills the result's `gate`. With that or `check`, a name
+        that matches nothing is an error rather than a warning.
         """
+        from cachectl.operations.comparing.compare import DiffOptions, compare, compare_entries
+
+        options = DiffOptions(threshold, sources, stage, previews, fail_if_slower, self.notify)
         with ExitStack() as stack:
-            old: State
-            new: State
             if pair := self._entries_with_ids(a, b):
-                old = new = self.live()
-                result = diff.compare_pairs(old, new, [pair], threshold, diff.Diff())
+                result = compare_entries(self.live(), pair, options)
             else:
                 old, new = (stack.enter_context(self.open(state)) for state in (a, b))
                 in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
@@ -415,14 +419,12 @@ class Store:
                 try:
                     self._require_matches(select, in_a + in_b)
                 except NoMatch as error:
-                    if check:
+                    if check or fail_if_slower is not None:
                         raise
                     self._warn(str(error))
                 chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
                 in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
-                result = diff.compare(old, in_a, new, in_b, threshold)
-            if sources:
-                result.sources.update(diff.source_diffs(old, new, result.changed))
+                result = compare(old, in_a, new, in_b, options)
             return result
 
     def _entries_with_ids(self, *words: Path) -> tuple[Entry, Entry] | None:

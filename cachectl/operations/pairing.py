@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from cachectl.entry import Entry
-from cachectl.formats import KINDS
+from cachectl.formats import KINDS, TUNING_KINDS
 from cachectl.machine.arch import base_arch
 from cachectl.store.versions import last_seen, version_slot
 
 Identity = Callable[[Entry], Hashable]
 Positions = dict[int, Entry]  # by position
+Pair = tuple[Entry, Entry]
 
 
-def pair(
-    a: Sequence[Entry], b: Sequence[Entry]
-) -> tuple[list[tuple[Entry, Entry]], list[Entry], list[Entry]]:
+def pair(a: Sequence[Entry], b: Sequence[Entry]) -> tuple[list[Pair], list[Entry], list[Entry]]:
     """The pairs, and the entries of each side that are left over."""
     partners = _match(dict(enumerate(a)), dict(enumerate(b)), _IDENTITIES)
     taken = set(partners.values())
@@ -72,6 +71,17 @@ def _by_kernel(entry: Entry) -> Hashable:
     return (entry.kind, entry.name, entry.signature, entry.gpu, base_arch(entry.arch)) if known else None
 
 
+def _by_tuned_call(entry: Entry) -> Hashable:
+    """The same for a stored tuning, and for the config that a run pinned in its place."""
+    name = entry.fact("replay")
+    return repr(name) if name else None
+
+
+def _on_any_gpu(entry: Entry) -> Hashable:
+    is_named = entry.kind in TUNING_KINDS and entry.name is not None and entry.signature is not None
+    return (entry.kind, entry.name, entry.signature) if is_named else None
+
+
 # Tried in this order. Keys are hashes that differ between releases, so keys alone cannot pair across
 # releases.
 _IDENTITIES: tuple[Identity, ...] = (
@@ -86,6 +96,10 @@ _IDENTITIES: tuple[Identity, ...] = (
     lambda entry: version_slot(entry) and (version_slot(entry), entry.signature),
     _by_call,
     _by_kernel,
+    lambda entry: _by_tuned_call(entry) and (_by_tuned_call(entry), entry.gpu, str(entry.fact("candidates"))),
+    lambda entry: _by_tuned_call(entry) and (_by_tuned_call(entry), entry.gpu),
+    _by_tuned_call,
+    _on_any_gpu,
 )
 
 

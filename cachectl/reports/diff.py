@@ -2,68 +2,45 @@
 
 from __future__ import annotations
 
-from cachectl.operations.diff import Changed, Diff
-from cachectl.reports import terminal
-from cachectl.reports.entries import ShortNames, label_of, names_of, print_entries, signature_of
-from cachectl.units import format_config, format_latency, plain
-
-
-def summary_of(result: Diff) -> str:
-    numbers = (len(result.changed), len(result.added), len(result.removed), result.same)
-    return "{:,} changed, {:,} added, {:,} removed, {:,} the same".format(*numbers)
-
-
-def config_change(change: Changed) -> str:
-    if "config" not in change.what:
-        return ""
-    old, new = change.a.config or {}, change.b.config or {}
-    differing = [name for name in old | new if old.get(name) != new.get(name)]
-    return " -> ".join(
-        format_config({n: side[n] for n in differing if n in side}) or "none" for side in (old, new)
-    )
-
-
-def latency_change(change: Changed) -> str:
-    if change.ratio in (None, 1):
-        return ""
-    return f"{format_latency(change.a.latency_ms)} -> {format_latency(change.b.latency_ms)} ({change.ratio:.2f}x)"
-
-
-def code_change(change: Changed) -> str:
-    a, b = change.a, change.b
-    if a.state != b.state:
-        return f"{a.state} -> {b.state}"
-    code = "differs" if "code" in change.what else "the same" if a.code and b.code else ""
-    if "compiler" not in change.what:
-        return code if "code" in change.what else ""
-    compiler = (
-        "another compiler"
-        if a.producer == b.producer
-        else f"{a.producer or 'unknown'} -> {b.producer or 'unknown'}"
-    )
-    return ", ".join(filter(None, [code, compiler]))
-
-
-def kernel_names_of(result: Diff) -> ShortNames:
-    return names_of([*(change.b for change in result.changed), *result.added, *result.removed])
+from cachectl.operations.diff import Diff, Gate
+from cachectl.reports import diff_words, terminal
+from cachectl.reports.entries import ShortNames, label_of, print_entries, signature_of
+from cachectl.units import plain
 
 
 def print_diff(result: Diff) -> None:
-    names = kernel_names_of(result)
+    names = diff_words.kernel_names_of(result)
+    shown: set[str] = set()  # a tuning and its winning kernel have one source diff
     for change in result.changed:
         entry, title = change.b, f"{label_of(change.b, names)}  {signature_of(change.b)}"
         terminal.say(f"~ {entry.id[:8]}  {entry.kind}  {title}".rstrip(), "bold")
-        speed = None if "latency" not in change.what else "red" if (change.ratio or 0) > 1 else "green"
-        lines = (
-            ("config", config_change, None),
-            ("latency", latency_change, speed),
-            ("code", code_change, None),
-        )
-        for label, describe, style in lines:
-            if text := describe(change):
-                terminal.say(f"{label:9}{text}", style, indent=4)
-        for line in result.sources.get(entry.id, "").expandtabs().splitlines():
-            terminal.write("    " + terminal.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1])))
+        speed = None if "latency" not in change.what else "red" if change.is_slower else "green"
+        styles = {"latency": speed, "cause": "yellow"}
+        for label, text in (
+            diff_words.details_of(change) | {"cause": diff_words.cause_summary(change)}
+        ).items():
+            for number, line in enumerate(
+                terminal.wrapped(plain(text), terminal.width() - 15) if text else ()
+            ):
+                terminal.write(
+                    "    " + terminal.styled(f"{'' if number else label:11}{line}", styles.get(label))
+                )
+        if (source := result.sources.get(entry.id, "")) not in shown:
+            shown.add(source)
+            for line in source.expandtabs().splitlines():
+                terminal.write(
+                    "    " + terminal.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1]))
+                )
     print_entries(result.added, "+ ", names)
     print_entries(result.removed, "- ", names)
-    terminal.say(summary_of(result))
+    terminal.say(diff_words.summary_of(result))
+    if result.gate:
+        _print_gate(result.gate, names)
+
+
+def _print_gate(gate: Gate, names: ShortNames) -> None:
+    for reason, labels, more in diff_words.not_compared(gate, names):
+        rest = f" and {more:,} more" if more else ""
+        terminal.say(f"Not compared, as it {reason}: {', '.join(labels)}{rest}")
+    style = {"slower": "red", "undecided": "yellow", "passed": "green"}[gate.verdict]
+    terminal.say(diff_words.gate_summary(gate), style)

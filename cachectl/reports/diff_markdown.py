@@ -6,33 +6,48 @@ import re
 from collections.abc import Sequence
 
 from cachectl.entry import Entry
-from cachectl.operations.diff import Diff
-from cachectl.reports import terminal
-from cachectl.reports.diff import code_change, config_change, kernel_names_of, latency_change, summary_of
-from cachectl.reports.entries import label_of, winner
+from cachectl.operations.diff import Changed, Diff, Gate
+from cachectl.reports import diff_words, terminal
+from cachectl.reports.entries import ShortNames, label_of, winner
 from cachectl.units import plain
 
 _MARKDOWN_ROWS = 50  # a pull request comment holds 65,536 characters
 
 
 def print_markdown(result: Diff) -> None:
-    names = kernel_names_of(result)
+    names = diff_words.kernel_names_of(result)
 
     def identity(entry: Entry) -> list[str]:
         return [_cell(label_of(entry, names)), entry.kind, _cell(entry.signature)]
 
-    terminal.write(f"**Kernel caches:** {summary_of(result)}")
+    terminal.write(f"**Kernel caches:** {diff_words.summary_of(result)}")
+    if result.gate:
+        _print_gate(result.gate, names)
     header = ["Kernel", "Kind", "Signature"]
-    changed = [
-        [*identity(c.b), _cell(config_change(c)), latency_change(c), _cell(code_change(c))]
-        for c in result.changed
-    ]
-    _print_table("Changed", [*header, "Config", "Latency", "Code"], changed)
+    changed = [[*identity(change.b), *_change_cells(change)] for change in result.changed]
+    _print_table("Changed", [*header, "Config", "Latency", "Code", "Cause"], changed)
     for title, entries in (("Added", result.added), ("Removed", result.removed)):
         _print_table(title, [*header, "Winner"], [[*identity(e), _cell(winner(e))] for e in entries])
-    for text in list(result.sources.values())[:_MARKDOWN_ROWS]:
+    for text in list(filter(None, dict.fromkeys(result.sources.values())))[:_MARKDOWN_ROWS]:
         fence = "`" * max(3, _longest_backticks(text) + 1)
         terminal.write("\n".join(["", f"{fence}diff", *map(plain, text.expandtabs().splitlines()), fence]))
+
+
+def _print_gate(gate: Gate, names: ShortNames) -> None:
+    terminal.write(f"\n**{diff_words.gate_summary(gate)}**")
+    lines = [_cell(gate.problem)] if gate.verdict == "undecided" else []
+    for reason, labels, more in diff_words.not_compared(gate, names):
+        rest = f" and {more:,} more" if more else ""
+        lines.append(f"Not compared, as it {reason}: {', '.join(map(_cell, labels))}{rest}")
+    if lines:
+        terminal.write("\n" + "\n".join(f"- {line}" for line in lines))
+
+
+def _change_cells(change: Changed) -> list[str]:
+    details = diff_words.details_of(change)
+    config, latency, code = (details.pop(label, "") for label in ("config", "latency", "code"))
+    cause = [diff_words.cause_summary(change), *(f"{label} {_cell(text)}" for label, text in details.items())]
+    return [_cell(config), latency, _cell(code), "; ".join(filter(None, cause))]
 
 
 def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

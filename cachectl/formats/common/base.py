@@ -104,6 +104,10 @@ class Format(Framework, ABC):
         code = self.code(entry, files)
         return code and code.partition("\n")[2]
 
+    def without_locations(self, name: str, text: str) -> str:
+        """One of an entry's text files, without the file names and line numbers that change with any edit."""
+        return text
+
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []
 

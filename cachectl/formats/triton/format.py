@@ -42,6 +42,7 @@ _NEWEST_RELEASE = (3, 9)
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
 _VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
 _ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
+_LLVM_METADATA = re.compile(r",? !dbg !\d+|^!\d+ = (?:distinct )?!DI.*\n?", re.MULTILINE)
 _FILE_STEM_LENGTH = 150
 _TUNING_SUFFIX = ".autotune.json"
 _BINARY_SUFFIXES = (".cubin", ".hsaco", ".mcfatbin", ".npubin")
@@ -218,6 +219,11 @@ class Triton(TritonFramework, DirectoryFormat):
     def instructions(self, entry: Entry, files: Files) -> str | None:
         text = super().instructions(entry, files)
         return text and _ASSEMBLER_VERSION.sub("", text)
+
+    def without_locations(self, name: str, text: str) -> str:
+        if name.endswith((".ptx", ".amdgcn")):
+            return _without_debug_information(text)
+        return (_LLVM_METADATA if name.endswith(".llir") else _LOCATION).sub("", text)
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _first_with_suffix(files, _TUNING_SUFFIX)

@@ -1,0 +1,131 @@
+"""`--fail-if-slower`: whether anything got slower, and whether the two states can tell."""
+
+from __future__ import annotations
+
+from cachectl.entry import Entry
+from cachectl.formats import TIMING_KINDS
+from cachectl.operations.comparing.causes import CODE_CAUSES, causes_of
+from cachectl.operations.comparing.side import Side
+from cachectl.operations.diff import Diff, Gate, Skipped, is_beyond
+from cachectl.operations.pairing import Pair
+from cachectl.store.versions import mark_superseded
+
+NOT_TIMED_IN_B = "has no latency in B"
+NOT_TIMED_AGAIN = "has other code in B, and was not timed again"
+NOT_PAIRED = "could not be told apart from a tuning in A"
+NO_BASELINE = "has no latency in A"
+ONLY_IN_A, ONLY_IN_B = "is only in A", "is only in B"
+NEVER_TIMED = "has other code in B, and no latency on either side"
+_HOW_TO_TIME = "time it with `cachectl run --mode replay,validate`"
+
+
+def judge(diff: Diff, a: Side, b: Side, pairs: list[Pair], limit: float) -> Gate:
+    # A tuning's latency is also in the entry with its timings, which would count it twice.
+    pairs = [(old, new) for old, new in pairs if old.kind not in TIMING_KINDS]
+    slower = [
+        c for c in diff.changed if c.is_slower and c.b.kind not in TIMING_KINDS and is_beyond(c.a, c.b, limit)
+    ]
+    with_both = [(old, new) for old, new in pairs if _is_timed(old) and _is_timed(new)]
+    timed = [new for old, new in with_both if not _is_one_measurement(old, new)]
+    shared = [(old, new) for old, new in with_both if _is_one_measurement(old, new)]
+    outdated = _with_other_code(a, b, shared)
+
+    measured_kernels = {entry.kernel.identity for _, entry in pairs if _is_timed(entry)}
+    unmatched = [*(old for old, _ in shared), *filter(_is_timed, diff.removed)]
+    skipped = [
+        *(Skipped(old, NOT_TIMED_IN_B) for old, new in pairs if _is_timed(old) and not _is_timed(new)),
+        *(Skipped(new, NOT_TIMED_AGAIN) for new in outdated),
+        *_added(diff.added, unmatched),
+        *(Skipped(new, NO_BASELINE) for old, new in pairs if _is_timed(new) and not _is_timed(old)),
+        *(Skipped(old, ONLY_IN_A) for old in diff.removed if _is_timed(old)),
+        *(
+            Skipped(change.b, NEVER_TIMED)
+            for change in diff.changed
+            if _is_untuned_kernel(change.b, measured_kernels)
+            and CODE_CAUSES & {c.kind for c in change.causes}
+        ),
+    ]
+    unchanged = len(shared) - len(outdated)
+    return Gate(limit, slower, len(timed), unchanged, skipped, _problem(diff, timed, unchanged, skipped))
+
+
+def _problem(diff: Diff, timed: list[Entry], unchanged: int, skipped: list[Skipped]) -> str | None:
+    """A job may run a part of the baseline's shapes, or add some. What it runs must be compared, though."""
+    if diff.names[0] == diff.names[1]:
+        return f"both sides are {diff.names[0]}"
+    timed_kernels = {entry.kernel.identity for entry in timed}
+    for entry, reason in skipped:
+        if reason == NOT_PAIRED:
+            return f"{entry.label} {reason}; make both sides with `cachectl run`"
+        if reason == NOT_TIMED_IN_B or (
+            reason == NOT_TIMED_AGAIN and entry.kernel.identity not in timed_kernels
+        ):
+            return f"{entry.label} {reason}; {_HOW_TO_TIME}"
+    if timed:
+        return None
+    if not unchanged:
+        return "nothing has a latency on both sides; time both with `cachectl run --mode replay,validate`"
+    never_timed = next((entry for entry, reason in skipped if reason == NEVER_TIMED), None)
+    return never_timed and f"nothing was timed again, and {never_timed.label} {NEVER_TIMED}"
+
+
+def _is_timed(entry: Entry) -> bool:
+    return (entry.latency_ms or 0) > 0 and entry.kind not in TIMING_KINDS
+
+
+def _is_untuned_kernel(entry: Entry, measured_kernels: set[tuple[str | None, str | None, int]]) -> bool:
+    return bool(entry.code and entry.name) and entry.kernel.identity not in measured_kernels
+
+
+def _is_one_measurement(old: Entry, new: Entry) -> bool:
+    """Whether B only repeats the latency that A has stored, as after a cache hit."""
+    is_same_entry = old.kind != new.kind or (old.id, old.mark) == (new.id, new.mark)
+    return is_same_entry and (old.latency_ms, old.fact("measured_in")) == (
+        new.latency_ms,
+        new.fact("measured_in"),
+    )
+
+
+def _with_other_code(a: Side, b: Side, pairs: list[Pair]) -> list[Entry]:
+    """B's tunings whose kernel has been built anew since their latency was measured."""
+    if not pairs:
+        return []
+    kernels = [(a.kernel_of(old), b.kernel_of(new)) for old, new in pairs]
+    a.read(old for old, new in kernels if old.id != new.id)
+    b.read(new for old, new in kernels if old.id != new.id)
+    replaced = _superseded(b) - _superseded(a)
+
+    def is_outdated(old: Entry, new: Entry, kernel_a: Entry, kernel_b: Entry) -> bool:
+        if kernel_a.id == kernel_b.id:  # as when a replay has built the edited kernel, and stored no tuning
+            return not replaced.isdisjoint([kernel_b.id, *kernel_b.links[:1]])
+        return any(
+            c.kind in CODE_CAUSES for c in causes_of(old, new, a.code_of(kernel_a), b.code_of(kernel_b))
+        )
+
+    return [pair[1] for pair, own in zip(pairs, kernels, strict=True) if is_outdated(*pair, *own)]
+
+
+def _superseded(side: Side) -> set[str]:
+    """The ids of the superseded kernels, and their first links, which a tuning shares with its winner."""
+    kernels = [entry for entry in mark_superseded(side.state.entries()) if entry.config is None]
+    old, current = (
+        {name for entry in kernels if entry.superseded == wanted for name in (entry.id, *entry.links[:1])}
+        for wanted in (True, False)
+    )
+    return old - current
+
+
+def _added(added: list[Entry], unmatched: list[Entry]) -> list[Skipped]:
+    """Without hooks, an edited kernel's tuning looks like another kernel's, and lies beside the old one."""
+    alike = {(entry.kind, entry.name, entry.signature) for entry in unmatched}
+    unnamed = {(entry.kind, entry.name, entry.signature) for entry in unmatched if not entry.function}
+    return [
+        Skipped(
+            new,
+            NOT_PAIRED
+            if (new.kind, new.name, new.signature) in (unnamed if new.function else alike)
+            else ONLY_IN_B,
+        )
+        for new in added
+        if _is_timed(new)
+    ]
