@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from cachectl.runs.launch import RunResult
     from cachectl.runs.logs import LoggedRun
     from cachectl.runs.report import RunReport
+    from cachectl.runs.timeline import ProcessTimeline
     from cachectl.store.executor import Executor
     from cachectl.warmup.runner import Phase, WarmUpResult
 
@@ -563,6 +564,12 @@ class Store:
         from cachectl.runs.report import report_of
 
         return report_of(self.locations.store, run)
+
+    def timeline(self, run: str = "last") -> list[ProcessTimeline]:
+        """When each process of a run compiled, tuned, fetched and waited."""
+        from cachectl.runs.timeline import timeline_of
+
+        return timeline_of(self.locations.store, run)
 
     def warm_up(
         self,

@@ -43,6 +43,7 @@ snapshot_names = _completing(lambda store: (record.name for record in store.log(
 operation_ids = _completing(lambda store: (record.short_id for record in store.log() if record.undoable))
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Html = Annotated[str | None, typer.Option("--html", metavar="FILE", help="Also write a page with charts.")]
 DryRun = Annotated[bool, typer.Option("-n", "--dry-run", help="Show the plan and change nothing.")]
 Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask for confirmation.")]
 Names = Annotated[

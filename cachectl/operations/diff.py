@@ -58,7 +58,7 @@ class Gate(NamedTuple):
     limit: float
     slower: list[Changed]  # by more than the limit, worst first
     timed: int  # pairs with a latency of their own on each side
-    unchanged: int  # pairs that share their code and one stored latency
+    unchanged: int  # tunings that B used again, with A's code and stored latency
     skipped: list[Skipped]
     problem: str | None  # why the absence of a slowdown proves nothing
 

@@ -1,46 +1,56 @@
-"""A diff as text for the terminal."""
+"""A diff as text."""
 
 from __future__ import annotations
 
-from cachectl.operations.diff import Diff, Gate
+from cachectl.operations.diff import Changed, Diff
 from cachectl.reports import diff_words, terminal
 from cachectl.reports.entries import ShortNames, label_of, print_entries, signature_of
 from cachectl.units import plain
+
+_INDENT = 4
+_LABEL_WIDTH = 11
+_VERDICT_STYLES = {"slower": "red", "undecided": "yellow", "passed": "green"}
 
 
 def print_diff(result: Diff) -> None:
     names = diff_words.kernel_names_of(result)
     shown: set[str] = set()  # a tuning and its winning kernel have one source diff
     for change in result.changed:
-        entry, title = change.b, f"{label_of(change.b, names)}  {signature_of(change.b)}"
-        terminal.say(f"~ {entry.id[:8]}  {entry.kind}  {title}".rstrip(), "bold")
-        speed = None if "latency" not in change.what else "red" if change.is_slower else "green"
-        styles = {"latency": speed, "cause": "yellow"}
-        for label, text in (
-            diff_words.details_of(change) | {"cause": diff_words.cause_summary(change)}
-        ).items():
-            for number, line in enumerate(
-                terminal.wrapped(plain(text), terminal.width() - 15) if text else ()
-            ):
-                terminal.write(
-                    "    " + terminal.styled(f"{'' if number else label:11}{line}", styles.get(label))
-                )
-        if (source := result.sources.get(entry.id, "")) not in shown:
+        _print_title(change, names)
+        _print_details(change)
+        if (source := result.sources.get(change.b.id, "")) not in shown:
             shown.add(source)
-            for line in source.expandtabs().splitlines():
-                terminal.write(
-                    "    " + terminal.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1]))
-                )
+            _print_source(source)
     print_entries(result.added, "+ ", names)
     print_entries(result.removed, "- ", names)
     terminal.say(diff_words.summary_of(result))
     if result.gate:
-        _print_gate(result.gate, names)
+        for sentence in diff_words.not_compared(result.gate, names):
+            terminal.say(sentence)
+        terminal.say(diff_words.gate_summary(result.gate), _VERDICT_STYLES[result.gate.verdict])
 
 
-def _print_gate(gate: Gate, names: ShortNames) -> None:
-    for reason, labels, more in diff_words.not_compared(gate, names):
-        rest = f" and {more:,} more" if more else ""
-        terminal.say(f"Not compared, as it {reason}: {', '.join(labels)}{rest}")
-    style = {"slower": "red", "undecided": "yellow", "passed": "green"}[gate.verdict]
-    terminal.say(diff_words.gate_summary(gate), style)
+def _print_title(change: Changed, names: ShortNames) -> None:
+    entry, signature = change.b, signature_of(change.b)
+    title = f"~ {entry.id[:8]}  {entry.kind}  {label_of(entry, names)}"
+    if signature and terminal.length(f"{title}  {signature}") > terminal.width():
+        terminal.say(title, "bold")
+        terminal.say(signature, "bold", indent=_INDENT)
+    else:
+        terminal.say(f"{title}  {signature}".rstrip(), "bold")
+
+
+def _print_details(change: Changed) -> None:
+    speed = None if "latency" not in change.what else "red" if change.is_slower else "green"
+    styles = {"latency": speed, "cause": "yellow"}
+    details = diff_words.details_of(change) | {"cause": diff_words.cause_summary(change)}
+    for label, text in details.items():
+        lines = terminal.wrapped(plain(text), terminal.width() - _INDENT - _LABEL_WIDTH) if text else []
+        for number, line in enumerate(lines):
+            labelled = f"{'' if number else label:{_LABEL_WIDTH}}{line}"
+            terminal.write(" " * _INDENT + terminal.styled(labelled, styles.get(label)))
+
+
+def _print_source(source: str) -> None:
+    for line in source.expandtabs().splitlines():
+        terminal.write(" " * _INDENT + terminal.styled(plain(line), {"+": "green", "-": "red"}.get(line[:1])))

@@ -36,9 +36,7 @@ def print_markdown(result: Diff) -> None:
 def _print_gate(gate: Gate, names: ShortNames) -> None:
     terminal.write(f"\n**{diff_words.gate_summary(gate)}**")
     lines = [_cell(gate.problem)] if gate.verdict == "undecided" else []
-    for reason, labels, more in diff_words.not_compared(gate, names):
-        rest = f" and {more:,} more" if more else ""
-        lines.append(f"Not compared, as it {reason}: {', '.join(map(_cell, labels))}{rest}")
+    lines += diff_words.not_compared(gate, names, _cell)
     if lines:
         terminal.write("\n" + "\n".join(f"- {line}" for line in lines))
 

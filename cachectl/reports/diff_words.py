@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 from cachectl.grouping import grouped
 from cachectl.operations.diff import Changed, Diff, DiffCause, Gate
 from cachectl.reports.entries import ShortNames, label_of, names_of
@@ -66,7 +68,7 @@ def code_change(change: Changed) -> str:
     a, b = change.a, change.b
     if a.state != b.state:
         return f"{a.state} -> {b.state}"
-    differs = "differs" if "code" in change.what or _cause(change, "code") else ""
+    differs = "differs" if has_other_code(change) else ""
     compiler = _cause(change, "compiler")
     if not (compiler or "compiler" in change.what):
         return differs
@@ -74,6 +76,10 @@ def code_change(change: Changed) -> str:
     old, new = (compiler.a, compiler.b) if compiler else (a.producer, b.producer)
     compilers = "another compiler" if old == new else f"{old or 'unknown'} -> {new or 'unknown'}"
     return ", ".join(filter(None, [differs or ("the same" if is_compared else ""), compilers]))
+
+
+def has_other_code(change: Changed) -> bool:
+    return "code" in change.what or _cause(change, "code") is not None
 
 
 def _cause(change: Changed, kind: str) -> DiffCause | None:
@@ -111,21 +117,26 @@ def title_of(cause: DiffCause) -> str:
     return _TITLES[cause.kind]
 
 
+def change_summary(change: Changed) -> str:
+    """What changed apart from the latency."""
+    return ", ".join(map(title_of, change.causes)) or code_change(change)
+
+
 def cause_summary(change: Changed) -> str:
     """For a slowdown only."""
     if not change.is_slower:
         return ""
     if change.causes:
-        return ", ".join(map(title_of, change.causes))
+        return change_summary(change)
     if change.unknown:
-        return f"none found; could not compare {', '.join(_UNKNOWN[kind] for kind in change.unknown)}"
-    return "none found; the winner, code, compiler, registers and GPU are the same"
+        return f"none found, but could not compare {', '.join(_UNKNOWN[kind] for kind in change.unknown)}"
+    return "none found: same winner, code, compiler, registers and GPU"
 
 
 def gate_summary(gate: Gate) -> str:
     limit = f"{gate.limit * 100:g}%"
     compared = f"{gate.timed:,} timed on both sides"
-    compared += f", {gate.unchanged:,} unchanged and not timed again" if gate.unchanged else ""
+    compared += f", {gate.unchanged:,} unchanged" if gate.unchanged else ""
     if gate.slower:
         return f"{count(len(gate.slower), 'slowdown')} of more than {limit} ({compared})"
     if gate.problem:
@@ -133,11 +144,11 @@ def gate_summary(gate: Gate) -> str:
     return f"Nothing is more than {limit} slower ({compared})"
 
 
-def not_compared(gate: Gate, names: ShortNames) -> list[tuple[str, list[str], int]]:
-    """For each reason, the first labels, and how many more there are."""
-    by_reason = grouped(gate.skipped, lambda each: each.reason)
-    labels = {
-        reason: list(dict.fromkeys(label_of(each.entry, names) for each in own))
-        for reason, own in by_reason.items()
-    }
-    return [(reason, own[:_NAMED_PER_REASON], len(own[_NAMED_PER_REASON:])) for reason, own in labels.items()]
+def not_compared(gate: Gate, names: ShortNames, quote: Callable[[str], str] = str) -> Iterator[str]:
+    """One sentence for each reason. `quote` is applied to the kernels' labels."""
+    for reason, skipped in grouped(gate.skipped, lambda each: each.reason).items():
+        labels = list(dict.fromkeys(label_of(each.entry, names) for each in skipped))
+        named, others = labels[:_NAMED_PER_REASON], len(labels[_NAMED_PER_REASON:])
+        more = f" and {others:,} more" if others else ""
+        subject = "it" if len(labels) == 1 else "each"
+        yield f"Not compared, since {subject} {reason}: {', '.join(map(quote, named))}{more}"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cachectl.api import Store
-from cachectl.cli.options import Json, NameOption, snapshot_names
+from cachectl.cli.options import Html, Json, NameOption, snapshot_names
 from cachectl.errors import CachectlError, CheckFailed, NoMatch, UsageError
 from cachectl.operations.diff import Diff
 from cachectl.reports import terminal
@@ -40,9 +40,7 @@ def diff(
         str | None, typer.Option("--stage", metavar="STAGE", help="Like --source, for a stage such as ttgir.")
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown for a pull request.")] = False,
-    html: Annotated[
-        str | None, typer.Option("--html", metavar="FILE", help="Also write a page with charts.")
-    ] = None,
+    html: Html = None,
     check: Annotated[bool, typer.Option("--check", help="Exit 3 on a difference.")] = False,
     fail_if_slower: Annotated[
         str | None,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachectl.entry import Entry
+from cachectl.formats import TIMING_KINDS
 from cachectl.formats.candidates import candidates_of
 from cachectl.formats.resources import stated_resources, with_resources
 from cachectl.operations.comparing import causes
@@ -57,8 +58,9 @@ def _completed(diff: Diff, a: Side, b: Side, pairs: list[Pair], options: DiffOpt
             diff.changed.append(change)
         else:
             diff.same += 1
-            diff.steady += filter(None, [latency_ratio(old, new)])
-    diff.changed = _explained(a, b, diff.changed)
+            if new.kind not in TIMING_KINDS and (ratio := latency_ratio(old, new)):
+                diff.steady.append(ratio)
+    diff.changed = _explained(a, b, diff.changed) if diff.changed else []
     diff.changed.sort(
         key=lambda each: (math.inf if each.ratio is None else -each.ratio, each.b.label, each.b.id)
     )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from cachectl.entry import Entry
 from cachectl.formats import TIMING_KINDS
 from cachectl.operations.comparing.causes import CODE_CAUSES, causes_of
 from cachectl.operations.comparing.side import Side
 from cachectl.operations.diff import Diff, Gate, Skipped, is_beyond
 from cachectl.operations.pairing import Pair
+from cachectl.runs.state import RunState
 from cachectl.store.versions import mark_superseded
 
 NOT_TIMED_IN_B = "has no latency in B"
@@ -29,6 +32,9 @@ def judge(diff: Diff, a: Side, b: Side, pairs: list[Pair], limit: float) -> Gate
     timed = [new for old, new in with_both if not _is_one_measurement(old, new)]
     shared = [(old, new) for old, new in with_both if _is_one_measurement(old, new)]
     outdated = _with_other_code(a, b, shared)
+    outdated_ids = {entry.id for entry in outdated}
+    # A copy of A is also unchanged, as when the job never ran. So B must show that a program used the tuning.
+    unchanged = sum(new.id not in outdated_ids and _is_used_again(old, new, b) for old, new in shared)
 
     measured_kernels = {entry.kernel.identity for _, entry in pairs if _is_timed(entry)}
     unmatched = [*(old for old, _ in shared), *filter(_is_timed, diff.removed)]
@@ -45,7 +51,6 @@ def judge(diff: Diff, a: Side, b: Side, pairs: list[Pair], limit: float) -> Gate
             and CODE_CAUSES & {c.kind for c in change.causes}
         ),
     ]
-    unchanged = len(shared) - len(outdated)
     return Gate(limit, slower, len(timed), unchanged, skipped, _problem(diff, timed, unchanged, skipped))
 
 
@@ -64,7 +69,7 @@ def _problem(diff: Diff, timed: list[Entry], unchanged: int, skipped: list[Skipp
     if timed:
         return None
     if not unchanged:
-        return "nothing has a latency on both sides; time both with `cachectl run --mode replay,validate`"
+        return "nothing was timed on both sides; use `cachectl run --mode replay,validate`"
     never_timed = next((entry for entry, reason in skipped if reason == NEVER_TIMED), None)
     return never_timed and f"nothing was timed again, and {never_timed.label} {NEVER_TIMED}"
 
@@ -84,6 +89,10 @@ def _is_one_measurement(old: Entry, new: Entry) -> bool:
         new.latency_ms,
         new.fact("measured_in"),
     )
+
+
+def _is_used_again(old: Entry, new: Entry, b: Side) -> bool:
+    return isinstance(b.state, RunState) or int(new.last_used or 0) > math.ceil(old.last_used or 0)
 
 
 def _with_other_code(a: Side, b: Side, pairs: list[Pair]) -> list[Entry]:
