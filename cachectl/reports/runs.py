@@ -2,21 +2,44 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
+from cachectl.grouping import grouped
 from cachectl.names import short_names
 from cachectl.reports import terminal
 from cachectl.reports.entries import ShortNames
+from cachectl.reports.markdown import cell, print_table
 from cachectl.reports.stats import saving
 from cachectl.runs.report import KernelFields, ReportedMiss, RunReport, kernel_of
 from cachectl.units import count, format_config, format_duration, format_latency
 
 
 def print_report(report: RunReport, limit: int | None = None) -> None:
-    seconds, processes = report["seconds"], report["processes"]
+    processes = report["processes"]
     who = "1 process" if processes == 1 else f"{processes:,} processes"
     terminal.say(f"Run {report['run']} ({', '.join(report['modes'])}; {who})", "bold")
+    for line in _summary(report):
+        terminal.say(line)
+    names = _names(report)
+    _print_misses(report["misses"], names, limit)
+    _print_validations(report, names, limit)
+    for warning in report["warnings"]:
+        terminal.say(f"Warning: {warning}", "yellow")
+
+
+def print_report_as_markdown(report: RunReport) -> None:
+    terminal.write(f"**Kernel cache:** {'. '.join(_summary(report))}.")
+    rows = [
+        [f"{number:,}", format_duration(seconds), cell(kind), cell(name), cell(why)]
+        for (kind, name, why), number, seconds in _grouped_misses(report["misses"], _names(report))
+    ]
+    print_table("Misses, the costliest first", ["Misses", "Time", "Kind", "Kernel", "Reason"], rows)
+    for warning in report["warnings"]:
+        terminal.write(f"\nWarning: {cell(warning)}")
+
+
+def _summary(report: RunReport) -> list[str]:
+    seconds = report["seconds"]
     parts = [
         count(report["hits"], "hit") + (f" ({report['fetched']:,} fetched)" if report["fetched"] else ""),
         count(report["compiles"], "compile") + _took(seconds["compiling"]),
@@ -26,15 +49,14 @@ def print_report(report: RunReport, limit: int | None = None) -> None:
     refused = sum(miss["refused"] for miss in report["misses"])
     parts += [f"{refused:,} refused"] if refused else []
     parts += [count(report["fallbacks"], "replay fallback")] if report["fallbacks"] else []
+    parts += [f"{seconds['fetching']:.1f} s fetching"] if seconds["fetching"] >= 0.05 else []
     parts += [f"{seconds['waiting']:.1f} s waiting for others"] if seconds["waiting"] >= 0.05 else []
-    terminal.say(", ".join(parts))
-    if report["hits"]:
-        terminal.say(saving(report["seconds_saved"], report["hits"], report["hits_without_figure"]))
-    names = short_names([*map(kernel_of, report["misses"]), *map(kernel_of, report["validations"])])
-    _print_misses(report["misses"], names, limit)
-    _print_validations(report, names, limit)
-    for warning in report["warnings"]:
-        terminal.say(f"Warning: {warning}", "yellow")
+    saved = saving(report["seconds_saved"], report["hits"], report["hits_without_figure"])
+    return [", ".join(parts), saved] if report["hits"] else [", ".join(parts)]
+
+
+def _names(report: RunReport) -> ShortNames:
+    return short_names([*map(kernel_of, report["misses"]), *map(kernel_of, report["validations"])])
 
 
 def print_runs(reports: Sequence[RunReport]) -> None:
@@ -56,17 +78,31 @@ def _label(item: KernelFields, names: ShortNames) -> str:
     return name if item["arguments"] is None else f"{name}({item['arguments']})"
 
 
-def _print_misses(misses: list[ReportedMiss], names: ShortNames, limit: int | None) -> None:
-    """The candidates of one kernel share a row, and so does the same miss in several processes."""
-    rows: Counter[tuple[str, str, str]] = Counter()
-    for miss in misses:
+def _grouped_misses(
+    misses: list[ReportedMiss], names: ShortNames
+) -> list[tuple[tuple[str, str, str], int, float]]:
+    """The costliest first. One kernel's candidates share a row, and so does one miss in several processes."""
+
+    def row_of(miss: ReportedMiss) -> tuple[str, str, str]:
         name = f"{names[kernel_of(miss)]}, candidates" if miss["candidate"] else _label(miss, names)
-        why = f"{miss['reason']}: {miss['detail']}" if miss["detail"] else miss["reason"]
-        rows[miss["kind"], name, why] += 1
-    if rows:
+        return miss["kind"], name, f"{miss['reason']}: {miss['detail']}" if miss["detail"] else miss["reason"]
+
+    rows = [
+        (row, len(own), sum(m["seconds"] or 0.0 for m in own)) for row, own in grouped(misses, row_of).items()
+    ]
+    return sorted(rows, key=lambda row: -row[2])
+
+
+def _print_misses(misses: list[ReportedMiss], names: ShortNames, limit: int | None) -> None:
+    table = [
+        (f"{number:,}", format_duration(seconds) if seconds else "", *row)
+        for row, number, seconds in _grouped_misses(misses, names)
+    ]
+    if table:
         terminal.say()
-        table = [(f"{number:,}", *row) for row, number in rows.items()]
-        terminal.table([("MISSES", "KIND", "KERNEL", "REASON"), *table[:limit]], right=[0], header=True)
+        terminal.table(
+            [("MISSES", "TIME", "KIND", "KERNEL", "REASON"), *table[:limit]], right=[0, 1], header=True
+        )
         _print_rest(len(table), limit)
 
 
