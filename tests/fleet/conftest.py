@@ -76,6 +76,11 @@ def s3(loopback_only, s3_endpoint, monkeypatch):
     return f"s3://{seaweed.BUCKET}/{os.urandom(4).hex()}/kernels"
 
 
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
+def remote(request, tmp_path):
+    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "remote")
+
+
 @pytest.fixture
 def web():
     with closing(Server()) as server:

@@ -1,8 +1,13 @@
 """Small roots whose entries differ in the ways that a fleet's do."""
 
+import base64
+import hashlib
 import json
 
 from cachectl import Selector, Store
+from cachectl.entry import entry_id
+from cachectl.machine.target import Target
+from cachectl.operations.team.messages import Question
 from cachectl.store import facts
 from tests.support import one
 
@@ -25,6 +30,26 @@ def tuned(root, block, latency=1.0, **seen):
     if seen:
         observe(root, "triton-autotune", **seen)
     return root
+
+
+def numbered(root, name, numbers):
+    """A root with a tuning of the kernel `name` for each number. That number is also its winning block."""
+    for number in numbers:
+        directory = root / "triton" / key_of(name, number)
+        directory.mkdir(parents=True)
+        timings = [[{"kwargs": {"BLOCK": number}, "num_warps": 4}, [1.0] * 3]]
+        document = json.dumps({"key": [number], "configs_timings": timings})
+        (directory / f"{name}.autotune.json").write_text(document)
+    return root
+
+
+def key_of(name, number):
+    return base64.b32encode(hashlib.sha256(f"{name} {number}".encode()).digest()).decode().rstrip("=")
+
+
+def question(name, number, **fields):
+    """What a hooked process asks when it misses that tuning."""
+    return Question([entry_id("triton-autotune", key_of(name, number))], [], Target(("sm_90",)), **fields)
 
 
 def winner(root):

@@ -18,11 +18,6 @@ from tests.support import REPOSITORY, cachectl, digests, tree
 pytestmark = pytest.mark.usefixtures("machine")
 
 
-@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
-def remote(request, tmp_path):
-    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "remote")
-
-
 def files_of(remote):
     storage = Storage(remote)
     return {f"{d}/{name}": size for d in ("packs", "manifests") for name, size in storage.sizes(d).items()}

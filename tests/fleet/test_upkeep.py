@@ -1,0 +1,269 @@
+"""Keeping a remote in order at its address: `status`, `invalidate` and `prune`, each with `--in`."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from cachectl import Selector, Store
+from cachectl.machine.target import Target
+from cachectl.operations import prune
+from cachectl.operations.team.fetch import Fetcher
+from cachectl.operations.team.upkeep import RemotePrune
+from cachectl.remote import compaction, files, index, uses
+from cachectl.remote.remote import Remote
+from cachectl.remote.storage import Storage
+from cachectl.state import no_progress
+from tests.fleet.roots import H100, H200, numbered, observe, question, tuned
+from tests.support import FIXTURES, age, cachectl, digests, one, tree
+
+pytestmark = pytest.mark.usefixtures("machine")
+DAY = 86400
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A remote in a directory, with three pushes of `scale`."""
+    for number in (1, 2, 3):
+        Store(numbered(tmp_path / str(number), "scale", [number])).push(tmp_path / "folder")
+    return tmp_path / "folder"
+
+
+def blocks(remote):
+    return sorted(entry.config["BLOCK"] for entry in Store().ls(state=remote))
+
+
+def stored(remote, *directories):
+    return [path for each in directories or files.DIRECTORIES for path in Storage(str(remote)).files(each)]
+
+
+def test_status_shows_size_gpus_compilers_and_who_pushed(tmp_path):
+    remote = tmp_path / "remote"
+    for gpu in (H100, H200):
+        Store(tuned(tmp_path / gpu, 64, gpu=gpu, producer="triton 3.6.0")).push(remote)
+    found = cachectl("status", "--in", remote, "--json").json
+    assert (found["entries"], found["format"], found["unmerged"]) == (2, 1, 2)
+    assert found["stored_size"] == sum(len(data or b"") for data in tree(remote).values())
+    assert [share["name"] for share in found["gpus"]] == [H100, H200]
+    assert found["compilers"] == [{"name": "triton 3.6.0", "entries": 2, "size": found["size"]}]
+    text = cachectl("status", "--in", remote).out
+    assert H200 in text and f"Pushed by  {files.author()}" in text
+
+
+def test_a_withdrawn_entry_comes_back_only_once_it_is_built_anew(remote, tmp_path):
+    slow, fast = tuned(tmp_path / "slow", 128, 2.0), tuned(tmp_path / "fast", 64, 1.0)
+    unsent = tuned(tmp_path / "unsent", 256, 0.5)
+    for root in (slow, fast):
+        Store(root).push(remote)
+    assert cachectl("invalidate", "scale", "--in", remote, "-n", "--json").json["removed"] == 1
+    assert blocks(remote) == [64]
+
+    assert "format 2" in cachectl("invalidate", "scale", "--in", remote).err
+
+    copied = shutil.copytree(fast, tmp_path / "copied", copy_function=shutil.copy)  # its files look new
+    for _ in ("as withdrawn", "after compaction"):
+        assert blocks(remote) == []  # nor does the beaten version take its place
+        for root in (slow, fast, unsent, copied):
+            plan = Store(root).push(remote, on_conflict="replace")
+            assert plan.reasons == {"withdrawn from the remote": 1} and "still has" in plan.notes[0]
+        Store().prune_remote(url=remote, grace=0)
+    assert stored(remote, "packs", "manifests") == []
+
+    observe(fast, "triton-autotune", built_at=time.time())
+    Store(fast).push(remote)
+    assert blocks(remote) == [64]
+
+
+def test_a_push_that_crosses_a_withdrawal_stays_withdrawn(folder, tmp_path):
+    Store(tmp_path / "1").push(tmp_path / "unaware")
+    cachectl("invalidate", "--config", "BLOCK=1", "--in", folder)
+    shutil.copytree(tmp_path / "unaware", folder, dirs_exist_ok=True)
+    assert blocks(folder) == [2, 3]
+    assert Fetcher(str(folder)).answer(question("scale", 1)).contents == []
+
+
+def test_one_models_tuning_is_withdrawn_alone(tmp_path):
+    for gpu, block in ((H100, 64), (H200, 128)):
+        Store(tuned(tmp_path / gpu, block, gpu=gpu)).push(tmp_path / "remote")
+    cachectl("invalidate", "scale", "--gpu", "H100", "--in", tmp_path / "remote")
+    assert blocks(tmp_path / "remote") == [128]
+    assert Store(tmp_path / H200).push(tmp_path / "remote").reasons == {"already there": 1}
+
+
+@pytest.mark.slow
+def test_a_withdrawal_takes_the_same_layers_as_a_local_invalidate(seeded, tmp_path):
+    remote, tuning = tmp_path / "remote", one(seeded, "tilelang-autotune")
+    Store(seeded).push(remote)
+    withdrawn = Store(seeded).invalidate_remote(tuning.id, remote).remove
+    assert len(withdrawn) > 1 and {e.id for e in withdrawn} == {
+        e.id for e in Store(seeded).invalidate(tuning.id).remove
+    }
+    Store().prune_remote(url=remote, grace=0)
+    assert digests(seeded, remote) == digests(seeded)
+
+
+def test_an_unreadable_withdrawal_stops_readers(folder):
+    cachectl("invalidate", "--config", "BLOCK=1", "--in", folder)
+    (folder / stored(folder, "withdrawals")[0]).write_bytes(b"PAR1")
+    assert "run its `cachectl invalidate` again" in cachectl("pull", folder, code=1).err
+
+
+def test_files_are_deleted_only_after_the_grace(folder):
+    before = tree(folder)
+    planned = cachectl("prune", "--in", folder, "--config", "BLOCK=1", "-n", "--json").json
+    assert (planned["removed"], planned["merged"]) == (1, 3) and tree(folder) == before
+    assert "pass -y" in cachectl("prune", "--in", folder, "--config", "BLOCK=1", code=2).err
+
+    assert "stays for 1d" in cachectl("prune", "--in", folder, "--config", "BLOCK=1", "-y").err
+    assert blocks(folder) == [2, 3] and before.items() <= tree(folder).items()
+    assert "Nothing to do" in cachectl("prune", "--in", folder, "--compact").out
+
+    assert "Deleted 6 retired files" in cachectl("prune", "--in", folder, "--compact", "--grace", "0").out
+    assert blocks(folder) == [2, 3] and [Path(path).parts[0] for path in stored(folder)] == [
+        "packs",
+        "indexes",
+    ]
+
+
+def test_size_and_last_use_go_by_the_teams_notes(folder, monkeypatch):
+    now, by_block = time.time(), {entry.config["BLOCK"]: entry for entry in Store().ls(state=folder)}
+    for block, days in ((1, 1), (2, 40), (3, 10)):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda days=days: now - days * DAY)
+            uses.write_note(Storage(str(folder)), f"run {block}", [(by_block[block].id, None)], [])
+    (folder / "uses/torn.json").write_text('{"time": ')
+
+    Store().prune_remote(url=folder)
+    assert len(stored(folder, "uses")) == 2  # the index now holds the oldest one's time
+    Store().prune_remote(Selector(unused_for="30d"), folder)
+    assert blocks(folder) == [1, 3]
+    Store().prune_remote(url=folder, max_size=by_block[1].size)
+    assert blocks(folder) == [1]
+
+
+def test_a_reader_outlives_the_files_that_it_listed(remote, tmp_path):
+    for number in (1, 2):
+        Store(numbered(tmp_path / str(number), "scale", [number])).push(remote)
+    reader, fetcher = Remote.at(remote, print), Fetcher(remote)
+    entries = reader.entries()
+    fetcher.refresh()
+    Store().prune_remote(Selector(config="BLOCK=1"), remote, grace=0)
+    assert [entry.config["BLOCK"] for entry, _ in reader.read(entries)] == [2]
+    assert [len(fetcher.answer(question("scale", number)).contents) for number in (1, 2)] == [0, 1]
+
+
+@pytest.mark.parametrize("grace", [0, DAY])
+def test_two_prunes_and_a_push_that_see_nothing_of_each_other(folder, tmp_path, grace):
+    request = prune.PruneRequest(Selector())
+    first, second = (RemotePrune(Remote.at(folder, print), request, list, grace) for _ in range(2))
+    Store(numbered(tmp_path / "4", "scale", [4])).push(folder)
+    for pruning in (first, second):
+        pruning.apply(no_progress, print)
+        assert blocks(folder) == [1, 2, 3, 4]
+    Store().prune_remote(url=folder, grace=0)
+    assert len(stored(folder)) == 2 and cachectl("verify", "--in", folder, "--json").json["checked"] == 4
+
+
+def test_an_unlisted_pack_goes_only_as_an_old_leftover(folder):
+    manifest = stored(folder, "manifests")[0]
+    (folder / manifest).unlink()
+    pack = folder / manifest.replace("manifests", "packs")
+    Store().prune_remote(url=folder, leftovers=True, grace=0)
+    age(pack, 2 * DAY)  # until now, its manifest might have been on its way
+    Store().prune_remote(url=folder, grace=0)
+    assert pack.exists()
+    assert len(Store().prune_remote(url=folder, leftovers=True).leftovers) == 1 and not pack.exists()
+
+
+def test_damage_is_never_compacted_away_or_passed_on(folder):
+    packs = [folder / path for path in stored(folder, "packs")]
+    packs[0].write_bytes(packs[0].read_bytes()[:500])
+    assert "not compacted" in cachectl("prune", "--in", folder, "--compact", "--grace", "0").err
+    assert packs[0].exists() and packs[0].name in cachectl("verify", "--in", folder, code=3).out
+    packs[0].unlink()
+    cachectl("prune", "--in", folder, "--compact")
+    assert cachectl("verify", "--in", folder, "--json").json["checked"] == 2
+
+
+def test_a_damaged_index_stops_a_prune_but_not_a_reader(folder):
+    compaction.merge_listings(Storage(str(folder)))
+    path = folder / stored(folder, "indexes")[0]
+    path.write_bytes(path.read_bytes().replace(b'"manifests/', b'"manifestz/', 1))
+    before = tree(folder)
+    assert blocks(folder) == [1, 2, 3]
+    assert path.name in cachectl("prune", "--in", folder, "--leftovers", "-y", code=1).err
+    assert tree(folder) == before
+
+
+def test_pushes_keep_the_remote_quick_to_read_and_in_format_1(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "_MOST_MANIFESTS", 3)
+    monkeypatch.setattr(index, "_GROUP_ROWS", 4)
+    Store(numbered(tmp_path / "many", "scale", range(4, 20))).push(folder)
+    status = Store().remote_status(folder)
+    assert (status["format"], status["unmerged"], len(stored(folder, "manifests"))) == (1, 0, 4)
+
+    fetcher = Fetcher(str(folder))
+    for number in range(1, 20):
+        ((entry, _),) = fetcher.answer(question("scale", number)).contents
+        assert entry.config["BLOCK"] == number
+    monkeypatch.setattr(Storage, "open", None)
+    assert fetcher.answer(question("scale", 20)).contents == []  # which took no request
+
+
+def test_a_fetch_takes_this_models_tuning_or_says_why_none_fits(tmp_path):
+    for gpu, latency in ((H100, 2.0), (H200, 1.0)):
+        observe(
+            root := numbered(tmp_path / gpu, "scale", [1]), "triton-autotune", gpu=gpu, latency_ms=latency
+        )
+        Store(root).push(tmp_path / "remote")
+    fetcher = Fetcher(str(tmp_path / "remote"))
+    answers = [
+        fetcher.answer(question("scale", 1)._replace(target=Target((), (gpu,))))
+        for gpu in (H100, "NVIDIA L4")
+    ]
+    assert answers[0].contents[0][0].gpu == H100
+    assert answers[1].contents == [] and answers[1].objection.endswith("not NVIDIA L4")
+
+
+def test_a_remote_of_format_1_is_compacted_whole(tmp_path):
+    remote = shutil.copytree(FIXTURES / "formats/remote-v1", tmp_path / "remote")
+    before = {(e.id, e.gpu): e._replace(path="") for e in Store().ls(state=remote)}
+    Store().prune_remote(url=remote, grace=0)
+    assert {(e.id, e.gpu): e._replace(path="") for e in Store().ls(state=remote)} == before
+    assert cachectl("verify", "--in", remote, "--json").json["checked"] == len(before)
+
+
+def test_a_remote_of_format_2_still_opens(tmp_path):
+    sample = shutil.copytree(FIXTURES / "formats/remote-v2", tmp_path / "remote")
+    assert blocks(sample) == [2, 3, 4] and cachectl("verify", "--in", sample).err == ""
+    assert cachectl("stats", "--in", sample, "--json").json["seconds_saved"] == 4.5
+    assert Store(numbered(tmp_path / "old", "scale", [1])).push(sample).reasons == {
+        "withdrawn from the remote": 1
+    }
+
+
+def test_stats_of_a_remote_ignore_what_is_no_figure(folder):
+    kernels = [{"name": "scale", "hits": 2, "seconds_saved": 3.0}, {"name": ["x"], "hits": "many"}, 7]
+    (folder / "uses").mkdir()
+    (folder / "uses/a.json").write_text(
+        json.dumps({"run": "a", "time": time.time(), "used": [], "kernels": kernels})
+    )
+    found = cachectl("stats", "--in", folder, "--since", "1d", "--json").json
+    assert (found["runs"], found["hits"], found["seconds_saved"]) == (1, 2, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("prune --in FOLDER", "say what to prune"),
+        ("prune --in FOLDER --max-files 3", "for local caches"),
+        ("prune --in FOLDER --grace soon", "cannot read the age"),
+        ("prune --compact", "name it with --in"),
+        ("invalidate --in FOLDER", "say what to invalidate"),
+        ("push", "name a remote"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, arguments, cause):
+    assert cause in cachectl(*arguments.replace("FOLDER", str(tmp_path)).split(), code=2).err
