@@ -108,10 +108,10 @@ class Store:
         is_snapshot = state == "remote" and any(record.name == state for record in self.history.records())
         return open_state(state if is_snapshot else self.settings.address(state), self.live(), stack)
 
-    def _remote(self, url: Path | None, may_be_new: bool = False) -> Remote:
+    def _remote(self, url: Path | None) -> Remote:
         from cachectl.remote.remote import Remote
 
-        return Remote.at(self.settings.address(url), self.notify, may_be_new=may_be_new)
+        return Remote.at(self.settings.address(url), self.notify)
 
     def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
         selector, used = _selector(select), None
@@ -302,12 +302,15 @@ class Store:
     ) -> Plan:
         """Upload the entries that a remote lacks. The returned plan describes the changes to the remote."""
         from cachectl.operations.team.push import keep_quick_to_read, plan_sending
+        from cachectl.remote.remote import Remote
 
-        remote = self._remote(url, may_be_new=True)
+        address = self.settings.address(url)
         with ExitStack() as stack:
             opened = self._open_state(state, stack)
             self._emptiness.require_recognised(opened)
-            plan = plan_sending(opened, self._selected(opened, select), remote, on_conflict)
+            entries = self._selected(opened, select)
+            remote = Remote.at(address, self.notify, may_be_new=True, ids={entry.id for entry in entries})
+            plan = plan_sending(opened, entries, remote, on_conflict)
             outcome = self._executor().send(plan, remote, dry_run)
         keep_quick_to_read(remote, 0 if dry_run else len(outcome.incoming), self.notify)
         return outcome

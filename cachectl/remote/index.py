@@ -12,6 +12,7 @@ from cachectl.errors import BadInput
 from cachectl.remote.rows import Row, decode, encode
 
 _GROUP_ROWS = 1024
+_PICKED_PER_GROUP = 40  # for more rows than this, decoding whole groups is quicker
 _PREFIX = 8  # hex digits of each id that the footer repeats, so that an absent id costs no request
 _SUMMARY, _CHECKSUM = b"cachectl.index", b"cachectl.index.checksum"  # Parquet has no checksum for its footer
 
@@ -36,6 +37,8 @@ class Index:
         if ids is None:
             return decode(self._listing)
         groups = {position // self._group_rows for id in ids for position in self._positions(id)}
+        if len(ids) > _PICKED_PER_GROUP * len(groups) > 0:
+            return [row for row in decode(self._listing, groups) if row.entry.id in ids]
         return decode(self._listing, groups, ids) if groups else []
 
     def _positions(self, id: str) -> range:

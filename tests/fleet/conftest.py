@@ -61,12 +61,24 @@ def machine(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def s3_endpoint(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:  # this starts before `loopback_only`
+def _s3_server(tmp_path_factory):
+    with seaweed.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _early_s3_server(request):
+    """The server needs 15 seconds to get ready, in which other tests can run."""
+    if any("s3" in test.fixturenames or "[s3" in test.name for test in request.session.items):
+        request.getfixturevalue("_s3_server")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(_s3_server):
+    with pytest.MonkeyPatch.context() as patch:  # this runs before `loopback_only`
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        with seaweed.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
-            patch.undo()
-            yield endpoint
+        seaweed.make_bucket(_s3_server)
+    return _s3_server
 
 
 @pytest.fixture

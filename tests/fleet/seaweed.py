@@ -20,7 +20,7 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 @contextmanager
 def s3_server(directory):
-    """Yields the endpoint's address, once BUCKET can be written to."""
+    """Yields the endpoint's address, once it listens. `make_bucket` waits until it also works."""
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     scoped = {
         "name": "scoped",
@@ -45,15 +45,12 @@ def s3_server(directory):
         "s3.port.iceberg": 0,
     }
     command = [tool("weed"), "server", *(f"-{name}={value}" for name, value in options.items())]
-    # A new server takes 15 seconds to grow a bucket by more than one volume.
     env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with open(directory / "log", "wb") as log:
         server = subprocess.Popen(command, cwd=directory, env=env, stdout=log, stderr=log)
     try:
         _wait_for(ports["s3.port"], server, directory / "log")
-        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-        _make_bucket(endpoint)
-        yield endpoint
+        yield f"http://127.0.0.1:{ports['s3.port']}"
     finally:
         server.kill()  # a polite stop takes ten seconds
         server.wait()
@@ -79,14 +76,16 @@ def _wait_for(port, server, log):
     pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
 
 
-def _make_bucket(endpoint):
+def make_bucket(endpoint):
     s3 = arrow.load("fs").S3FileSystem(
         access_key=KEY,
         secret_key=SECRET,
         region=REGION,
         endpoint_override=endpoint,
         allow_bucket_creation=True,
+        request_timeout=60,
     )
     s3.create_dir(BUCKET)
-    with s3.open_output_stream(f"{BUCKET}/ready") as file:
-        file.write(bytes(1 << 16))
+    for name in ("first", "second"):  # in its first 15 seconds, a server holds back all writes but the first
+        with s3.open_output_stream(f"{BUCKET}/{name}") as file:
+            file.write(bytes(1 << 16))

@@ -16,18 +16,20 @@ def cold(tmp_path_factory):
     return root, workloads.run(root, "library", mode="warmup,record", env={"CACHECTL_RUN": "cold"})
 
 
-def test_every_mode_and_seed_gives_the_results_of_an_unhooked_run(cold, tmp_path):
+def test_every_mode_seed_and_fetch_gives_the_results_of_an_unhooked_run(cold, tmp_path):
     plain = workloads.run(tmp_path / "plain", "library", env={"TRITON_CACHE_AUTOTUNING": None})
     assert [each["output"] for each in plain.winners["factories"]] == [[3, 12285], [-3, -12285]]
     results = {"warmup,record": cold[1]}
-    for name, selector in (("full", None), ("used", Selector(used_by="cold"))):
-        Store(cold[0]).export(tmp_path / f"{name}.parquet", selector)
-        Store(tmp_path / name).seed(tmp_path / f"{name}.parquet")
-        results[name] = workloads.run(tmp_path / name, "library", mode="track")
+    Store(cold[0]).export(tmp_path / "used.parquet", Selector(used_by="cold"))
+    Store(tmp_path / "seeded").seed(tmp_path / "used.parquet")
+    Store(cold[0]).push(tmp_path / "remote")
+    team = {"CACHECTL_REMOTE": tmp_path / "remote"}
+    for name, env in (("seeded", {}), ("fetched", team)):
+        results[name] = workloads.run(tmp_path / name, "library", mode="track", env=env)
         assert not results[name].compiled and set(results[name].timed) <= {"supplied"}
         assert {miss["reason"] for miss in report(tmp_path / name)["misses"]} <= {"not cacheable"}
-    results["validate"] = workloads.run(tmp_path / "full", "library", mode="validate")
-    assert not results["validate"].compiled and report(tmp_path / "full")["validated"] >= 7
+    results["validate"] = workloads.run(tmp_path / "fetched", "library", mode="validate", env=team)
+    assert not results["validate"].compiled and report(tmp_path / "fetched")["validated"] >= 7
     # The file alone, as from a repository; and the stored tunings alone, which lack the one with supply_prog.
     (tmp_path / "pins.json").write_bytes((cold[0] / "recorded" / "default.json").read_bytes())
     Store(cold[0]).export(tmp_path / "tunings.parquet", Selector(kind=["*-autotune"]))

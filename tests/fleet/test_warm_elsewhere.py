@@ -1,6 +1,7 @@
-"""From a run, to a bundle of what it used, to an image that starts warm."""
+"""From one cold run of all three frameworks to a warm start elsewhere: by remote, by bundle, and in an image."""
 
 import os
+import shutil
 import stat
 import tempfile
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 
 from cachectl import Selector, Store
 from tests import workloads
+from tests.hooks.support import said
 from tests.support import COMMAND, cachectl, digests, tree
 
 pytestmark = pytest.mark.frameworks
@@ -25,9 +27,10 @@ AS_A_STRANGER = (
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A root after the run `cold` of all three frameworks, and with other work in it as well."""
+    """A root after the run `cold`, which pushed to `remote` beside it, and with other work in it as well."""
     root = tmp_path_factory.mktemp("used") / "root"
-    cold = workloads.run(root, mode="track", env={"CACHECTL_RUN": "cold"})
+    env = {"CACHECTL_RUN": "cold", "CACHECTL_REMOTE": root.parent / "remote", "CACHECTL_PUSH": "1"}
+    cold = workloads.run(root, mode="track", env=env)
     assert sum(cold.compiled.values()) == 14
     workloads.run(root, "single", mode="track")
     Store(root).export(root.parent / "used.parquet", Selector(used_by="cold"))
@@ -40,6 +43,28 @@ def image():
     with tempfile.TemporaryDirectory() as directory:
         os.chmod(directory, 0o755)
         yield Path(directory)
+
+
+def test_an_empty_machine_passes_strict_from_the_remote_and_holds_no_loser(source, remote, tmp_path):
+    (root, cold), here = source, tmp_path / "here"
+    if remote.startswith("s3://"):  # one framework is pushed by a job, and the slower ones are copied
+        workloads.run(
+            tmp_path / "a", "triton", mode="track", env={"CACHECTL_REMOTE": remote, "CACHECTL_PUSH": "1"}
+        )
+        assert len(Store().push(remote, state=root.parent / "remote").add) == 16
+    else:
+        shutil.copytree(root.parent / "remote", remote)
+    (workloads.scratch(here) / "pyproject.toml").write_text(f'[tool.cachectl]\nremote = "{remote}"')
+
+    warm = workloads.run(here, prefix=STRICT)
+
+    assert warm.idle and warm.winners == cold.winners and said(warm) == []
+    assert digests(here).keys() == digests(here, root.parent / "used.parquet").keys()
+    report, first = Store(here).report(), Store().stats(remote=root.parent / "remote")
+    assert (report["hits"], report["fetched"], report["hits_without_figure"]) == (10, 10, 0)
+    if not remote.startswith("s3://"):
+        assert report["seconds_saved"] == pytest.approx(first["seconds_spent"]) and first["seconds_spent"] > 0
+    cachectl("verify", "--root", here)
 
 
 def test_a_used_only_bundle_holds_no_losing_candidate(source):
