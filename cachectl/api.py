@@ -38,6 +38,7 @@ from cachectl.unknown_kinds import unknown_kinds_note
 if TYPE_CHECKING:
     from cachectl.operations.details import Details
     from cachectl.operations.export import Export
+    from cachectl.operations.kernels import Kernel
     from cachectl.operations.seed import SeedPlan
     from cachectl.operations.verify import Verification
     from cachectl.runs.launch import RunResult
@@ -133,6 +134,14 @@ class Store:
 
                 entries = read_resources(opened, entries, self.progress)
         return Entries(entries)
+
+    def kernels(
+        self, select: Selection = None, *, state: Path = "live", resources: bool = False
+    ) -> Rows[Kernel]:
+        """The entries of `ls`, grouped by kernel."""
+        from cachectl.operations.kernels import kernels_of
+
+        return Rows(kernels_of(self.ls(select, state=state, resources=resources)))
 
     def _require_matches(self, select: Selection, entries: list[Entry]) -> None:
         require_matches(_selector(select), entries, lambda part: self.chooser(part)(entries))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from cachectl.arguments import named_arguments
+from cachectl.arguments import arguments_by_key
 from cachectl.entry import Entry
 
 # Other values, such as tuples, read differently in a config's JSON than in Python, so they are never compared.
@@ -16,12 +16,13 @@ _AS_NUMBER = {"True": "1", "False": "0"}  # SQLite keeps booleans as numbers
 Values = dict[str, str]
 
 
-def values_of(entry: Entry, config: Mapping[str, Any] | None = None) -> Values:
+def values_of(entry: Entry | None, config: Mapping[str, Any] | None = None) -> Values:
     """The entry's named arguments and compiler options, and on top of them the values of `config`."""
-    options = entry.fact("options")
+    options = entry and entry.fact("options")
     given = {**(options if isinstance(options, dict) else {}), **(config or {})}
-    texts = named_arguments(entry.arguments) | {name: repr(value) for name, value in given.items()}
-    plain = {name: _AS_NUMBER.get(text, text) for name, text in texts.items()}
+    texts = arguments_by_key(entry.arguments if entry else None)
+    texts.update((name, repr(value)) for name, value in given.items())
+    plain = {name: _AS_NUMBER.get(text, text) for name, text in texts.items() if isinstance(name, str)}
     return {name: text for name, text in plain.items() if _COMPARABLE.fullmatch(text)}
 
 

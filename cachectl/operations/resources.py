@@ -10,8 +10,8 @@ from cachectl.state import Progress, State, no_progress
 
 
 def read_resources(state: State, entries: Sequence[Entry], progress: Progress = no_progress) -> list[Entry]:
-    """The entries in their order. Only those with a device binary that their state says nothing of are read."""
-    unread = [entry for entry in entries if entry.files and entry.arch and not stated_resources(entry)]
+    """The entries in their order. Those whose resources a bundle states are not read."""
+    unread = [entry for entry in entries if entry.files and not stated_resources(entry)]
     if not (unread and state.has_contents):
         return list(entries)
     read = progress(state.each(resources_of, unread), "Reading binaries", len(unread))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from cachectl.entry import iso_time
+from cachectl.entry import Entry, iso_time
+from cachectl.formats.resources import stated_resources
 from cachectl.operations.details import Details
 from cachectl.reports import terminal
-from cachectl.reports.entries import by_name, print_entries, winner
+from cachectl.reports.entries import by_name, call_parts, winner
+from cachectl.reports.resources import TITLES, describe_resources, resource_columns
 from cachectl.units import count, format_config, format_latency, format_size
 
 _SHOWN_FACTS = ("contended", "validated", "shortlisted", "sm_count", "build")
+_SHOWN_RELATED = 10
 _BAR = 12
 
 
@@ -22,6 +25,7 @@ def print_details(found: Details) -> None:
         "source": entry.source and terminal.short_path(entry.source),
         "signature": entry.signature,
         "winner" if entry.config else "latency": winner(entry),
+        "resources": describe_resources(entry),
         "made by": entry.producer or "unknown",
         "made for": ", ".join(filter(None, [entry.arch, entry.gpu])),
         "created": iso_time(entry.created),
@@ -43,12 +47,27 @@ def print_details(found: Details) -> None:
         terminal.table(
             [(name, format_size(len(file.data))) for name, file in found.files.items()], right=[1], indent=2
         )
-    if found.related:
-        terminal.say()
-        terminal.say("Related", "bold")
-        print_entries(sorted(found.related, key=by_name)[:10], "  ")
-        if len(found.related) > 10:
-            terminal.say(f"... and {len(found.related) - 10} more", indent=2)
+    in_table = {kernel.id for kernel in found.kernels if kernel} if len(found.candidates) > 1 else set()
+    if related := sorted((each for each in found.related if each.id not in in_table), key=by_name):
+        _print_related(entry, related)
+
+
+def _print_related(entry: Entry, related: list[Entry]) -> None:
+    """They are all of one kernel, so each row has only the arguments that the shown entry lacks."""
+    shown, own = related[:_SHOWN_RELATED], set(call_parts(entry))
+    terminal.say()
+    terminal.say("Related", "bold")
+    columns = {
+        "ID": [each.id[:8] for each in shown],
+        "KIND": [each.kind for each in shown],
+        "SIZE": [format_size(each.size) for each in shown],
+        "LATENCY": [format_latency(each.latency_ms) for each in shown],
+        "STATE": [each.state if each.state != "ok" else "superseded" * each.superseded for each in shown],
+        "WITH": [", ".join(part for part in call_parts(each) if part not in own) for each in shown],
+    }
+    terminal.columns(columns, right=["SIZE", "LATENCY"], spill="WITH", indent=2)
+    if len(related) > len(shown):
+        terminal.say(f"... and {len(related) - len(shown)} more", indent=2)
 
 
 def _print_candidates(found: Details) -> None:
@@ -62,13 +81,22 @@ def _print_candidates(found: Details) -> None:
     terminal.say(f"{count(len(candidates), 'candidate')}{lead}", "bold")
     varying = {n for c in candidates for n in c.config if c.config[n] != candidates[0].config.get(n)}
     slowest = max(candidate.latency_ms or 0 for candidate in candidates) or 1
-    rows = [
-        (
-            "*" if config == found.entry.config else " ",
-            format_latency(latency) or "failed",
-            "#" * max(1, round(_BAR * latency / slowest)) if latency else "",
-            format_config({name: value for name, value in config.items() if name in varying}),
-        )
-        for config, latency in candidates
-    ]
-    terminal.table(rows, right=[1])
+    marks = ["*" if config == found.entry.config else " " for config, _ in candidates]
+    latencies = [format_latency(latency) or "failed" for _, latency in candidates]
+    configs = [format_config({n: v for n, v in config.items() if n in varying}) for config, _ in candidates]
+    if any(kernel and kernel.id != found.entry.id for kernel in found.kernels):
+        resources = [kernel and stated_resources(kernel) for kernel in found.kernels]
+        columns = {
+            "  ID": [
+                f"{mark} {k.id[:8] if k else '-'}" for mark, k in zip(marks, found.kernels, strict=True)
+            ],
+            "LATENCY": latencies,
+            **(resource_columns(resources) if any(resources) else {}),
+            "CONFIG": configs,
+        }
+        terminal.columns(columns, right=["LATENCY", *TITLES], spill="CONFIG")
+        return
+    bars = ["#" * max(1, round(_BAR * latency / slowest)) if latency else "" for _, latency in candidates]
+    terminal.table(list(zip(marks, latencies, bars, configs, strict=True)), right=[1])
+    if not found.entry.function:
+        terminal.say("Only a hooked run ties candidates to their kernels; see `ls --resources`.", "dim")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Sequence
 
+from cachectl.arguments import split_arguments
 from cachectl.entry import Entry
+from cachectl.formats import KINDS
 from cachectl.names import KernelName, short_names
 from cachectl.reports import terminal
 from cachectl.reports.terminal import length, pad, styled
@@ -28,6 +30,14 @@ def by_name(entry: Entry) -> tuple[str, ...]:
 def signature_of(entry: Entry) -> str:
     """The signature, unless the label already says it."""
     return entry.signature if entry.signature and entry.signature != entry.arguments else ""
+
+
+def call_parts(entry: Entry) -> list[str]:
+    """The arguments, or without hooks the signature, and the winning config."""
+    # Code that serves any shape has its compiler options only in its signature, after a semicolon.
+    options = (entry.signature or "").partition(";")[2] if KINDS[entry.kind].serves_any_shape else ""
+    parts = split_arguments(f"{entry.arguments};{options}" if entry.arguments else entry.signature or "")
+    return parts + [f"{name}={value}" for name, value in (entry.config or {}).items()]
 
 
 def winner(entry: Entry) -> str:
@@ -76,6 +86,11 @@ def print_entries(entries: Sequence[Entry], prefix: str = "", names: ShortNames 
         for text, style in below:
             if text:
                 terminal.say(text, style, indent=lead + 2)
+
+
+def first_of(limit: int | None, items: Sequence[object]) -> str:
+    """What to put before the number of items, if only some of them were printed."""
+    return f"the first {limit} of " if limit is not None and limit < len(items) else ""
 
 
 def total(entries: Sequence[Entry]) -> str:

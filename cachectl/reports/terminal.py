@@ -12,7 +12,7 @@ import os
 import sys
 import textwrap
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, TextIO, TypeVar
 
@@ -72,9 +72,16 @@ def say(text: str = "", style: str | None = None, indent: int = 0) -> None:
 
 
 def table(
-    rows: Sequence[Sequence[str]], right: Sequence[int] = (), header: bool = False, indent: int = 0
+    rows: Sequence[Sequence[str]],
+    right: Sequence[int] = (),
+    header: bool = False,
+    indent: int = 0,
+    below: Sequence[str] = (),
 ) -> None:
-    """Aligned columns. Where they are too wide, the widest is wrapped, so that nothing is cut off."""
+    """Aligned columns. Where they are too wide, the widest is wrapped, so that nothing is cut off.
+
+    `below` has a further line for each row.
+    """
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(length, column)) for column in zip(*cells, strict=True)]
     while widths and indent + sum(widths) + 2 * (len(widths) - 1) > width() and max(widths) > 10:
@@ -85,6 +92,22 @@ def table(
             texts = [part[line] if line < len(part) else "" for part in parts]
             padded = (pad(text, widths[i], i in right) for i, text in enumerate(texts))
             write(" " * indent + styled("  ".join(padded).rstrip(), "dim" if header and not number else None))
+        if below and below[number]:
+            say(below[number], "cyan", indent + min(widths[0], 8) + 4)
+
+
+def columns(
+    by_title: Mapping[str, Sequence[str]], right: Collection[str] = (), spill: str = "", indent: int = 0
+) -> None:
+    """A table with a header, without the columns that are empty.
+
+    If it is too wide, each cell of the column `spill` goes on a line of its own, under its row.
+    """
+    cells = {title: [title, *values] for title, values in by_title.items() if any(values)}
+    needed = indent + sum(max(length(plain(cell)) for cell in own) + 2 for own in cells.values()) - 2
+    below = cells.pop(spill, []) if needed > width() else []
+    aligned = [number for number, title in enumerate(cells) if title in right]
+    table(list(zip(*cells.values(), strict=True)), aligned, True, indent, ["", *below[1:]] if below else ())
 
 
 def pad(text: str, columns: int, right: bool = False) -> str:

@@ -49,6 +49,16 @@ def current(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in mark_superseded(entries) if not entry.superseded]
 
 
+def may_be_same_version(a: Entry, b: Entry) -> bool:
+    """False only if two entries of one kernel, of any kinds, are known to come from different versions."""
+    pairs = [(a.fact(name), b.fact(name)) for name in ("source", "constants", "build")]
+    pairs.append((base_arch(a.arch), base_arch(b.arch)))
+    # Some tunings name only the first two numbers of their compiler's release.
+    shorter, longer = sorted((f"{a.producer or ''}.", f"{b.producer or ''}."), key=len)
+    is_same_release = shorter == "." or longer.startswith(shorter)
+    return is_same_release and not any(one and other and one != other for one, other in pairs)
+
+
 def _origin(entry: Entry) -> str:
     facts = ("source", "functions", "constants", "build", "toolchain")
     return repr([entry.kernel.identity, entry.producer, *map(entry.fact, facts)])

@@ -1,6 +1,6 @@
 """`cachectl ls`."""
 
-from collections.abc import Callable
+import sys
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -13,22 +13,13 @@ from cachectl.errors import UsageError
 from cachectl.grouping import grouped
 from cachectl.operations.status import totals_of
 from cachectl.reports import terminal
-from cachectl.reports.entries import by_name, names_of, print_entries, total
+from cachectl.reports.entries import first_of, names_of, print_entries, total
 from cachectl.reports.entry_json import entry_json
-from cachectl.select import Selector
+from cachectl.reports.ordering import BY_RESOURCES, KERNEL_ORDERS, ORDERS, sort_field
+from cachectl.reports.resources import print_resources
+from cachectl.select import Selector, is_id
 from cachectl.units import format_size
 
-# Sizes and times sort largest and newest first, with unknown values last.
-_ORDERS: dict[str, Callable[[Entry], Any]] = {
-    "name": by_name,
-    "kind": lambda entry: (entry.kind, *by_name(entry)),
-    "id": lambda entry: entry.id,
-    "size": lambda entry: (-entry.size, entry.id),
-    "files": lambda entry: (-entry.files, entry.id),
-    "created": lambda entry: (-(entry.created or 0), entry.id),
-    "last_used": lambda entry: (-(entry.last_used or 0), entry.id),
-    "latency": lambda entry: (-(entry.latency_ms or 0), entry.id),
-}
 _GROUPS = (
     "name",
     "function",
@@ -49,7 +40,13 @@ def ls(
     selector: Selector,
     names: Names = None,
     state: InState = "live",
-    sort: Annotated[str, typer.Option(metavar="FIELD", help=f"One of {', '.join(_ORDERS)}.")] = "name",
+    kernels: Annotated[bool, typer.Option("--kernels", help="One row per kernel.")] = False,
+    shapes: Annotated[bool, typer.Option("--shapes", help="Each kernel's shapes and winners.")] = False,
+    entries: Annotated[bool, typer.Option("--entries", help="One row per cache entry.")] = False,
+    resources: Annotated[
+        bool, typer.Option("--resources", help="Read registers, stack and shared memory; most stack first.")
+    ] = False,
+    sort: Annotated[str | None, typer.Option(metavar="FIELD", help=f"One of {', '.join(ORDERS)}.")] = None,
     group_by: Annotated[
         str | None, typer.Option(metavar="FIELD", help=f"Totals by {', '.join(_GROUPS)}.")
     ] = None,
@@ -58,31 +55,86 @@ def ls(
 ) -> None:
     """List kernels, tunings and their winners.
 
+    On a terminal the default is --kernels, or --shapes if you name a kernel. It is --entries in a pipe, and
+    with --json, --resources, --kind, --config or an id.
+
     \b
     Examples:
       cachectl ls
+      cachectl ls gemm
+      cachectl ls --resources --sort registers --limit 10
       cachectl ls 'mm_*' --kind triton --sort size --limit 10
       cachectl ls --in kernel-cache.parquet --group-by name
     """
-    order = _ORDERS.get({"age": "created", "latency_ms": "latency"}.get(sort, sort.replace("-", "_")))
-    if order is None:
-        raise UsageError(f"--sort takes {', '.join(_ORDERS)}, not {sort!r}")
+    field = sort_field(sort or ("stack" if resources else "name"))
+    resources = resources or field in BY_RESOURCES
+    view = _chosen_view(
+        {"kernels": kernels, "shapes": shapes, "entries": entries, "group-by": bool(group_by)}
+    )
     if group_by not in (None, *_GROUPS):
         raise UsageError(f"--group-by takes {', '.join(_GROUPS)}, not {group_by!r}")
-    entries = sorted(store.ls(selector, state=state), key=order)
-    _leave_to_the_collector(entries)
+    if view in ("kernels", "shapes") and field not in KERNEL_ORDERS:
+        raise UsageError(f"with --{view}, --sort takes {', '.join(KERNEL_ORDERS)}, not {sort!r}")
+    if view in ("shapes", "group-by") and resources:
+        raise UsageError(f"--resources goes with --entries or --kernels, not with --{view}")
+    found = sorted(store.ls(selector, state=state, resources=resources), key=ORDERS[field])
+    _leave_to_the_collector(found)
+    if not view:
+        is_for_a_person = sys.stdout.isatty() and not (as_json or resources) and field in KERNEL_ORDERS
+        view = _view_on_a_terminal(selector, found) if is_for_a_person else "entries"
     if group_by:
-        _print_groups(entries, group_by, limit, as_json)
-    elif as_json:
-        terminal.print_json_array(map(entry_json, entries[:limit]))
-    elif entries:
-        print_entries(entries[:limit])
-        shown = f"the first {limit} of " if limit is not None and limit < len(entries) else ""
-        terminal.say(shown + total(entries), "dim")
-    else:
+        _print_groups(found, group_by, limit, as_json)
+    elif not (found or as_json):
         terminal.say(
             "No entries." if selector else "No entries; `cachectl status` shows where cachectl looks."
         )
+    elif view != "entries":
+        _print_by_kernel(found, view == "shapes", resources, field, limit, as_json)
+    elif as_json:
+        terminal.print_json_array(map(entry_json, found[:limit]))
+    elif resources:
+        print_resources(found, limit)
+    else:
+        print_entries(found[:limit])
+        terminal.say(first_of(limit, found) + total(found), "dim")
+
+
+def _chosen_view(flags: dict[str, bool]) -> str | None:
+    chosen = [name for name, is_set in flags.items() if is_set]
+    if len(chosen) > 1:
+        raise UsageError(f"--{chosen[0]} and --{chosen[1]} are different listings; choose one")
+    return chosen[0] if chosen else None
+
+
+def _view_on_a_terminal(selector: Selector, found: list[Entry]) -> str:
+    from cachectl.operations.kernels import is_of_a_kernel
+
+    ids = tuple(filter(is_id, selector.names))
+    is_about_entries = selector.kind or selector.config or any(entry.id.startswith(ids) for entry in found)
+    if is_about_entries or not any(map(is_of_a_kernel, found)):
+        return "entries"
+    return "shapes" if selector.names else "kernels"
+
+
+def _print_by_kernel(
+    entries: list[Entry], with_shapes: bool, resources: bool, field: str, limit: int | None, as_json: bool
+) -> None:
+    from cachectl.operations.kernels import kernels_of
+    from cachectl.reports.kernels import print_kernels, print_shapes, print_summary
+
+    kernels = sorted(kernels_of(entries), key=KERNEL_ORDERS[field])
+    shown = kernels[:limit]
+    if as_json and with_shapes:
+        terminal.print_json([{"kernel": k.name, **shape.to_json()} for k in shown for shape in k.shapes])
+    elif as_json:
+        terminal.print_json([kernel.to_json() for kernel in shown])
+    elif with_shapes:
+        for kernel in shown:
+            print_shapes(kernel)
+        print_summary(kernels, entries, limit, "`cachectl show ID` has the details")
+    else:
+        print_kernels(shown, resources)
+        print_summary(kernels, entries, limit, "`cachectl ls NAME` shows shapes and winners")
 
 
 def _leave_to_the_collector(entries: list[Entry]) -> None:

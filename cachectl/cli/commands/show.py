@@ -7,7 +7,7 @@ import typer
 
 from cachectl.api import Store
 from cachectl.cli.options import InState, Json, kernel_names
-from cachectl.errors import NoMatch, UsageError
+from cachectl.errors import UsageError
 from cachectl.operations.details import Details
 from cachectl.reports import terminal
 from cachectl.reports.details import print_details
@@ -25,15 +25,17 @@ def show(
         ),
     ],
     state: InState = "live",
-    file: Annotated[str | None, typer.Option(metavar="NAME", help="Print this file of the entry.")] = None,
+    file: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Print a file of the entry, by its name or suffix.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show one entry: origin, files, related entries, candidates.
+    """Show one entry: origin, resources, candidates, files, related entries.
 
     \b
     Examples:
       cachectl show 1a2b3c4d
-      cachectl show 1a2b3c4d --file device_kernel.cu
+      cachectl show 1a2b3c4d --file ptx
     """
     found = store.show(id, state=state)
     if file is not None:
@@ -45,9 +47,7 @@ def show(
 
 
 def _print_file(found: Details, name: str) -> None:
-    if name not in found.files:
-        raise NoMatch(f"{found.entry.id[:8]} has no file {name}; it has {', '.join(found.files) or 'none'}")
-    data = found.files[name].data
+    name, (data, _, _) = found.file(name)
     if not sys.stdout.isatty():
         sys.stdout.buffer.write(data)
     elif b"\0" in data:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from cachectl.arguments import arguments_by_key
 from cachectl.cache import Cache
 from cachectl.entry import Candidate, Entry, Files
 from cachectl.formats.common.changes import Change, ChangeResult, Workspace
@@ -103,6 +104,12 @@ class Format(Framework, ABC):
         """Like `code`, but without the parts that only identify the compiler."""
         code = self.code(entry, files)
         return code and code.partition("\n")[2]
+
+    def may_serve(self, kernel: Entry, tuning: Entry) -> bool:
+        """Whether a kernel of this format can be for the shape of a tuning of the same function."""
+        if kernel.arguments is None or tuning.arguments is None:
+            return kernel.signature == tuning.signature
+        return arguments_by_key(tuning.arguments).items() <= arguments_by_key(kernel.arguments).items()
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []

@@ -21,6 +21,7 @@ class Kind(NamedTuple):
     holds_libraries: bool = False  # shared libraries, which must suit the CPU and the system
     tied_to_build: bool = False  # only the build of the compiler that made it should use it
     signature_is_key: bool = False  # a kernel has one such entry for each signature
+    serves_any_shape: bool = False  # its signature has types but no sizes, and many tunings may share it
     has_producer: bool = True  # False if every compiler version shares the entry
     named_by_replay: bool = False  # see `entry.KINDS_NAMED_BY_REPLAY`
 

@@ -61,6 +61,7 @@ _MODULE_NAME = re.compile(r"(\w+_utils|\w*launcher\w*)(\.[\w-]+)?\.so")
 _ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # used only to build launchers
 _FUNCTION = re.compile(rb"tt\.func public @[^(\n]*\((.*)\n")
 _ARGUMENT = re.compile(r"%[\w$.-]+: (?:!tt\.ptr<(\w+)|!tt\.tensordesc<(?:tensor<)?(\w+)|(\w+))")
+_FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 _LOCATION = re.compile(
     r' loc\((?:"[^"]*"|[^()"]|\((?:"[^"]*"|[^()"]|\([^()]*\))*\))*\)|^#loc.*\n?', re.MULTILINE
 )
@@ -218,6 +219,14 @@ class Triton(TritonFramework, DirectoryFormat):
     def instructions(self, entry: Entry, files: Files) -> str | None:
         text = super().instructions(entry, files)
         return text and _ASSEMBLER_VERSION.sub("", text)
+
+    def may_serve(self, kernel: Entry, tuning: Entry) -> bool:
+        """A kernel does not know its sizes, but a tuning's key ends in the dtypes of the tensors."""
+        wanted = {_FLOATS[name] for name in re.findall(r"\w+", tuning.signature or "") if name in _FLOATS}
+        pointers = set(re.findall(r"\*(\w+)", kernel.signature or "")).intersection(_FLOATS.values())
+        # A key may leave out the dtype of a tensor descriptor.
+        described = set(re.findall(r"x(b?f\d+)>", kernel.signature or ""))
+        return not (wanted and (pointers or described)) or pointers <= wanted <= pointers | described
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         name = _first_with_suffix(files, _TUNING_SUFFIX)

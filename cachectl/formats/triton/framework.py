@@ -23,7 +23,7 @@ _STATED_VERSION = re.compile(r"""^__version__ = ["'](\d[^"']*)["']$""", re.MULTI
 class TritonFramework(Framework):
     family = "triton"
     kinds = (
-        Kind(KERNEL, Role.KERNEL, tied_to_build=True),
+        Kind(KERNEL, Role.KERNEL, tied_to_build=True, serves_any_shape=True),
         Kind(TUNING, Role.TUNING, tied_to_build=True, signature_is_key=True),
         Kind(MODULE, Role.SHARED_CODE, holds_libraries=True, has_producer=False),
     )
