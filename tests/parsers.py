@@ -26,6 +26,7 @@ from cachectl.entry import File, exact_digest
 from cachectl.errors import BadInput
 from cachectl.formats.tilelang.params import signature
 from cachectl.machine import elf
+from cachectl.machine.cubin import kernels_in
 from cachectl.runs import logs
 from cachectl.store import facts, journal, upkeep
 from cachectl.store.journal_lookup import Lookup
@@ -67,6 +68,7 @@ def look(data, source, directory, sound):
     commands = [
         ["ls", "--in", source],
         ["ls", "--in", source, "--json"],
+        ["ls", "--in", source, *pick([["--kernels"], ["--shapes"], ["--resources"]], data + b"view")],
         ["verify", "--in", source],
         ["diff", sound, source],
         ["diff", sound, source, "--json"],
@@ -256,6 +258,16 @@ def libraries(corpus, directory):
         return small
 
     return [essentials(min(corpus.glob(f"gpu/**/{name}*.so"))) for name in ("exec", "cuda_utils")], check
+
+
+@target
+def cubins(corpus, directory):
+    def check(data):
+        assert all(kernel.static_shared_bytes >= 0 for kernel in kernels_in(data))
+
+    return [
+        min(corpus.glob("gpu/triton/*/*.cubin"), key=lambda path: path.stat().st_size).read_bytes()
+    ], check
 
 
 @target

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cachectl.arguments import shared_parts
 from cachectl.entry import Entry, iso_time
 from cachectl.formats.resources import stated_resources
 from cachectl.operations.details import Details
@@ -53,8 +54,10 @@ def print_details(found: Details) -> None:
 
 
 def _print_related(entry: Entry, related: list[Entry]) -> None:
-    """They are all of one kernel, so each row has only the arguments that the shown entry lacks."""
-    shown, own = related[:_SHOWN_RELATED], set(call_parts(entry))
+    """They are all of one kernel, so each row has only the arguments that set it apart."""
+    shown = related[:_SHOWN_RELATED]
+    compiled = [call_parts(each) for each in related if each.files and not each.config]
+    own = {*call_parts(entry), *shared_parts(compiled)}
     terminal.say()
     terminal.say("Related", "bold")
     columns = {

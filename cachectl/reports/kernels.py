@@ -63,7 +63,7 @@ def print_summary(
     summary = f"{first_of(limit, kernels)}{count(len(kernels), 'kernel')} in {total(entries)}"
     if others := len(entries) - sum(len(kernel.entries) for kernel in kernels):
         summary += f", including {count(others, 'helper module')}"
-    terminal.say(summary, "dim")
+    terminal.say(summary, "bold")
     if sys.stdout.isatty():
         terminal.say(f"{advice}, and --entries lists every entry", "dim")
 

@@ -180,6 +180,7 @@ def test_names_stay_text(root):
     assert "\x1b[1m" in on_a_terminal("ls", "--root", root)[1]
     code, screen = on_a_terminal("ls", "--root", root, NO_COLOR="1")
     assert code == 0 and "\x1b" not in screen and "[bold]x[/bold]\\x1b]0;title\\x07" in screen
+    assert "\x1b" not in cachectl("ls", "--shapes", "--root", root).out
     markdown = cachectl("diff", root / "recorded/blas.json", root / "recorded/x.json", "--markdown").out
     assert "| `` [bold]x[/bold]\\x1b]0;title\\x07\\|`@all`<b> `` |" in markdown
     assert "\x1b" not in cachectl("invalidate", "[bold]x", "--root", root, code=1).err

@@ -16,7 +16,7 @@ from tests.parsers import TARGETS, small_root
 from tests.support import FIXTURES, cachectl, digests, in_child, one
 
 # Most inputs cost a whole command. Those of these targets cost far less.
-MORE_INPUTS = {"libraries": 1000, "params": 500, "footers": 60, "run_logs": 40, "bundles": 24}
+MORE_INPUTS = {"libraries": 1000, "cubins": 1000, "params": 500, "footers": 60, "run_logs": 40, "bundles": 24}
 
 
 @pytest.mark.slow

@@ -99,6 +99,13 @@ def test_names_and_the_gpu_survive_export_and_import(root, tmp_path):
     assert tuning.id in {entry.id for entry in Store(tmp_path / "new").invalidate("double").remove}
 
 
+def test_losers_are_the_kernels_that_a_cold_run_does_not_need(cold):
+    losers = Store(cold[0]).prune(losers=True, dry_run=True).remove
+    # `unchecked` builds the same programs as `double`, so the two share their candidates.
+    assert sorted(entry.function for entry in losers) == sorted(TUNED * 2)
+    assert not [entry for entry in losers if entry.arguments.endswith("=64")]
+
+
 def test_what_a_cold_run_needs_is_all_that_a_strict_run_needs(cold, empty, tmp_path):
     Store(cold[0]).export(tmp_path / "needed.parquet", Selector(used_by="cold"))
     Store(empty).seed(tmp_path / "needed.parquet")
