@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from cachectl.arguments import arguments_by_key
 from cachectl.cache import Cache
 from cachectl.entry import Candidate, Entry, Files
 from cachectl.formats.common.changes import Change, ChangeResult, Workspace
@@ -107,6 +108,12 @@ class Format(Framework, ABC):
     def without_locations(self, name: str, text: str) -> str:
         """One of an entry's text files, without the file names and line numbers that change with any edit."""
         return text
+
+    def may_serve(self, kernel: Entry, tuning: Entry) -> bool:
+        """Whether a kernel of this format can be for the shape of a tuning of the same function."""
+        if kernel.arguments is None or tuning.arguments is None:
+            return kernel.signature == tuning.signature
+        return arguments_by_key(tuning.arguments).items() <= arguments_by_key(kernel.arguments).items()
 
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []
