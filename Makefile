@@ -6,12 +6,14 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-setup test test-quick lint docs bench
+.PHONY: demo test-setup test-tools test test-quick lint docs bench
 
 demo: $(DEMO_VENV)/.installed
 	PATH="$(abspath $(DEMO_VENV))/bin:$$PATH" scripts/demo
 
-test-setup: $(VENV)/.frameworks
+test-setup: $(VENV)/.frameworks test-tools
+
+test-tools:
 	scripts/install-test-tools
 
 test: test-setup

@@ -72,3 +72,6 @@ def test_an_installation_runs_the_demo_and_leaves_the_user_alone(source, tmp_pat
     hooks = "import cachectl.hooks as hooks; print(hooks.__file__, *hooks.installed_modes())"
     file, mode = run("cachectl", "run", "--", "python", "-c", hooks, **outside).split()[:2]
     assert Path(file).is_relative_to(packages) and mode == "track"
+
+    run("cachectl", "report", "--html", "run.html", **outside)  # its templates are no Python files
+    assert "prefers-color-scheme" in (private_home / "run.html").read_text()

@@ -146,6 +146,19 @@ def test_noise_keeps_every_winner_and_one_undo_takes_the_run_back(root):
     assert digests(root) == before and tunings(root)["double"].fact("contended")
 
 
+def test_replay_with_validate_times_the_pinned_configs_and_stores_nothing(root):
+    before = stored_winners(root)
+    env = {"CACHECTL_REPLAY": "run:last"}
+    result = workloads.run(root, *WITH_WINNERS, mode="replay,validate", env=env, fastest=256)
+    assert set(result.winners.values()) == {64} and not result.compiled and not markers(result)
+    assert stored_winners(root) == before
+    found = Store(root).diff("run:cold", "run:last", fail_if_slower=0.1)
+    assert {each.b.function: each.ratio for each in found.gate.slower} == dict.fromkeys(WITH_WINNERS, 1.5)
+    # The first run was a warm-up, and nothing else differs.
+    assert {cause.kind for each in found.changed for cause in each.causes} == {"busy", "timer"}
+    assert not any("code" in each.unknown for each in found.changed)
+
+
 def test_replay_beats_warm_caches_and_leaves_them_unchanged(validated, empty):
     root = clone(validated[0], empty)
     before, database = stored_winners(root), database_of(root).read_bytes()
