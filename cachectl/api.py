@@ -407,6 +407,7 @@ class Store:
         that matches nothing is an error rather than a warning.
         """
         from cachectl.operations.comparing.compare import DiffOptions, compare, compare_entries
+        from cachectl.runs.choices import with_their_tuners_kinds
 
         options = DiffOptions(threshold, sources, stage, previews, fail_if_slower, self.notify)
         with ExitStack() as stack:
@@ -417,13 +418,14 @@ class Store:
                 in_a, in_b = versions.current(old.entries()), versions.current(new.entries())
                 self._emptiness.require_recognised(old)
                 self._emptiness.require_recognised(new)
+                selectable = with_their_tuners_kinds(in_a + in_b)
                 try:
-                    self._require_matches(select, in_a + in_b)
+                    self._require_matches(select, selectable)
                 except NoMatch as error:
                     if check or fail_if_slower is not None:
                         raise
                     self._warn(str(error))
-                chosen = {entry.id for entry in self.chooser(select)(in_a + in_b)}
+                chosen = {entry.id for entry in self.chooser(select)(selectable)}
                 in_a, in_b = ([entry for entry in side if entry.id in chosen] for side in (in_a, in_b))
                 result = compare(old, in_a, new, in_b, options)
             return result

@@ -18,7 +18,6 @@ _TITLES = {
 }
 _AMOUNTS = {"spills": "spills", "registers": "registers", "shared": "shared memory"}
 _TIMERS = {"sweep": "once, in the tuner's sweep", "validation": "repeatedly, in mode validate"}
-_UNKNOWN = {"code": "the code", "compiler": "the compiler", "registers": "registers", "gpu": "the GPU"}
 _NAMED_PER_REASON = 3
 
 
@@ -129,7 +128,7 @@ def cause_summary(change: Changed) -> str:
     if change.causes:
         return change_summary(change)
     if change.unknown:
-        return f"none found, but could not compare {', '.join(_UNKNOWN[kind] for kind in change.unknown)}"
+        return f"none found (not compared: {', '.join(change.unknown).replace('gpu', 'GPU')})"
     return "none found: same winner, code, compiler, registers and GPU"
 
 

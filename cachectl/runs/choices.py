@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cachectl.entry import measured, strict_json
+from cachectl.entry import Entry, measured, strict_json
 from cachectl.formats.common.values import as_text
 from cachectl.runs.events import Event
 
 EVENT = "chose"
 WINNER_KERNEL = "winner_kernel"  # the fact of a tuning with the id of the kernel that its winner ran as
+TUNER_KIND = (
+    "tuner_kind"  # the fact of a run's recorded config with the kind of the tuning that it stands for
+)
 
 
 class Choice(NamedTuple):
@@ -55,6 +58,13 @@ def choice_in(event: Event) -> Choice | None:
         as_text(stored.get("measured_in")),
         timings if isinstance(timings, list) else None,
     )
+
+
+def with_their_tuners_kinds(entries: list[Entry]) -> list[Entry]:
+    """For a selector: the entries, and a run's recorded configs once more, as the tunings that they stand for."""
+    return entries + [
+        entry._replace(kind=kind) for entry in entries if (kind := as_text(entry.fact(TUNER_KIND)))
+    ]
 
 
 def is_same_config(a: dict[str, Any], b: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from cachectl.formats.candidates import TIMINGS
 from cachectl.formats.common.values import as_text
 from cachectl.formats.recorded.format import LATENCY, RECORDED, config_in
 from cachectl.grouping import grouped
-from cachectl.runs.choices import WINNER_KERNEL, Choice, choice_in, is_same_config
+from cachectl.runs.choices import TUNER_KIND, WINNER_KERNEL, Choice, choice_in, is_same_config
 from cachectl.runs.events import Event
 from cachectl.runs.ids import directory_of, group_of
 from cachectl.runs.logs import log_files, read_events
@@ -82,7 +82,8 @@ def open_run(reference: str, live: Live, history: History) -> RunState:
             )
         else:
             suffix = f"@{choice.candidates[:8]}" if lists_of_configs[choice.kernel, choice.key] > 1 else ""
-            tunings.append(_as_recorded_config(path, [choice.kernel + suffix, choice.key], event, choice))
+            past = _as_recorded_config(path, [choice.kernel + suffix, choice.key], event, choice)
+            tunings.append(past._replace(entry=_with_facts(past.entry, {"used_in": run})))
     accounted_for = {event.get("id") for event, choice in winners if choice.is_stored}
 
     # Only the events that name their entry: `needed` is also logged for timings that were never stored.
@@ -151,7 +152,11 @@ def _as_recorded_config(path: str, name: list[str], event: Event, choice: Choice
         "qualname": event.get("qualname"),
         "location": event.get("source"),
     }
-    facts = _facts(choice) | defined | {"twin": event.get("twin") or None, TIMINGS: choice.timings}
+    facts = (
+        _facts(choice)
+        | defined
+        | {"twin": event.get("twin") or None, TIMINGS: choice.timings, TUNER_KIND: event.get("kind")}
+    )
     entry = entry._replace(
         function=as_text(event.get("name")),
         arguments=as_text(event.get("arguments")),

@@ -27,7 +27,7 @@ def test_a_slowdown_that_fails_is_listed_even_below_the_threshold(base, tmp_path
     other = write_tuning(tmp_path / "b", "scale", 4096, {64: 1.05})
     outcome = gate(base, other, "--threshold", "50%", limit="2%", code=3)
     assert "(1.05x)" in outcome.out and "scale takes 1.05 times as long" in outcome.err
-    assert "could not compare the code" in outcome.out
+    assert "not compared: code, compiler, registers, GPU" in outcome.out
 
 
 def test_a_gate_that_compared_nothing_does_not_pass(base, tmp_path):

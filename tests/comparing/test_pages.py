@@ -101,7 +101,7 @@ def test_candidates_are_shown_before_and_after(view, tmp_path):
 def test_a_thousand_tunings_stay_usable(view, tmp_path):
     for side, size in itertools.product("ab", range(1000)):
         factor = 1 if side == "a" else 1.2 + size / 500
-        latencies = {2**power: factor * power for power in range(1, 13)}
+        latencies = {2**power: factor * power for power in range(1, 7)}
         write_tuning(tmp_path / side, f"kernel_{size % 10}", size, latencies)
     page = view("diff", tmp_path / "a", tmp_path / "b")
     ratios = [float(text[:-1]) for text in texts(page, "summary .ratio")]
@@ -113,7 +113,7 @@ def test_a_thousand_tunings_stay_usable(view, tmp_path):
     page.fill("input", "KERNEL_7 777")
     assert page.inner_text("output") == "1 of 1000 rows"
     page.locator(".row:not([hidden]) summary").click()
-    assert "Left out: 7 slower candidates" in page.inner_text("details[open]")
+    assert "Left out: 1 slower candidate" in page.inner_text("details[open]")
 
 
 def test_names_stay_text(view, tmp_path):

@@ -82,6 +82,10 @@ def test_a_gate_passes_within_its_limit_and_on_a_speedup(spilled):
     assert "1 timed on both sides" in diff(spilled, "run:timed", "run:good", *GATE).out
 
 
+def test_a_kind_also_selects_the_configs_pinned_for_it(spilled):
+    assert "(1.60x)" in diff(spilled, "run:good", "run:timed", "--kind", "*-autotune", *GATE, code=3).out
+
+
 def test_any_stage_that_both_sides_keep_can_be_shown(spilled):
     assert "st.global" in diff(spilled, "run:good", "run:timed", "--source").out
     text = diff(spilled, "run:good", "run:timed", "--stage", "ttgir").out
@@ -109,7 +113,8 @@ def test_another_gpu_is_named_as_the_cause(root):
 
 def test_a_warm_run_equals_the_cold_one_and_passes_but_a_job_that_never_ran_does_not(root, tmp_path):
     Store(root).export(bundle := tmp_path / "main.parquet")
-    assert "nothing was timed" in diff(root, bundle, "live", *GATE, code=125).err
+    for baseline in (bundle, "run:good"):
+        assert "nothing was timed" in diff(root, baseline, "live", *GATE, code=125).err
     assert run(root, "warm", "track").idle
     diff(root, "run:good", "run:warm", "--check")
     for baseline, job in (("run:good", "run:warm"), (bundle, "run:warm"), (bundle, "live")):

@@ -105,6 +105,17 @@ def test_guide_to_comparing_compilers(project):
 
 
 @pytest.mark.frameworks
+def test_comparing(project):
+    # From the second run on, 256 is the fastest config, so the pinned 128 is slower.
+    bench = project / "bench.py"
+    bench.write_text(
+        f"import os, sys\nif 'CACHECTL_REPLAY' in os.environ: sys.argv.append('--fastest=256')\n{bench.read_text()}"
+    )
+    pages.run(pages.steps("docs/comparing.md"), project)
+    assert "1.50x" in (project / "diff.html").read_text() and "scale" in (project / "run.html").read_text()
+
+
+@pytest.mark.frameworks
 def test_guide_to_upgrading(project, monkeypatch):
     monkeypatch.setenv("CACHECTL_TOP", "2")  # the stub's kernel has only three candidates
     printed = pages.run(pages.steps("docs/guides/upgrading-a-compiler.md"), project)

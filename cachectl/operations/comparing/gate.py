@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from cachectl.entry import Entry
 from cachectl.formats import TIMING_KINDS
 from cachectl.operations.comparing.causes import CODE_CAUSES, causes_of
@@ -19,7 +17,8 @@ NOT_PAIRED = "could not be told apart from a tuning in A"
 NO_BASELINE = "has no latency in A"
 ONLY_IN_A, ONLY_IN_B = "is only in A", "is only in B"
 NEVER_TIMED = "has other code in B, and no latency on either side"
-_HOW_TO_TIME = "time it with `cachectl run --mode replay,validate`"
+_ROUNDING_SECONDS = 0.001  # a bundle rounds its times
+_HOW_TO_TIME = "time B with `cachectl run --mode replay,validate`, and compare that run, as run:last"
 
 
 def judge(diff: Diff, a: Side, b: Side, pairs: list[Pair], limit: float) -> Gate:
@@ -69,7 +68,7 @@ def _problem(diff: Diff, timed: list[Entry], unchanged: int, skipped: list[Skipp
     if timed:
         return None
     if not unchanged:
-        return "nothing was timed on both sides; use `cachectl run --mode replay,validate`"
+        return f"nothing was timed on both sides; {_HOW_TO_TIME}"
     never_timed = next((entry for entry, reason in skipped if reason == NEVER_TIMED), None)
     return never_timed and f"nothing was timed again, and {never_timed.label} {NEVER_TIMED}"
 
@@ -92,7 +91,8 @@ def _is_one_measurement(old: Entry, new: Entry) -> bool:
 
 
 def _is_used_again(old: Entry, new: Entry, b: Side) -> bool:
-    return isinstance(b.state, RunState) or int(new.last_used or 0) > math.ceil(old.last_used or 0)
+    is_later = (new.last_used or 0) > (old.last_used or 0) + _ROUNDING_SECONDS
+    return isinstance(b.state, RunState) or (is_later and new.fact("used_in") != old.fact("used_in"))
 
 
 def _with_other_code(a: Side, b: Side, pairs: list[Pair]) -> list[Entry]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_REACHES = (1.25, 1.5, 2, 4, 8, 16)
+_REACHES = (1.25, 1.5, 2, 3, 4, 8, 16)
 _BINS = 41  # odd, so that one bin is centred on no change
 
 
