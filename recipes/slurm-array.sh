@@ -3,13 +3,10 @@
 #SBATCH --gpus=1
 # sbatch slurm-array.sh /shared/kernel-remote benchmarks/
 set -euo pipefail
-remote=$1
 
-# On the node's own disk: the shared file system gets two files a task, not thousands.
-CACHECTL_ROOT=$(mktemp -d)
-export CACHECTL_ROOT
-trap 'rm -rf "$CACHECTL_ROOT"' EXIT
+# On the node's own disk: the shared file system gets three files a task, not thousands.
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
 
-cachectl seed "$remote" --optional
-cachectl warmup "$2" --shard "$SLURM_ARRAY_TASK_ID" --total-shards "$SLURM_ARRAY_TASK_COUNT"
-cachectl push "$remote"
+CACHECTL_REMOTE=$1 CACHECTL_PUSH=1 cachectl warmup "$2" --root "$root" \
+    --shard "$SLURM_ARRAY_TASK_ID" --total-shards "$SLURM_ARRAY_TASK_COUNT"

@@ -30,6 +30,11 @@ def workloads_in(output):
     return [json.loads(line) for line in re.findall(r"^WORKLOAD (.*)", output, re.M)]
 
 
+def below(project, directory, steps):
+    """The steps, with an absolute directory that a page names moved into the project."""
+    return [step._replace(command=step.command.replace(directory, f"{project}{directory}")) for step in steps]
+
+
 def upload(github, bundle):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
@@ -54,7 +59,7 @@ def test_an_example_that_is_wrong_fails(tmp_path):
 @pytest.mark.frameworks
 def test_readme(project, own_caches, github, bundle):
     upload(github, bundle)
-    steps = pages.steps("README.md")
+    steps = below(project, "/shared/", pages.steps("README.md"))
     # `make test` is running now, and tests/test_packaging.py installs the project and runs the demo.
     assert [step.command.partition("#")[0].strip() for step in steps[:3]] == [
         "make demo",
@@ -82,16 +87,19 @@ def test_guide_to_developing_a_kernel(project, corpus):
 
 
 @pytest.mark.frameworks
-def test_guide_to_ci(project, github):
-    steps = pages.steps("docs/guides/ci-cache.md")
-    end_of_night = 1 + next(n for n, step in enumerate(steps) if step.command.startswith("cachectl export"))
-    pages.run(steps[:end_of_night], project)
-    upload(github, project / "kernel-cache.parquet")
-    shutil.rmtree(project / "nightly-cache")
-    pages.run(steps[end_of_night:], project)
-    (tuning,) = [entry for entry in Store("job-cache").ls() if entry.kind == "triton-autotune"]
-    assert tuning.fact("validated")
-    assert "0 changed, 0 added, 0 removed, 6 the same" in (project / "kernels.md").read_text()
+def test_guide_to_the_teams_cache(project):
+    printed = pages.run(below(project, "/shared/", pages.steps("docs/guides/ci-cache.md")), project)
+    assert Store().ls(TUNINGS)[0].fact("validated")
+    assert "1 run: " in output_of(printed, "cachectl stats")
+    assert {entry.name for entry in Store().ls(Selector(kind="triton-kernel"), state="remote")} == {"scale"}
+
+
+@pytest.mark.frameworks
+def test_passing_an_artifact_on(project, github, bundle, monkeypatch):
+    upload(github, bundle)
+    monkeypatch.setenv("GITHUB_REPOSITORY", "acme/kernels")
+    pages.run(pages.steps("docs/ci.md")[:3], project)
+    assert Store().ls("vector_add") and len(Store().ls(state="kernel-cache.parquet")) == 4
 
 
 @pytest.mark.frameworks
@@ -128,18 +136,16 @@ def test_guide_to_upgrading(project, monkeypatch):
 @pytest.mark.frameworks
 def test_guide_to_clusters(project, private_home):
     printed = pages.run(pages.steps("docs/guides/cluster.md"), project)
-    ranks = workloads_in(output_of(printed, "CACHECTL_RUN"))
+    ranks = workloads_in(output_of(printed, "cachectl run"))
     assert len(ranks) == RANKS and sum(sum(rank["timed"].values()) for rank in ranks) == 3
-    assert f"{RANKS} processes" in output_of(printed, "cachectl report")
+    assert f"{RANKS} processes" in output_of(printed, "cachectl run")
     assert len(Store().ls(state=private_home / "h200.parquet")) == 6
     assert Store(private_home / "kernels/NVIDIA-H200").ls() == []
 
 
 @pytest.mark.frameworks
 def test_guide_to_images(project):
-    steps = pages.steps("docs/guides/inference-image.md")
-    steps = [step._replace(command=step.command.replace("/opt/", f"{project}/opt/")) for step in steps]
-    pages.run(steps, project)
+    pages.run(below(project, "/opt/", pages.steps("docs/guides/inference-image.md")), project)
     baked = Store("opt/kernel-cache").ls()
     assert sorted(entry.name for entry in baked if entry.kind == "triton-kernel") == ["fill", "scale"]
 

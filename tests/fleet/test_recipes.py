@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import subprocess
-import zipfile
 
 import duckdb
 import pytest
@@ -13,7 +12,6 @@ import yaml
 from cachectl import Store
 from tests import workloads
 from tests.fleet.roots import H100, H200, tuned
-from tests.fleet.servers import TOKEN
 from tests.fleet.tools import tool
 from tests.support import COMMAND, FIXTURES, REPOSITORY, digests
 
@@ -44,12 +42,6 @@ def job(tmp_path):
     return run
 
 
-def uploaded(path):
-    with zipfile.ZipFile(path.with_suffix(".zip"), "w") as archive:
-        archive.write(path, path.name)
-    return path.with_suffix(".zip").read_bytes()
-
-
 def compiled_nothing(output):
     (report,) = re.findall(r"WORKLOAD (.*)", output)
     return '"compiled": {}, "timed": {}, "modules": 0' in report
@@ -61,69 +53,57 @@ def test_the_workflow_passes_actionlint(tmp_path):
 
     workflow = (RECIPES / "github-actions.yml").read_text()
     assert (lint(workflow).returncode, lint(workflow).stdout) == (0, "")
-    assert lint(workflow.replace("github.token", "github.tokn")).returncode == 1
+    assert lint(workflow.replace("github.event_name", "github.event_nam")).returncode == 1
 
 
 def test_the_workflows_actions_run_on_node_24():
-    first_on_node_24 = {"checkout": 5, "upload-artifact": 6}
+    first_on_node_24 = {"checkout": 5}
     used = re.findall(r"uses: actions/([\w-]+)@v(\d+)", (RECIPES / "github-actions.yml").read_text())
     assert {name: int(major) >= first_on_node_24[name] for name, major in used} == dict.fromkeys(
         first_on_node_24, True
     )
 
 
-def test_the_gitlab_recipe_says_what_the_free_tier_needs():
-    assert re.search(r"(?s)Free tier.*GITLAB_TOKEN", (RECIPES / "gitlab-ci.yml").read_text())
-
-
-@pytest.fixture
-def old_artifact(tmp_path):
-    """Of a kernel that the code no longer has."""
-    Store(tuned(tmp_path / "old", 64)).export(tmp_path / "old.parquet")
-    return uploaded(tmp_path / "old.parquet")
-
-
-def has_the_old_kernel(state):
-    return any(entry.key == "A" * 52 for entry in Store().ls(state=state))
-
-
 @pytest.mark.frameworks
-def test_github_the_nightly_run_warms_a_pull_request(job, github, old_artifact, tmp_path, monkeypatch):
-    github.upload(old_artifact, day=1)
+def test_github_the_nightly_run_warms_a_pull_request(job, tmp_path):
     (recipe,) = yaml.safe_load((RECIPES / "github-actions.yml").read_text())["jobs"].values()
-    monkeypatch.setenv("GITHUB_REPOSITORY", "acme/kernels")
+    assert recipe["env"]["CACHECTL_PUSH"] == "${{ github.event_name != 'pull_request' }}"
 
     def run(event):
-        steps = [step for step in recipe["steps"] if "run" in step and event in step.get("if", event)]
-        root = recipe["env"]["CACHECTL_ROOT"].replace("${{ github.workspace }}", str(tmp_path / event))
-        return job(tmp_path / event, [step["run"] for step in steps], CACHECTL_ROOT=root)
+        steps = [step for step in recipe["steps"] if "run" in step]
+        lines = [
+            step["run"] for step in steps if step.get("if") == "always()" or event in step.get("if", event)
+        ]
+        variables = {
+            "CACHECTL_ROOT": recipe["env"]["CACHECTL_ROOT"].replace("${{ github.workspace }}", "."),
+            "CACHECTL_REMOTE": str(tmp_path / "remote"),
+            "CACHECTL_PUSH": str(event != "pull_request").lower(),
+        }
+        assert variables.keys() == recipe["env"].keys()
+        return job(tmp_path / event, lines, GITHUB_STEP_SUMMARY="summary.md", **variables)
 
     assert not compiled_nothing(run("schedule"))
-    upload = recipe["steps"][-1]["with"]
-    assert has_the_old_kernel(tmp_path / "schedule/.kernel-cache")
-    assert not has_the_old_kernel(tmp_path / "schedule" / upload["path"])
-    github.upload(uploaded(tmp_path / "schedule" / upload["path"]), day=2, name=upload["name"])
     assert compiled_nothing(run("pull_request"))
+    assert "4 hits (4 fetched)" in (tmp_path / "pull_request/summary.md").read_text()
+    assert Store().stats(remote=tmp_path / "remote")["runs"] == 1
 
 
 @pytest.mark.frameworks
-def test_gitlab_the_default_branch_warms_a_merge_request(job, gitlab, old_artifact, tmp_path, monkeypatch):
-    gitlab.upload(old_artifact, job="kernel-cache")
+def test_gitlab_the_default_branch_warms_a_merge_request(job, tmp_path):
     recipe = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())
-    monkeypatch.delenv("GITLAB_TOKEN")
-    variables = {"CI_JOB_TOKEN": TOKEN, "CI_PROJECT_PATH": "acme/gpu/kernels", "CI_DEFAULT_BRANCH": "main"}
 
-    def run(name):
-        exports = [f"export {variable}={value}" for variable, value in recipe["variables"].items()]
-        lines = exports + recipe["default"]["before_script"] + recipe[name]["script"]
-        return job(tmp_path / name, lines, CI_PROJECT_DIR=str(tmp_path / name), **variables)
+    def run(name, variables):
+        variables = recipe["variables"] | {"CACHECTL_REMOTE": tmp_path / "remote"} | variables
+        lines = [f"export {variable}={value}" for variable, value in variables.items()] + recipe[name][
+            "script"
+        ]
+        workspace = tmp_path / f"{name}-{len(variables)}"
+        return job(workspace, lines, CI_PROJECT_DIR=str(workspace))
 
-    assert not compiled_nothing(run("kernel-cache"))
-    (path,) = recipe["kernel-cache"]["artifacts"]["paths"]
-    assert has_the_old_kernel(tmp_path / "kernel-cache/.kernel-cache")
-    assert not has_the_old_kernel(tmp_path / "kernel-cache" / path)
-    gitlab.upload(uploaded(tmp_path / "kernel-cache" / path), job="kernel-cache")
-    assert compiled_nothing(run("test"))
+    merge_request, default_branch = (rule.get("variables", {}) for rule in recipe["test"]["rules"])
+    assert not compiled_nothing(run("test", default_branch))
+    assert "Merged 1 listing" in run("prune-kernels", {})
+    assert compiled_nothing(run("test", merge_request))
 
 
 @pytest.mark.slow
@@ -157,13 +137,10 @@ def test_a_slurm_task_adds_its_shard_to_the_remote(job, tmp_path):
     assert [entry.gpu for entry in pushed if entry.kind == "triton-autotune"] == ["Stub GPU"]
 
 
-def test_the_documented_query_gives_each_models_current_winner():
+def test_the_documented_query_gives_each_models_current_winner(tmp_path):
     (query,) = re.findall(r"```sql\n(.*?)```", (REPOSITORY / "docs/remotes.md").read_text(), re.S)
-    rows = (
-        duckdb.connect()
-        .execute(query.replace("/shared/kernels", str(FIXTURES / "formats/remote-v1")))
-        .fetchall()
-    )
+    Store().export(tmp_path / "team.parquet", state=FIXTURES / "formats/remote-v1", files=False)
+    rows = duckdb.connect().execute(query.replace("team.parquet", str(tmp_path / "team.parquet"))).fetchall()
     assert rows == [
         ("scale", "4096", H100, '{"BLOCK": 64, "num_warps": 4}', 1.0),
         ("scale", "4096", H200, '{"BLOCK": 256, "num_warps": 4}', 0.9),
