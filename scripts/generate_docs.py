@@ -89,7 +89,11 @@ def command_reference():
 def session():
     """The pictured commands and their output, on a root whose tilelang tunings were made on a busy GPU."""
     lines = []
-    with private_directory() as directory, mock.patch("time.time", return_value=NOW):
+    with (
+        private_directory() as directory,
+        mock.patch("time.time", return_value=NOW),
+        mock.patch("cachectl.reports.terminal._PROGRESS_AFTER", 3600),  # a busy machine would draw a bar
+    ):
         for name in ("gpu", "gpu-contended"):
             subprocess.run(["tar", "-xf", REPOSITORY / f"fixtures/caches/{name}.tar.xz"], check=True)
         for path in directory.rglob("*"):

@@ -1,6 +1,7 @@
 """Gives a copy of the `gpu` fixture the facts that a hooked run would have recorded, without a framework."""
 
 import itertools
+from pathlib import Path
 
 from cachectl import Selector, Store
 from cachectl.grouping import grouped
@@ -51,7 +52,7 @@ def tune_vector_add(root):
     tunings = [entry for entry in entries if entry.config]
     seen, kernels = [_named(tuning, "vector_add", tuning.signature) for tuning in tunings], {}
     for kernel in (entry for entry in entries if not entry.config):
-        source = Store(root).show(kernel).files["vector_add.ttir"].data
+        source = Path(kernel.path, "vector_add.ttir").read_bytes()
         block, warps = 1024 if b"tensor<1024x" in source else 256, 2 if "warps 2" in kernel.signature else 8
         options = {"num_warps": warps, "num_stages": 3, "num_ctas": 1}
         arguments = f"3 x *fp32, i32, BLOCK={block}"

@@ -45,9 +45,11 @@ def _losing_kernels(entries: Sequence[Entry]) -> Iterator[Entry]:
     candidates = [e for e in entries if e.facts and tuning_of(e) in decided and not e.fact(NEEDED)]
     # A tuning that holds a copy of its winner shares its first link with that kernel.
     winners = {tuning.links[0] for tuning in tunings if tuning.links}
-    by_name = grouped((t for t in tunings if t.config and not (t.files and t.links)), _bare_name)
-    for name, own in grouped(candidates, _bare_name).items():
-        configs = {frozenset(values_of(tuning, tuning.config).items()) for tuning in by_name.get(name, ())}
+    without_code = (tuning for tuning in tunings if tuning.config and not (tuning.files and tuning.links))
+    by_function = grouped(without_code, lambda tuning: tuning.function or tuning.name)
+    for name, own in grouped(candidates, lambda kernel: kernel.kernel).items():
+        its_tunings = (tuning for tuning in by_function.get(name.function, ()) if tuning.kernel.may_be(name))
+        configs = {frozenset(values_of(tuning, tuning.config).items()) for tuning in its_tunings}
         winning_values = list(map(dict, configs))
         for kernel in own:
             values = values_of(kernel) if winning_values else {}
@@ -59,10 +61,6 @@ def tuning_of(kernel: Entry) -> str | None:
     """The id of the latest tuning that had this kernel as a candidate."""
     tuning = kernel.fact(CANDIDATE_OF)
     return tuning if isinstance(tuning, str) and KINDS[kernel.kind].role is Role.KERNEL else None
-
-
-def _bare_name(entry: Entry) -> str | None:
-    return entry.function or entry.name
 
 
 def _code_used_only_by(ids: set[str], entries: Sequence[Entry]) -> set[str]:

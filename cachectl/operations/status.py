@@ -25,8 +25,8 @@ from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live, LiveColumns
 
 # Up to these limits, `status` counts dead weight without being asked.
-QUICK_ENTRIES = 2000
-QUICK_FACTS_BYTES = 2_000_000
+QUICK_ENTRIES = 1000
+QUICK_FACTS_BYTES = 1_000_000
 
 
 class Totals(TypedDict):

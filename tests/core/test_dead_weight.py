@@ -1,3 +1,4 @@
+import json
 import shutil
 import time
 from collections import Counter
@@ -42,6 +43,13 @@ def test_a_candidate_is_no_loser_if_a_program_needs_it_or_its_tuning_is_not_stor
     losers = planned(root, losers=True)
     assert ids(e for e in losers if e.family == "triton") == {kernels[1024, 8].id}
     assert {e.signature for e in losers if e.family == "tilelang"} == {tunings[2048].signature}
+
+
+def test_a_winner_that_came_from_elsewhere_keeps_its_kernel(root):
+    kernels = tune_vector_add(root)
+    pins = {"ops::vector_add": {"[7]": {"kwargs": {"BLOCK": 256}, "num_warps": 8}}}
+    (root / "recorded/pins.json").write_text(json.dumps(pins))
+    assert ids(planned(root, losers=True)) == {kernels[1024, 8].id}
 
 
 def test_without_hooks_nothing_is_dead_weight_and_a_note_says_why(root):

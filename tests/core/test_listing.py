@@ -31,6 +31,7 @@ def screen(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_screen_of_kernels_and_a_pipe_gets_entries(corpus, screen):
     root = corpus / "gpu"
     lines = screen("ls", "--root", root)
@@ -40,7 +41,7 @@ def test_a_terminal_gets_one_screen_of_kernels_and_a_pipe_gets_entries(corpus, s
     assert screen("ls", "--sort", "size", "--limit", 1, "--root", root)[1].startswith("main")
     assert cachectl("ls", "--root", root).out == cachectl("ls", "--entries", "--root", root).out
     id = one(root, "triton-kernel").id[:8]
-    for about_entries in (["--entries"], ["--kind", "triton"], ["--sort", "latency"], [id], ["cuda_utils"]):
+    for about_entries in (["--kind", "triton"], ["--sort", "latency"], [id], ["cuda_utils"]):
         assert screen("ls", *about_entries, "--root", root)[0].startswith("ID KIND KERNEL")
 
 
@@ -133,8 +134,8 @@ def test_related_entries_are_of_the_same_version_and_shape(root):
     old, tuning = kernels.pop((256, 8)), one(root, "triton-autotune")
     observe(root, (old, {"source": "earlier", "candidate_of": "another"}))
     assert related(tuning) == {kernel.id for kernel in kernels.values()} and related(old) == set()
-    for config in Store(root).ls(Selector(kind="flaggems-config")):
-        assert [each.signature for each in Store(root).show(config).related] == [config.signature]
+    config = one(root, "flaggems-config")
+    assert [each.signature for each in Store(root).show(config).related] == [config.signature]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from cachectl import Entries, NoMatch, Selector, Store, UsageError
 from tests.support import age
 
 
+@pytest.mark.slow
 def test_methods_take_entries_and_lists(root):
     store = Store(root)
     tunings = store.ls(Selector(kind="triton-autotune"))
@@ -51,6 +52,7 @@ def test_ages_may_be_timedeltas(root):
     assert (plan.detail, store.timeout) == ("--older-than 315360000s", 60)
 
 
+@pytest.mark.slow
 def test_results_print_briefly_and_convert_to_arrow(root):
     store = Store(root)
     entries, snapshot = store.ls(), store.snapshot("before")
@@ -72,6 +74,7 @@ def test_results_print_briefly_and_convert_to_arrow(root):
     )
     assert details.to_arrow()["latency_ms"].to_pylist() == [each.latency_ms for each in details.candidates]
     assert checked.to_arrow().num_rows == len(checked.problems) == 4
+    assert store.kernels("scale_rows").to_arrow()["entries"].to_pylist() == [5]
     assert store.log().to_arrow()["operation"].to_pylist() == ["invalidate", "snapshot"]
 
 

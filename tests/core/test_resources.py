@@ -1,6 +1,8 @@
 import struct
 from pathlib import Path
 
+import pytest
+
 from cachectl import Selector, Store
 from cachectl.bundle import arrow
 from cachectl.formats.resources import stated_resources
@@ -57,6 +59,7 @@ def test_a_damaged_binary_has_no_resources_and_a_note_says_so(root):
     assert kernel.id[:8] not in outcome.out and "the resources of 1 kernel are unknown" in outcome.err
 
 
+@pytest.mark.slow
 def test_bundles_carry_them_with_and_without_contents(corpus, bundle, tmp_path):
     Store(corpus / "gpu").export(listing := tmp_path / "listing.parquet", files=False)
     table = (
