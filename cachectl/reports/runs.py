@@ -100,9 +100,8 @@ def _print_misses(misses: list[ReportedMiss], names: ShortNames, limit: int | No
     ]
     if table:
         terminal.say()
-        terminal.table(
-            [("MISSES", "TIME", "KIND", "KERNEL", "REASON"), *table[:limit]], right=[0, 1], header=True
-        )
+        titles, cells = ("MISSES", "TIME", "KIND", "KERNEL", "REASON"), zip(*table[:limit], strict=True)
+        terminal.columns(dict(zip(titles, cells, strict=True)), right=titles[:2], spill="REASON")
         _print_rest(len(table), limit)
 
 

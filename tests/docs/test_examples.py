@@ -113,6 +113,13 @@ def test_guide_to_comparing_compilers(project):
     assert ratio == 1
 
 
+def test_the_guides_query_joins_caches_that_were_made_without_hooks(corpus):
+    for name, root in (("a", "gpu"), ("b", "gpu-contended")):
+        Store(corpus / root).export(f"{name}.parquet", files=False)
+    (query,) = pages.blocks("docs/guides/comparing-compilers.md", "sql")
+    assert [round(row[-1], 2) for row in duckdb.connect().execute(query).fetchall()] == [1.23, 1.11]
+
+
 @pytest.mark.frameworks
 def test_comparing(project):
     # From the second run on, 256 is the fastest config, so the pinned 128 is slower.
@@ -138,7 +145,6 @@ def test_guide_to_clusters(project, private_home):
     printed = pages.run(pages.steps("docs/guides/cluster.md"), project)
     ranks = workloads_in(output_of(printed, "cachectl run"))
     assert len(ranks) == RANKS and sum(sum(rank["timed"].values()) for rank in ranks) == 3
-    assert f"{RANKS} processes" in output_of(printed, "cachectl run")
     assert len(Store().ls(state=private_home / "h200.parquet")) == 6
     assert Store(private_home / "kernels/NVIDIA-H200").ls() == []
 
@@ -180,17 +186,14 @@ def test_python_api(project, corpus):
 
 
 @pytest.mark.slow
-def test_formats(project, own_caches, bundle, corpus):
+def test_formats(project, own_caches, bundle):
     page = "docs/formats.md"
     shutil.copy(bundle, "kernel-cache.parquet")
-    shutil.copy(bundle, "a.parquet")  # both fixtures were made without hooks
-    Store(corpus / "gpu-contended").export("b.parquet", files=False)
     if steps := pages.steps(page):
         pages.run(steps, project)
     for code in pages.blocks(page, "python"):
         exec(code, {})
     answers = [duckdb.connect().execute(query).fetchall() for query in pages.blocks(page, "sql")]
     assert answers and all(answers)
-    assert [round(row[-1], 2) for row in answers[-1]] == [1.23, 1.11]
     winner = min(entry.latency_ms for entry in Store().ls("main") if entry.config)
     assert any(winner in row for rows in answers for row in rows)

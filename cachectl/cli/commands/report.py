@@ -31,7 +31,7 @@ def report(
     Examples:
       cachectl report
       cachectl report --list
-      cachectl report --markdown >> "$GITHUB_STEP_SUMMARY"
+      cachectl report --markdown
       cachectl report nightly-1234 --json
     """
     if markdown and as_json:
