@@ -25,7 +25,7 @@ class Locations(NamedTuple):
         if env.get("CACHECTL_ROOT"):
             return cls.of_root(env["CACHECTL_ROOT"], "CACHECTL_ROOT")
         store = store_directory(env)
-        return cls(tuple(cache for each in FORMATS.values() for cache in each.locate(env, store)), store)
+        return cls(with_nested(c for each in FORMATS.values() for c in each.locate(env, store)), store)
 
     @classmethod
     def for_project(cls, settings: ProjectSettings) -> Locations:
@@ -35,7 +35,7 @@ class Locations(NamedTuple):
     def of_root(cls, root: str, source: str) -> Locations:
         root = absolute(root)
         caches = (cache for each in FORMATS.values() for cache in each.locate_in_root(root, source))
-        return cls(tuple(caches), os.path.join(root, SHARED_DIR), root)
+        return cls(with_nested(caches), os.path.join(root, SHARED_DIR), root)
 
     def cache(self, name: str) -> Cache:
         """The cache with this `Cache.name`. A family's name gives the cache that receives its new entries."""
@@ -48,6 +48,14 @@ class Locations(NamedTuple):
             if caches := [cache for cache in self.caches if cache.name == family]:
                 variables |= adapter.variables(caches, in_root=bool(self.root))
         return variables | ({"CACHECTL_ROOT": self.root} if self.root else {})
+
+
+def with_nested(caches: Iterable[Cache]) -> tuple[Cache, ...]:
+    """The caches, followed by those inside them that are not listed yet."""
+    given = tuple(caches)
+    paths = {os.path.realpath(cache.path) for cache in given}
+    nested = (inner for cache in given for inner in FORMATS[cache.family].nested_caches(cache))
+    return (*given, *(cache for cache in nested if os.path.realpath(cache.path) not in paths))
 
 
 def as_inputs(caches: Iterable[Cache]) -> Locations:

@@ -46,6 +46,10 @@ class Framework:
     def locate_in_root(self, root: str, source: str) -> list[Cache]:
         return [Cache(self.family, os.path.join(root, self.directory_in_root), source)]
 
+    def nested_caches(self, cache: Cache) -> list[Cache]:
+        """The caches of other families that this framework keeps inside its own. Each needs a `label`."""
+        return []
+
     def variables(self, caches: Sequence[Cache], in_root: bool) -> dict[str, str | None]:
         """Variables that make the framework use these caches. None means that a variable must be unset."""
         return {self.variable: caches[0].path} if self.variable else {}
