@@ -113,7 +113,8 @@ def test_guide_to_comparing_compilers(project):
     assert ratio == 1
 
 
-def test_the_guides_query_joins_caches_that_were_made_without_hooks(corpus):
+def test_the_guides_query_joins_caches_that_were_made_without_hooks(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for name, root in (("a", "gpu"), ("b", "gpu-contended")):
         Store(corpus / root).export(f"{name}.parquet", files=False)
     (query,) = pages.blocks("docs/guides/comparing-compilers.md", "sql")
