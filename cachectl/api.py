@@ -32,6 +32,7 @@ from cachectl.state import Progress, State, no_progress
 from cachectl.store import locks, upkeep, versions
 from cachectl.store.history import History, Record, snapshots
 from cachectl.store.live import Live
+from cachectl.store.moved_caches import with_moved
 from cachectl.store.plan import Plan
 from cachectl.units import Age, count, format_size, parse_age
 from cachectl.unknown_kinds import unknown_kinds_note
@@ -80,16 +81,30 @@ class Store:
     ) -> None:
         self.settings = ProjectSettings.checked(root.root if isinstance(root, Locations) else root)
         self.locations = root if isinstance(root, Locations) else Locations.for_project(self.settings)
-        self.history = History(self.locations)
+        self._named = None if isinstance(root, Locations) else self.locations
+        self._noted: set[str] = set()
         self.timeout = None if timeout is None else parse_age(timeout)
         self.progress = progress
         self.notify = notify or (lambda note: None)
         self._warn = notify or _warn_the_caller
         for note in self.settings.notes:
             self._warn(note)
+        self._find_caches()
+
+    def _find_caches(self) -> None:
+        """Called for each operation, since jobs add and delete caches while a `Store` lives."""
+        if self._named:
+            self.locations = with_moved(self._named, self._notify_once)
+        self.history = History(self.locations)
         self._emptiness = EmptinessCheck(self.locations, self._warn)
 
+    def _notify_once(self, note: str) -> None:
+        if note not in self._noted:
+            self._noted.add(note)
+            self.notify(note)
+
     def live(self) -> Live:
+        self._find_caches()
         return Live(self.locations, notify=self.notify)
 
     @contextmanager
@@ -135,6 +150,7 @@ class Store:
 
         With `freeable`, losers and superseded entries are counted even in a large cache.
         """
+        self._find_caches()
         for warning in mount_warnings(self.locations):
             self.notify(warning)
         self._warn_of_damaged_history()
@@ -212,10 +228,24 @@ class Store:
 
         with self.open(state) as opened:
             self._emptiness.require_recognised(opened)
+            select = _selector(select)
+            if select.used_by is not None and state == "live":
+                self._name_lost_directories(select.used_by)
             entries = self._selected(opened, select)
             if not (entries or allow_empty):
                 raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
+
+    def _name_lost_directories(self, run: str) -> None:
+        from cachectl.runs.logs import directories_chosen_by
+
+        known = {os.path.realpath(cache.path) for cache in self.locations.caches}
+        used = sorted(directories_chosen_by(self.locations.store, run))
+        if lost := [path for path in used if "\0" in path or os.path.realpath(path) not in known]:
+            more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+            self.notify(
+                f"the run also used {lost[0]}{more}, which is gone or out of reach here, and is left out"
+            )
 
     def _executor(self) -> Executor:
         from cachectl.store.executor import Executor
@@ -226,11 +256,11 @@ class Store:
         self, make_plan: Callable[[Live, ExitStack], Plan], dry_run: bool, confirm: Confirm | None
     ) -> Plan:
         """Make a plan from the live caches and hand it to the executor."""
+        live = self.live()
         executor = self._executor()
         if not dry_run:
             executor.wait_until_unlocked()
         with ExitStack() as stack:
-            live = self.live()
             plan = make_plan(live, stack)
             if dry_run:
                 return executor.rehearse(plan)
@@ -392,7 +422,8 @@ class Store:
         """Take a snapshot. One without `name` is named after the current time, and `prune` can expire it."""
         from cachectl.operations.history.snapshot import rehearse_snapshot, take_snapshot
 
-        self._emptiness.explain(live := self.live())
+        live = self.live()
+        self._emptiness.explain(live)
         if dry_run:
             return rehearse_snapshot(live, self.history, name)
         return take_snapshot(live, self.history, name, message, self.timeout, self.progress)
@@ -658,10 +689,12 @@ class Store:
 
         Yields the environment variables that exempt a child process from this lock.
         """
+        self._find_caches()
         return locks.user_lock(self.locations.caches, shared=shared, timeout=self.timeout, notify=self.notify)
 
     def lock_status(self) -> list[locks.LockHolder]:
         """Who holds which lock now."""
+        self._find_caches()
         return locks.all_holders([*(cache.shared() for cache in self.locations.caches), self.locations.store])
 
     def run(self, command: Sequence[str], *, mode: str | None = None, strict: bool = False) -> RunResult:
@@ -673,6 +706,7 @@ class Store:
 
         started = time.time()
         result = run_hooked(self.locations, command, mode, strict, project=self.settings, notify=self.notify)
+        self._find_caches()
         if self.settings.max_size is not None and result.report["processes"] and result.kept:
             try:
                 self._keep_to_size(self.settings.max_size, result.report["run"], started)

@@ -19,6 +19,7 @@ class Cache(NamedTuple):
     # Set on a family's additional writable caches; new entries are written to the first cache.
     label: str | None = None
     is_input: bool = False  # somebody else's directory, given to `import` or `--in`
+    is_moved: bool = False  # a program chose the directory, and no setting names it
 
     @property
     def name(self) -> str:

@@ -87,7 +87,7 @@ class Entry(NamedTuple):
     @property
     def copy_id(self) -> str:
         """Like `id`, but it differs between the copies that several caches of one family hold."""
-        return text_digest(f"{self.cache}\0{self.id}") if self.cache else self.id
+        return copy_id(self.id, self.cache)
 
     @property
     def label(self) -> str:
@@ -205,6 +205,10 @@ class Candidate(NamedTuple):
 
 def entry_id(kind: str, key: str) -> str:
     return text_digest(f"{kind}\0{key}")
+
+
+def copy_id(id: str, label: str | None) -> str:
+    return text_digest(f"{label}\0{id}") if label else id
 
 
 def text_digest(text: str) -> str:

@@ -10,6 +10,7 @@ from tests import workloads
 from tests.support import FIXTURES
 
 _OUR_VARIABLES = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_", "XDG_", "GITHUB_", "CI_")
+_OUR_VARIABLES += ("VLLM_", "SGLANG_", "DG_JIT_", "DJ_JIT_", "FLASHINFER_", "HELION_")
 
 
 def pytest_addoption(parser):

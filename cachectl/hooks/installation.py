@@ -11,12 +11,16 @@ from cachectl.hooks import push_at_exit
 from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT, PATCH_POINTS, THREAD_LIMITS
 from cachectl.hooks.patching import ImportWatcher, Patches, import_module
 from cachectl.hooks.session import session
-from cachectl.runs.ids import LOG_STORES, new_run_id
+from cachectl.runs.ids import LOG_STORES, NAMES_A_DIRECTORY, STARTED_WITH, directory_variables, new_run_id
 from cachectl.runs.settings import Settings
 from cachectl.settings.project import ProjectSettings
 
 # These must see a tuning even if the process has it in memory already.
 _NEED_EVERY_TUNING = frozenset({"validate", "record", "replay"})
+# The packages that fill the caches of `formats/unmanaged.py`, and how the variables that move those start.
+_UNMANAGED_PACKAGES = ("deep_gemm", "flashinfer", "helion", "vllm", "sglang")
+_UNMANAGED_VARIABLES = ("DG_JIT_", "DJ_JIT_", "FLASHINFER_", "HELION_", "VLLM_", "SGLANG_")
+_UNMANAGED_WATCHER = "cachectl.hooks.unmanaged"
 
 _patches = Patches()
 _patched: set[str] = set()
@@ -51,6 +55,8 @@ def _environment(mode: str | None, settings: Settings, project: ProjectSettings)
     variables: dict[str, str | None] = {"CACHECTL_MODE": mode or os.environ.get("CACHECTL_MODE") or "track"}
     if not os.environ.get("CACHECTL_RUN"):
         variables["CACHECTL_RUN"] = new_run_id()
+    if "CACHECTL_RUN" in variables or STARTED_WITH not in os.environ:
+        variables[STARTED_WITH] = directory_variables(os.environ)
     if root := project.root:
         variables |= {name: below and f"{root}/{below}" for name, below in DIRECTORIES_IN_ROOT.items()}
     variables |= project.variables()
@@ -76,6 +82,8 @@ def _set_variable(name: str, value: str | None) -> None:
 
 def _switch(settings: Settings, run: str) -> None:
     before = session.settings.modes
+    if _UNMANAGED_WATCHER in sys.modules and not settings.modes:
+        sys.modules[_UNMANAGED_WATCHER].finish()
     if (run, settings.modes) != (session.run, before):
         session.begin_log()
     if settings.modes:
@@ -93,12 +101,36 @@ def _switch(settings: Settings, run: str) -> None:
 
 
 def _watch_imports() -> None:
-    watcher = ImportWatcher({module: partial(_patch, module, late=False) for module in PATCH_POINTS})
+    watcher = ImportWatcher(
+        dict.fromkeys(_UNMANAGED_PACKAGES, partial(_watch_unmanaged, {}))
+        | {module: partial(_patch, module, late=False) for module in PATCH_POINTS}
+    )
     sys.meta_path.insert(0, watcher)
     _patches.on_undo(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
     for module in PATCH_POINTS:
         if sys.modules.get(module):
             _patch(module, late=True)
+    if any(map(sys.modules.get, _UNMANAGED_PACKAGES)):
+        _watch_unmanaged({})
+    _patches.set(os, "putenv", partial(_putenv, os.putenv))  # which `os.environ` calls for each change
+
+
+def _putenv(
+    original: Callable[[str | bytes, str | bytes], None], name: str | bytes, value: str | bytes
+) -> None:
+    """A cache must be measured when the program names it, since afterwards nothing tells what was there."""
+    original(name, value)
+    variable = os.fsdecode(name)
+    is_unmanaged = variable.startswith(_UNMANAGED_VARIABLES) and variable.endswith(NAMES_A_DIRECTORY)
+    # A managed cache that moves takes along the unmanaged ones inside it.
+    if is_unmanaged or (variable in DIRECTORIES_IN_ROOT and _UNMANAGED_WATCHER in sys.modules):
+        _watch_unmanaged({variable: os.fsdecode(value)})
+
+
+def _watch_unmanaged(changes: Mapping[str, str]) -> None:
+    if session.settings.modes:
+        with session.warn_on_failure():
+            import_module(_UNMANAGED_WATCHER).watch(changes)
 
 
 def _patch(module: str, late: bool) -> None:

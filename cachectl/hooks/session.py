@@ -162,6 +162,9 @@ class Session:
         os.makedirs(directory, exist_ok=True)
         return directory
 
+    def is_fallback(self, path: str) -> bool:
+        return bool(self._fallback and path.startswith(f"{self._fallback}/"))
+
 
 def _remove_fallback(path: str, owner: int) -> None:
     import shutil

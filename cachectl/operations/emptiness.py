@@ -56,7 +56,7 @@ def _unrecognised(live: Live) -> str | None:
     if _is_no_root(live.locations):
         *others, last = (f"{FORMATS[family].directory_in_root}/" for family in frameworks())
         return f"{live.locations.root} is not a root that holds {', '.join(others)} and {last}; read it with --in"
-    for cache in (cache for cache in live.locations.caches if cache.family in frameworks()):
+    for cache in (cache for cache in live.without_moved().locations.caches if cache.family in frameworks()):
         if unknown := [path for path in live.scan(cache).unknown if not _is_ignored(path)]:
             return (
                 f"{cache.path} holds no {cache.family} entry that cachectl knows, only other files "

@@ -35,8 +35,12 @@ class _Offer(NamedTuple):
 def plan_import(
     live: Live, inputs: Inputs, plan: Plan, on_conflict: str, target: Target | None = None
 ) -> Plan:
-    """Merge into the live caches. Tunings of the `target`'s GPU are preferred, by default this machine's."""
-    destination = IntoCaches(live, target or Target(), (entry for _, entries in inputs for entry in entries))
+    """Merge into the live caches. Tunings of the `target`'s GPU are preferred, by default this machine's.
+
+    Moved caches take no part. A copy in one of them serves only the program that chose it.
+    """
+    offered = (entry for _, entries in inputs for entry in entries)
+    destination = IntoCaches(live.without_moved(), target or Target(), offered)
     merge = _Merge(destination, plan, on_conflict)
     merge.run(inputs)
     if merge.guessed_models:
@@ -48,7 +52,19 @@ def plan_import(
         plan.notes.append(
             f"{count(moved, 'kernel')} here point to another directory: run `cachectl verify --repair`"
         )
+    if shadowed := _shadowed_by_moved_copies(live, plan):
+        plan.notes.append(
+            f"a program's own cache has another version of {count(len(shadowed), 'entry')}, and goes on using "
+            f"it, as in {shadowed[0].path}; `cachectl invalidate` before the import removes every copy"
+        )
     return plan
+
+
+def _shadowed_by_moved_copies(live: Live, plan: Plan) -> list[Entry]:
+    incoming = {entry.id: entry for entry in plan.incoming}
+    caches = [cache for cache in live.locations.caches if cache.is_moved and incoming]
+    copies = (entry for cache in caches for entry in live.scan(cache).entries if entry.id in incoming)
+    return list({entry.id: entry for entry in copies if entry.mark != incoming[entry.id].mark}.values())
 
 
 def plan_push(state: State, entries: Sequence[Entry], remote: State, on_conflict: str) -> Plan:

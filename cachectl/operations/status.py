@@ -18,6 +18,7 @@ from cachectl.formats import KINDS
 from cachectl.formats.common.kinds import Role
 from cachectl.formats.common.scan import Scan
 from cachectl.formats.installed import installed_versions, is_other_version
+from cachectl.formats.unmanaged import OWNERS, UnmanagedCache, distinct, measure, unmanaged_caches
 from cachectl.locations import Locations
 from cachectl.operations import prune
 from cachectl.operations.dead_weight import DeadWeight, dead_weight
@@ -25,6 +26,7 @@ from cachectl.settings.project import ProjectSettings
 from cachectl.store import facts
 from cachectl.store.history import History, snapshots
 from cachectl.store.live import Live, LiveColumns
+from cachectl.store.remembered import recall
 
 # Up to these limits, `status` counts dead weight without being asked.
 QUICK_ENTRIES = 1000
@@ -58,6 +60,14 @@ class CacheStatus(Totals):
     notes: list[str]
 
 
+class UnmanagedStatus(TypedDict):
+    name: str  # of the tool that fills it
+    path: str
+    size: int
+    files: int
+    problem: str | None  # about a part that could not be read, and is not counted
+
+
 class HistoryStatus(TypedDict):
     path: str
     snapshots: int
@@ -75,6 +85,7 @@ class Status(Totals):
     damaged: int
     leftovers: int
     caches: list[CacheStatus]
+    unmanaged: list[UnmanagedStatus]  # not part of the totals
     freeable: dict[str, int | None]  # bytes, by the flag of `prune` that would free them; None: not counted
     store: HistoryStatus
     duplicates: Totals | None
@@ -98,6 +109,7 @@ def status_of(
         "damaged": sum(cache["damaged"] for cache in caches),
         "leftovers": sum(cache["leftovers"] for cache in caches),
         "caches": caches,
+        "unmanaged": _unmanaged(locations),
         "freeable": {
             "leftovers": sum(cache["leftovers_size"] for cache in caches),
             "stale": sum(group["size"] for group in groups if is_other_version(group["producer"], installed)),
@@ -111,6 +123,16 @@ def status_of(
         "duplicates": _duplicates(live) if duplicates else None,
         "settings": _settings(settings),
     }
+
+
+def _unmanaged(locations: Locations) -> list[UnmanagedStatus]:
+    moved = (UnmanagedCache(r.family, path) for r, path, _ in recall(locations) if r.family in OWNERS)
+    known = distinct([*unmanaged_caches(os.environ, locations.caches), *moved])
+    sizes = {cache: measure(cache, locations.caches) for cache in known if os.path.isdir(cache.path)}
+    return [
+        {"name": owner, "path": path, "size": its.size, "files": its.files, "problem": its.problem}
+        for (owner, path, _), its in sorted(sizes.items(), key=lambda item: item[0][:2])
+    ]
 
 
 def _settings(settings: ProjectSettings) -> dict[str, Setting]:

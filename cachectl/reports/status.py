@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from cachectl.operations.status import CacheStatus, Setting, Status
+from cachectl.operations.status import CacheStatus, Setting, Status, UnmanagedStatus
 from cachectl.reports import terminal
 from cachectl.units import count, format_size
 
@@ -24,6 +24,8 @@ def print_status(found: Status) -> None:
     terminal.say(
         f"History: {count(history['snapshots'], 'snapshot')}, {format_size(history['size'])} in {where}"
     )
+    for other in found["unmanaged"]:
+        _print_unmanaged(other)
     if repeated := found["duplicates"]:
         terminal.say(
             f"Duplicates: {count(repeated['entries'], 'kernel')} ({format_size(repeated['size'])}) "
@@ -40,6 +42,13 @@ def print_status(found: Status) -> None:
         terminal.say("`cachectl status --freeable` also counts losing candidates and old versions", "dim")
 
 
+def _print_unmanaged(cache: UnmanagedStatus) -> None:
+    where = terminal.short_path(cache["path"])
+    terminal.say(f"Not managed: {cache['name']}, {format_size(cache['size'])} in {where}")
+    if cache["problem"]:
+        terminal.say(f"not all of it can be read: {cache['problem']}", "yellow", indent=2)
+
+
 def _value(setting: Setting) -> str:
     value = setting["value"]
     if value is None or isinstance(value, bool):
@@ -53,7 +62,8 @@ def _print_cache(cache: CacheStatus) -> None:
         *([] if cache["written"] else ["read only"]),
         *([] if cache["entries"] else ["empty"]),
     ]
-    terminal.say(f"{cache['name']:9} {terminal.short_path(cache['path'])} ({', '.join(remarks)})", "bold")
+    family = cache["name"].partition(":")[0]  # the path says more than a label
+    terminal.say(f"{family:9} {terminal.short_path(cache['path'])} ({', '.join(remarks)})", "bold")
     for kind in cache["kinds"]:
         files = count(kind["files"], "file") if kind["files"] else ""
         numbers = f"{kind['entries']:>8,}  {format_size(kind['size']):>8}  {files:>14}"

@@ -5,6 +5,7 @@ They are separate from `logs`, which is slower to import.
 
 import os
 import time
+from collections.abc import Mapping
 
 FORMAT = 1
 SUFFIX = ".jsonl"
@@ -15,6 +16,21 @@ LOG_STORES = "CACHECTL_LOG_STORES"
 PUSHER = "CACHECTL_PUSHER"
 # The command line that `cachectl run` was given, as JSON, for the processes to log.
 COMMAND, COMMAND_LENGTH = "CACHECTL_COMMAND", 500
+# The variables that named directories when the run started, one per line. A program may change them later.
+STARTED_WITH = "CACHECTL_STARTED_WITH"
+NAMES_A_DIRECTORY = ("_CACHE_DIR", "_CACHE_ROOT", "_CUBIN_DIR", "_WORKSPACE_BASE", "HOME")
+
+
+def directory_variables(env: Mapping[str, str]) -> str:
+    """The value for `STARTED_WITH`."""
+    return "\n".join(f"{name}={env[name]}" for name in env if name.endswith(NAMES_A_DIRECTORY))
+
+
+def environment_at_start(env: Mapping[str, str]) -> dict[str, str]:
+    if STARTED_WITH not in env:
+        return dict(env)
+    others = {name: env[name] for name in env if not name.endswith(NAMES_A_DIRECTORY)}
+    return others | dict(line.partition("=")[::2] for line in env[STARTED_WITH].split("\n") if line)
 
 
 def new_pusher_id() -> str:

@@ -14,10 +14,12 @@ from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.reprs import short_repr
 from cachectl.runs import logs
+from cachectl.runs.events import Event
 from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
 from cachectl.runs.pushing import FinalPush
-from cachectl.runs.report import RunReport, kernel_of, summarise
+from cachectl.runs.report import RunReport, describe_growth, kernel_of, summarise
 from cachectl.runs.settings import Settings
+from cachectl.runs.unmanaged import FINDING, GrowthWatch
 from cachectl.settings.project import ProjectSettings
 from cachectl.state import Notify
 from cachectl.store.history.folding import fold
@@ -64,14 +66,33 @@ def run_hooked(
         push = FinalPush(project.push_to, run, notify)
         env = logs.child_environment(locations, project, mode, run, command) | push.variables()
         env |= {LOG_STORES: "\n".join(stores)} | ({"CACHECTL_STRICT": "1"} if strict else {})
+        growth = GrowthWatch(locations)
+        growth.begin(env, locations.caches)
         code = run_to_the_end(command, env)
         fold(locations, group_of(run))  # for processes that could not merge their records at exit
         paths = [path for path in _logs(stores, run) if path not in earlier]
         events = logs.read_events(paths)
+        events += _log_growth(growth, env, paths, events)
         push.perform(events, code)
         report = summarise(run, events)
         kept = not _logs(stores[1:], run)
     return RunResult(code, report, strict_failure(report) if strict else None, kept)
+
+
+def _log_growth(
+    growth: GrowthWatch, env: dict[str, str], paths: list[str], events: list[Event]
+) -> list[Event]:
+    """Returns the events that it has added to the run's log."""
+    if not events:
+        return []
+    growth.adopt(events)
+    last = events[-1]
+    found = [{"event": FINDING, **fields, "time": last["time"]} for fields in growth.findings()]
+    # Appending is not atomic between hosts, and another host's process may still be writing.
+    own_host = f"{os.uname().nodename}-"
+    logs.append_events(sorted(paths, key=lambda path: not os.path.basename(path).startswith(own_host)), found)
+    growth.remember_moved(env)
+    return [event | {"process": last["process"]} for event in found]
 
 
 def _logs(stores: Sequence[str], run: str) -> list[str]:
@@ -96,4 +117,7 @@ def strict_failure(report: RunReport) -> str | None:
         return f"{first}{more} missed the cache; warm up what the report lists"
     if report["unwatched"]:
         return f"the hooks could not watch {' or '.join(report['unwatched'])}; use a supported release"
+    if report["unmanaged"]:
+        growth, *others = report["unmanaged"]
+        return describe_growth(growth) + (f"; the report names {len(others)} more" if others else "")
     return None if report["processes"] else NOT_HOOKED

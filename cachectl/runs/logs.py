@@ -20,7 +20,16 @@ from cachectl.filesystem import list_directory, retrying
 from cachectl.json_text import lines_of
 from cachectl.locations import Locations
 from cachectl.runs.events import Event, parse_event
-from cachectl.runs.ids import COMMAND, COMMAND_LENGTH, FORMAT, LOG_STORES, SUFFIX, directory_of
+from cachectl.runs.ids import (
+    COMMAND,
+    COMMAND_LENGTH,
+    FORMAT,
+    LOG_STORES,
+    STARTED_WITH,
+    SUFFIX,
+    directory_of,
+    directory_variables,
+)
 from cachectl.settings.project import ProjectSettings
 
 
@@ -32,7 +41,8 @@ def child_environment(
     variables |= project.variables()
     variables |= {"CACHECTL_MODE": mode, "CACHECTL_RUN": run, LOG_STORES: locations.store}
     variables[COMMAND] = json.dumps(shlex.join(map(os.fspath, command))[:COMMAND_LENGTH])
-    return {name: value for name, value in variables.items() if value is not None}
+    env = {name: value for name, value in variables.items() if value is not None}
+    return env | {STARTED_WITH: directory_variables(env)}
 
 
 def log_files(store: str, run: str) -> list[str]:
@@ -97,6 +107,22 @@ def _read(path: str) -> list[Event]:
             version = str(event["format"])[:20]
             raise BadInput(f"{path} has log format {version}, and this is format {FORMAT}; upgrade cachectl")
     return events
+
+
+def append_events(paths: Iterable[str], events: Sequence[Event]) -> None:
+    """Add events to the first of these logs that can be written. A new file would count as one more process."""
+    # The first line break ends a line that a kill has cut short.
+    text = "".join(f"\n{json.dumps(event)}" for event in events) + "\n"
+    for path in paths if events else ():
+        with suppress(OSError), open(path, "ab", buffering=0) as file:
+            file.write(text.encode())
+            return
+
+
+def directories_chosen_by(store_dir: str, run: str) -> set[str]:
+    """The caches that the run's program pointed a framework at."""
+    events = read_events(log_files(store_dir, resolve_run(store_dir, run)))
+    return {event["cache"] for event in events if event["event"] == "moved" and event.get("cache")}
 
 
 def needed_by(store_dir: str, run: str) -> set[str]:

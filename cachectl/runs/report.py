@@ -7,10 +7,12 @@ from typing import Any, TypedDict, cast
 
 from cachectl.entry import iso_time
 from cachectl.formats import TUNING_KINDS
+from cachectl.grouping import grouped
 from cachectl.names import KernelName
 from cachectl.runs.events import Event
 from cachectl.runs.logs import log_files, read_events, resolve_run
 from cachectl.runs.stats import kernel_stats, total_of
+from cachectl.units import count, format_size
 
 
 class KernelFields(TypedDict):
@@ -53,6 +55,16 @@ class Seconds(TypedDict):
     fetching: float
 
 
+class UnmanagedGrowth(TypedDict):
+    """A cache that cachectl does not manage, and that grew during the run or could not be read."""
+
+    name: str
+    path: str
+    files: int  # how many more it holds; 0 if files were only built anew or extended
+    size: int
+    problem: str | None  # why nobody can tell whether it grew
+
+
 class RunReport(TypedDict):
     run: str
     started: str | None
@@ -78,6 +90,7 @@ class RunReport(TypedDict):
     tunings_hit: list[str]
     warnings: list[str]
     unwatched: list[str]  # the frameworks that the hooks could not watch, so a strict check proves nothing
+    unmanaged: list[UnmanagedGrowth]
 
 
 def report_of(store: str, run: str = "last") -> RunReport:
@@ -140,7 +153,32 @@ def summarise(run: str, events: Sequence[Event]) -> RunReport:
         ),
         "warnings": list(dict.fromkeys(str(event.get("message")) for event in all_of("warning"))),
         "unwatched": sorted({str(event.get("what")) for event in all_of("unwatched")}),
+        "unmanaged": unmanaged_in(events),
     }
+
+
+def unmanaged_in(events: Iterable[Event]) -> list[UnmanagedGrowth]:
+    """One item for each cache. Several processes may have seen parts of the same growth."""
+    by_path = grouped((e for e in events if e["event"] == "unmanaged"), lambda event: event.get("cache", "?"))
+    return [
+        {
+            "name": own[0].get("name", "?"),
+            "path": path,
+            "files": max(event.get("files", 0) for event in own),
+            "size": max(event.get("size", 0) for event in own),
+            "problem": next(filter(None, (event.get("message") for event in own)), None),
+        }
+        for path, own in sorted(by_path.items())
+    ]
+
+
+def describe_growth(growth: UnmanagedGrowth) -> str:
+    cache = f"{growth['name']}'s cache {growth['path']}, which cachectl does not manage,"
+    if growth["problem"]:
+        return f"{cache} may have grown: it cannot be read ({growth['problem']})"
+    if growth["files"]:
+        return f"{cache} grew by {count(growth['files'], 'file')} ({format_size(growth['size'])})"
+    return f"{cache} has files that were built anew or extended"
 
 
 def _pick(event: Event, *fields: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from cachectl.formats import FORMATS
 from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.formats.common.memo import Memo
 from cachectl.formats.common.scan import Scan
+from cachectl.grouping import grouped
 from cachectl.locations import Locations
 from cachectl.state import Batch, Done, State, split, work_through
 from cachectl.store import facts, index
@@ -43,6 +45,16 @@ class Live(State):
         self._use_index, self._use_facts = use_index, use_facts
         self._observed = facts.Reader()
         self._scans: dict[Cache, Scan] = {}
+        self._by_name = grouped(locations.caches, lambda cache: cache.name)
+
+    def without_moved(self) -> Live:
+        """Only the caches that the settings name. The two share their scans."""
+        caches = tuple(cache for cache in self.locations.caches if not cache.is_moved)
+        if caches == self.locations.caches:
+            return self
+        named = copy(self)
+        named.locations = self.locations._replace(caches=caches)
+        return named
 
     def scan(self, cache: Cache) -> Scan:
         if cache not in self._scans:
@@ -70,14 +82,25 @@ class Live(State):
         return self._observed.facts(cache, entries) if self._use_facts else {}
 
     def entries(self) -> list[Entry]:
-        """All entries. If several caches hold the same entry, only the first copy is listed."""
+        """All entries. If several caches hold the same entry, only one copy is listed.
+
+        That is the first, unless a run has used the copy in a moved cache since: it may have rebuilt that one.
+        """
         entries: list[Entry] = []
+        positions: dict[str, int] = {}
+        indexed = 0
         for cache in self.locations.caches:
             found = self.scan(cache).entries
-            if cache.label or not cache.writable:
-                seen = {entry.id for entry in entries}
-                found = [entry for entry in found if entry.id not in seen]
-            entries += found
+            if not (found and (cache.label or not cache.writable)):
+                entries += found
+                continue
+            positions |= {entries[at].id: at for at in range(indexed, len(entries))}
+            indexed = len(entries)
+            for entry in found:
+                if (at := positions.get(entry.id)) is None:
+                    entries.append(entry)
+                elif cache.is_moved and _is_in_use_instead(entry, entries[at]):
+                    entries[at] = entry
         return entries
 
     def observed_entries(self, cache: Cache) -> list[Entry]:
@@ -94,9 +117,11 @@ class Live(State):
         ]
 
     def every_copy(self, entries: Sequence[Entry]) -> list[Entry]:
-        """The other copies of these entries in the additional writable caches, followed by the entries."""
+        """The other copies of these entries in the additional and writable caches, followed by the entries."""
+        families = {cache.family for cache in self.locations.caches if cache.label}
+        caches = [c for c in self.locations.caches if c.family in families and (c.label or c.writable)]
         ids, given = {entry.id for entry in entries}, {(entry.id, entry.cache) for entry in entries}
-        further = (entry for c in self.locations.caches if c.label for entry in self.scan(c).entries)
+        further = (entry for cache in caches for entry in self.scan(cache).entries)
         return [e for e in further if e.id in ids and (e.id, e.cache) not in given] + list(entries)
 
     def trash(self) -> list[str]:
@@ -120,8 +145,7 @@ class Live(State):
         return (entry for entry in entries if entry and entry.fact(name) == value)
 
     def cache_of(self, entry: Entry) -> Cache:
-        name = entry.cache_name
-        caches = [cache for cache in self.locations.caches if cache.name == name]
+        caches = self._by_name[entry.cache_name]
         if len(caches) == 1:
             return caches[0]
         return next((c for c in caches if entry.path == os.path.join(c.path, entry.key)), caches[0])
@@ -154,9 +178,8 @@ class Live(State):
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
         """Those of the entries that have been written or used since `time_ns`."""
-        for cache in self.locations.caches:
-            own = [entry for entry in entries if self.cache_of(entry) == cache]
-            known = self._facts(cache, own) if own else {}
+        for cache, own in grouped(entries, self.cache_of).items():
+            known = self._facts(cache, own)
             for entry in own:
                 stamp = FORMATS[entry.family].stamp(entry)
                 if (stamp and changed_at(stamp) > time_ns) or facts.with_facts(
@@ -219,6 +242,10 @@ class _Portion(NamedTuple):
             if name in files and not files[name].sha256.startswith(recorded):
                 return f"{name} does not match the checksum recorded when the entry was written"
         return None
+
+
+def _is_in_use_instead(other: Entry, listed: Entry) -> bool:
+    return other.state == "ok" and (other.last_used or 0) > (listed.last_used or 0)
 
 
 def _has_directories(cache: Cache) -> bool:

@@ -26,6 +26,10 @@ class Framework:
     generic_name: str | None = None  # the default symbol name, which many unrelated kernels share
     key_covers_build = True  # False if two builds of one release share their entries
     mark_is_code_hash = False  # whether two kernels with equal marks have the same generated code
+    # By server, globs for the caches that it gives this framework, below the server's own directory.
+    in_servers: Mapping[str, tuple[str, ...]] = {}
+    # By owner, the subdirectory of this cache that another tool keeps a cache in, which cachectl only measures.
+    unmanaged_inside: Mapping[str, str] = {}
 
     @property
     def directory_in_root(self) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from types import MappingProxyType
 
 from cachectl.cache import Cache, absolute, in_home
 from cachectl.entry import Entry
@@ -34,6 +35,7 @@ class TilelangFramework(Framework):
     generic_name = "main"
     key_covers_build = False
     mark_is_code_hash = True
+    in_servers = MappingProxyType({"SGLang": ("tilelang",)})
 
     def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
         roots = dict.fromkeys(absolute(root) for root in env.get("TILELANG_CACHE_DIR", "").split(":") if root)

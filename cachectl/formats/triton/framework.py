@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from types import MappingProxyType
 
 from cachectl.cache import Cache, absolute
 from cachectl.entry import Entry
@@ -31,6 +32,13 @@ class TritonFramework(Framework):
     default_directory = ".triton/cache"
     distributions = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "triton-nightly")
     native_libraries = ("_C/libtriton*.so",)
+    in_servers = MappingProxyType(
+        {
+            "vLLM": ("torch_compile_cache/*/rank_*/triton_cache",),
+            "SGLang": ("triton", "torch_compile_cache/*/rank_*/*/triton_cache"),
+            "Helion": ("triton/*",),
+        }
+    )
 
     def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
         if env.get("TRITON_HOME") and not env.get("TRITON_CACHE_DIR"):

@@ -10,10 +10,10 @@ from cachectl.entry import Entry, entry_id
 from cachectl.errors import BadInput
 from cachectl.filesystem import can_create
 from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.moved import locations_at_start
 from cachectl.hooks.request.related import live_view
 from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.session import session
-from cachectl.locations import Locations
 from cachectl.machine.arch import plain_arch
 from cachectl.machine.target import Target
 from cachectl.operations.team.messages import Question
@@ -54,9 +54,9 @@ def _fetch(request: Request, timings: TimingPlaces) -> bool:
 
 
 def _cache_in_root(used: Cache) -> Cache | None:
-    """None unless the program has pointed the framework elsewhere."""
-    root = session.project.root and Locations.of_root(session.project.root, "root").cache(used.family)
-    return root if root and root.path != used.path else None
+    """The cache that `seed` fills, also if no root is set. None unless the program has chosen another."""
+    first = locations_at_start().cache(used.family)
+    return first if first.path != used.path else None
 
 
 def _question(request: Request, timings: TimingPlaces, root: Cache | None) -> Question:

@@ -11,6 +11,7 @@ from cachectl.cache import Cache
 from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError
 from cachectl.formats import FORMATS
+from cachectl.hooks.request.moved import MovedCaches, as_commands_see_it, in_cache
 from cachectl.hooks.request.related import RelatedEntries, live_view
 from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.session import session
@@ -28,6 +29,7 @@ class HookStore:
 
     def __init__(self) -> None:
         self.related = RelatedEntries()
+        self._moved = MovedCaches()
         self._caches_to_tidy: set[Cache] = set()
         self._groups_to_fold: set[tuple[Locations, str]] = set()
 
@@ -70,6 +72,9 @@ class HookStore:
         """Every change that the hooks themselves make to a cache goes through here. Raises if one fails."""
         from cachectl.store.executor import Executor
 
+        if plan.is_logged and (written := as_commands_see_it(caches[0])).label:
+            self._moved.note_use(caches[0])
+            plan, caches = in_cache(plan, written.label), (written,)
         locations = Locations(caches, Locations.resolve().store)
         if plan.group:
             self._groups_to_fold.add((locations, plan.group))
@@ -128,6 +133,7 @@ class HookStore:
             raise CachectlError(f"could not change the stored {plan.detail}: {causes[0]}")
 
     def record_facts(self, cache: Cache, entry: Entry, seen: dict[str, Any]) -> None:
+        self._moved.note_use(cache)
         if cache.writable:
             facts.record(cache, [(entry, seen)])
             self._caches_to_tidy.add(cache)
@@ -147,6 +153,7 @@ class HookStore:
                 fold(*self._groups_to_fold.pop())
             while self._caches_to_tidy:
                 upkeep.tidy(self._caches_to_tidy.pop())
+            self._moved.forget_temporary()
 
 
 hook_store = HookStore()

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cachectl.cache import Cache
-from cachectl.entry import Entry
+from cachectl.entry import Entry, copy_id
 from cachectl.formats import FORMATS
 from cachectl.grouping import grouped
+from cachectl.hooks.request.moved import as_commands_see_it
 from cachectl.hooks.request.request import Place, Request
 from cachectl.locations import Locations
 from cachectl.store.live import Live
@@ -49,14 +50,16 @@ class RelatedEntries:
 
     def last_removal(self, place: Place, entry_id: str) -> Record | None:
         """The operation that last took this entry out of the cache."""
-        locations = Locations((place.cache,), Locations.resolve().store)
+        store = Locations.resolve().store
         try:
-            changed = os.stat(os.path.join(locations.store, "log")).st_mtime_ns
+            changed = os.stat(os.path.join(store, "log")).st_mtime_ns
         except OSError:
             return None
+        cache = as_commands_see_it(place.cache)
+        locations = Locations((cache,), store)
         if locations not in self._removals or self._removals[locations][0] != changed:
             self._removals[locations] = changed, _read_removals(locations)
-        return self._removals[locations][1].get(entry_id)
+        return self._removals[locations][1].get(copy_id(entry_id, cache.label))
 
 
 def live_view(cache: Cache) -> Live:
@@ -74,8 +77,8 @@ def _read_removals(locations: Locations) -> _Removals:
     from cachectl.store.history import History
 
     history = History(locations)
-    identity, family = history.identity(), locations.caches[0].family
-    records = [record for record in history.records() if record.undoable and identity.covers(record, family)]
+    identity, name = history.identity(), locations.caches[0].name
+    records = [record for record in history.records() if record.undoable and identity.covers(record, name)]
     return {
         step.id: None if step.after else record
         for record in reversed(records)

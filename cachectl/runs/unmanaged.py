@@ -1,0 +1,69 @@
+"""Whether a run has filled a cache that cachectl does not manage, and whose misses the hooks cannot see.
+
+Each such cache is measured before and after: by `cachectl run`, and by each process that can fill it. Only a
+process knows where its own variables point, and only `cachectl run` outlives a process that is killed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from cachectl.cache import Cache
+from cachectl.formats.unmanaged import CacheSize, UnmanagedCache, measure, unmanaged_caches
+from cachectl.locations import Locations
+from cachectl.runs.events import Event
+from cachectl.store.remembered import Remembered, remember
+
+MEASURED, FINDING = "measured", "unmanaged"  # names of events
+
+
+class GrowthWatch:
+    def __init__(self, locations: Locations) -> None:
+        self._locations = locations
+        self._before: dict[str, tuple[UnmanagedCache, CacheSize]] = {}  # by real path
+
+    def begin(self, env: Mapping[str, str], managed: Iterable[Cache]) -> dict[str, Any] | None:
+        """Measure the caches of this environment that are not watched yet. Returns the fields of `MEASURED`."""
+        caches = []
+        for cache in unmanaged_caches(env, managed):
+            if (real := os.path.realpath(cache.path)) not in self._before:
+                self._before[real] = cache, (before := measure(cache))
+                caches.append([*cache, dataclasses.asdict(before)])
+        return {"host": os.uname().nodename, "caches": caches} if caches else None
+
+    def adopt(self, events: Iterable[Event]) -> None:
+        """Also watch what this host's processes have measured, from each cache's earliest measurement."""
+        for event in events:
+            if event["event"] == MEASURED and event.get("host") == os.uname().nodename:
+                with suppress(TypeError, ValueError, LookupError):  # a damaged line
+                    for owner, path, variable, fields in event["caches"]:
+                        before = CacheSize(**fields)
+                        if all(type(value) is int for name, value in fields.items() if name != "problem"):
+                            cache = UnmanagedCache(str(owner), path, variable)
+                            self._before.setdefault(os.path.realpath(path), (cache, before))
+
+    def findings(self) -> Iterator[dict[str, Any]]:
+        """The fields of a `FINDING` for each cache that has grown, or could not be read."""
+        for cache, before in list(self._before.values()):
+            after = measure(cache)
+            problem = after.problem or before.problem
+            if problem or after.has_grown_since(before):
+                yield {
+                    "name": cache.owner,
+                    "cache": cache.path,
+                    "files": max(0, after.result_files - before.result_files),
+                    "size": max(0, after.result_size - before.result_size),
+                    "message": problem,
+                }
+
+    def remember_moved(self, env: Mapping[str, str]) -> None:
+        """So that `status` finds the caches whose variables were not yet set in `env`."""
+        usual = {cache.path for cache in unmanaged_caches(env, ())}
+        for cache, _ in self._before.values():
+            if cache.variable and cache.path not in usual and os.path.isdir(cache.path):
+                with suppress(OSError):  # a read-only store
+                    remember(self._locations, Remembered(cache.owner, cache.path))
