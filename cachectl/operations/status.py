@@ -18,7 +18,6 @@ from cachectl.formats import KINDS
 from cachectl.formats.common.kinds import Role
 from cachectl.formats.common.scan import Scan
 from cachectl.formats.installed import installed_versions, is_other_version
-from cachectl.formats.unmanaged import OWNERS, UnmanagedCache, distinct, measure, unmanaged_caches
 from cachectl.locations import Locations
 from cachectl.operations import prune
 from cachectl.operations.dead_weight import DeadWeight, dead_weight
@@ -126,6 +125,8 @@ def status_of(
 
 
 def _unmanaged(locations: Locations) -> list[UnmanagedStatus]:
+    from cachectl.formats.unmanaged import OWNERS, UnmanagedCache, distinct, measure, unmanaged_caches
+
     moved = (UnmanagedCache(r.family, path) for r, path, _ in recall(locations) if r.family in OWNERS)
     known = distinct([*unmanaged_caches(os.environ, locations.caches), *moved])
     sizes = {cache: measure(cache, locations.caches) for cache in known if os.path.isdir(cache.path)}

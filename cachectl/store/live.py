@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
@@ -47,6 +48,11 @@ class Live(State):
         self._scans: dict[Cache, Scan] = {}
         self._by_name = grouped(locations.caches, lambda cache: cache.name)
 
+    @cached_property
+    def _moved_paths(self) -> set[str]:
+        caches = (cache for named in self._by_name.values() for cache in named)
+        return {os.path.realpath(cache.path) for cache in caches if cache.is_moved}
+
     def without_moved(self) -> Live:
         """Only the caches that the settings name. The two share their scans."""
         caches = tuple(cache for cache in self.locations.caches if not cache.is_moved)
@@ -72,6 +78,8 @@ class Live(State):
         scan = FORMATS[cache.family].scan(cache, memo)
         if self._use_index:
             index.save(cache, memo, scan.count())
+        if scan.unlisted:  # a program may give each rank a directory inside the usual cache
+            scan.leave_to(cache, self._moved_paths)
         if scan.entries and (known := self._facts(cache)):
             scan.entries = [facts.with_facts(entry, known) for entry in scan.entries]
         if cache.label:

@@ -139,6 +139,12 @@ class TestRemembered:
         used(tmp_path / "link", root)
         assert not moved(root)
 
+    def test_one_inside_the_first_cache_is_no_unknown_item_of_it(self, root, place):
+        used(place(root / "triton/ranks/0"), root)
+        assert not Store(root).verify().unknown and "does not know" not in cachectl("ls", "--root", root).err
+        place(root / "triton/ranks/1")
+        assert [each.path for each in Store(root).verify().unknown] == [f"{root}/triton/ranks"]
+
     def test_other_roots_and_the_users_own_cache_are_only_read(self, private_home, place, seeded, tmp_path):
         root, others = tmp_path / "mine", [seeded / "triton", place(private_home / ".triton/cache")]
         for directory in (*others, place(tmp_path / "moved")):

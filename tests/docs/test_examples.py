@@ -156,6 +156,12 @@ def test_guide_to_images(project):
     assert sorted(entry.name for entry in baked if entry.kind == "triton-kernel") == ["fill", "scale"]
 
 
+@pytest.mark.frameworks
+def test_servers(project):
+    printed = pages.run(pages.steps("docs/servers.md"), project)
+    assert "0 compiles, 0 tunings" in output_of(printed, "cachectl run --root pod")
+
+
 @pytest.mark.slow
 def test_reference(project, own_caches, bundle):
     shutil.copy(bundle, "kernel-cache.parquet")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
+from cachectl.filesystem import list_directory
 from cachectl.formats.common.columns import Columns
 from cachectl.units import count
 
@@ -62,17 +64,38 @@ class Scan:
     def add_notes(self, cache: Cache) -> None:
         """Add notes about the paths that were skipped, so that a command's result does not seem complete."""
         self.notes += [f"cannot read {path}: {cause}" for path, cause in self.unreadable.items()]
-        if self.unlisted and not cache.is_input:  # for an input, `sources/local.py` reports skipped paths
-            path, reason = min(self.unlisted.items())
-            self.notes.append(
-                f"{path} {reason}{_and_more(len(self.unlisted))}; {cache.family} may still load what is there, "
-                "but cachectl does not check, copy or remove it"
-            )
+        self.notes += self._unlisted_notes(cache)
         if self.strays and not cache.is_input:
             self.notes.append(
                 f"{min(self.strays)} is no part of its entry{_and_more(len(self.strays))}; it is not copied, "
                 f"and waits in {cache.shared(STRAYS)} while the entry is removed"
             )
+
+    def _unlisted_notes(self, cache: Cache) -> list[str]:
+        if not self.unlisted or cache.is_input:  # for an input, `sources/local.py` reports skipped paths
+            return []
+        path, reason = min(self.unlisted.items())
+        return [
+            f"{path} {reason}{_and_more(len(self.unlisted))}; {cache.family} may still load what is there, "
+            "but cachectl does not check, copy or remove it"
+        ]
+
+    def leave_to(self, cache: Cache, others: Collection[str]) -> None:
+        """Stop calling directories unknown that hold only `others`, the real paths of further caches."""
+        stale = self._unlisted_notes(cache)
+        covered = {path for path in self.unlisted if _holds_only(os.path.realpath(path), others)}
+        self.unknown = [path for path in self.unknown if path not in covered]
+        self.unlisted = {path: why for path, why in self.unlisted.items() if path not in covered}
+        self.notes = [note for note in self.notes if note not in stale] + self._unlisted_notes(cache)
+
+
+def _holds_only(path: str, caches: Collection[str]) -> bool:
+    if path in caches:
+        return True
+    with suppress(OSError):
+        is_above = any(cache.startswith(f"{path}/") for cache in caches)
+        return is_above and all(_holds_only(child.path, caches) for child in list_directory(path))
+    return False
 
 
 def _and_more(number: int) -> str:
