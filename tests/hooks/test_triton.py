@@ -209,7 +209,8 @@ def test_the_cache_is_found_at_each_use(empty, tmp_path):
         steps("scale")
     """
     script(empty, code, TRITON_PRELUDE, mode="track")
-    functions = [{entry.function for entry in Store(root).ls()} for root in (empty, tmp_path / "moved")]
+    directories = (empty / "triton", tmp_path / "moved/triton")
+    functions = [{entry.function for entry in Store(empty).ls(state=each)} for each in directories]
     assert functions == [{"fill", None}, {"scale", None}]
     assert tunings(tmp_path / "moved")["scale"].gpu == "Stub GPU"
 

@@ -86,7 +86,8 @@ class Scan:
         covered = {path for path in self.unlisted if _holds_only(os.path.realpath(path), others)}
         self.unknown = [path for path in self.unknown if path not in covered]
         self.unlisted = {path: why for path, why in self.unlisted.items() if path not in covered}
-        self.notes = [note for note in self.notes if note not in stale] + self._unlisted_notes(cache)
+        if covered:
+            self.notes = [note for note in self.notes if note not in stale] + self._unlisted_notes(cache)
 
 
 def _holds_only(path: str, caches: Collection[str]) -> bool:
