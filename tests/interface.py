@@ -54,8 +54,9 @@ def options():
 def parameters(name, function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else position
-        is_plain = isinstance(parameter.default, str | int | float | tuple | None)
-        yield f"parameter {name} {place} {parameter.name}{f'={parameter.default!r}' if is_plain else ''}"
+        yield f"parameter {name} {place} {parameter.name}"  # a required parameter may gain a default
+        if isinstance(parameter.default, str | int | float | tuple | None):
+            yield f"parameter {name} {place} {parameter.name}={parameter.default!r}"
 
 
 def members(name, cls):

@@ -91,7 +91,7 @@ def test_the_report_reads_well_in_80_columns(warm, monkeypatch):
     lines = cachectl("report", "--root", warm).out.splitlines()
     text = " ".join(" ".join(lines).split())
     assert max(map(len, lines)) <= 80
-    assert "1 triton-autotune scale(8192, 2 x float32) new shape" in text
+    assert "s triton-autotune scale(8192, 2 x float32) new shape" in text
     assert "corrected old BLOCK=128" in text and "new BLOCK=256" in text
 
 
