@@ -36,6 +36,7 @@ def private_home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(home / ".inductor"))  # by default it is in /tmp
     return home
 
 

@@ -7,6 +7,7 @@ from cachectl.formats.benchmark.format import Benchmarks
 from cachectl.formats.common.base import Format
 from cachectl.formats.common.kinds import Kind, Role
 from cachectl.formats.flaggems.format import FlagGems
+from cachectl.formats.inductor.format import Inductor
 from cachectl.formats.recorded.format import RECORDED
 from cachectl.formats.tilelang.format import Tilelang
 from cachectl.formats.triton.format import Triton
@@ -60,5 +61,5 @@ def _index_kinds() -> None:
         names.update(kind.name for kind in members)
 
 
-for _adapter in (Tilelang(), Triton(), FlagGems(), RECORDED, Benchmarks()):
+for _adapter in (Tilelang(), Triton(), FlagGems(), RECORDED, Benchmarks(), Inductor()):
     register(_adapter)

@@ -7,6 +7,11 @@ PATCH_POINTS = {
     "triton": ("triton", "patch"),
     "flag_gems.utils.code_cache": ("flaggems", "allow_read_only"),
     "flag_gems.utils.libentry": ("flaggems", "patch"),
+    "torch._inductor.runtime.cache_dir_utils": ("inductor", "allow_read_only"),
+    "torch._inductor.codecache": ("inductor", "patch"),
+    "torch._inductor.compile_fx": ("inductor", "patch_compiler"),
+    "torch._inductor.runtime.triton_heuristics": ("inductor", "patch_tuner"),
+    "torch._functorch._aot_autograd.autograd_cache": ("inductor", "patch_function_cache"),
 }
 # What `Locations.environment` gives for a root, which is too slow to import at start-up. None means: unset it.
 DIRECTORIES_IN_ROOT = {
@@ -14,6 +19,7 @@ DIRECTORIES_IN_ROOT = {
     "TRITON_CACHE_DIR": "triton",
     "FLAGGEMS_CACHE_DIR": "flaggems",
     "FLAGGEMS_DB_URL": None,
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
 }
 # Variables that limit how many threads a tuner compiles with.
 THREAD_LIMITS = ("TILELANG_AUTO_TUNING_MAX_CPU_COUNT",)

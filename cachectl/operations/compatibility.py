@@ -70,7 +70,9 @@ class CompatibilityCheck:
         archs = self.target.archs
         if archs and entry.arch and (arch := plain_arch(entry.arch)) not in archs:
             return f"built for {arch}, not {' or '.join(archs)}"
-        return _by_cpu(FORMATS[entry.family].cpu_of(entry)) or self._by_compiler(entry) or self._by_gpu(entry)
+        adapter = FORMATS[entry.family]
+        by_machine = _by_cpu(adapter.cpu_of(entry)) or adapter.why_unfit(entry)
+        return by_machine or self._by_compiler(entry) or self._by_gpu(entry)
 
     def _by_compiler(self, entry: Entry) -> str | None:
         if KINDS[entry.kind].role is Role.RECORDED_CONFIG:  # made to be replayed under other compilers

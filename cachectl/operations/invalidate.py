@@ -61,8 +61,16 @@ def layers_of(
         plan.notes.append(f"left {count(number, f'matching {kind} entry')}; add --kind {kind} to remove them")
     # The matched entries are removed last, so that after a kill the same selector still finds the related
     # ones.
-    layers = related(matched, entries) + matched
-    return [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
+    parts = [part for adapter in FORMATS.values() for part in adapter.parts_of(matched, entries)]
+    layers = [*parts, *related(matched, entries), *matched]
+    layers = [entry for entry in layers if not only_tuning or entry.kind in TUNING_KINDS]
+    holders = [holder for adapter in FORMATS.values() for holder in adapter.holders_of(layers, entries)]
+    return _last_of_each([*holders, *layers])
+
+
+def _last_of_each(entries: list[Entry]) -> list[Entry]:
+    """A remote has several versions under one id, and each must go."""
+    return list({id(entry): entry for entry in reversed(entries)}.values())[::-1]
 
 
 def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:

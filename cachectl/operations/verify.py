@@ -104,7 +104,7 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         if not live:
             problem = entry.problem or adapter.check(entry, files) or adapter.check_untrusted(entry, files)
             return problem, False
-        moved = entry.points_to and f"moved or copied: its group file points to {entry.points_to}"
+        moved = entry.points_to and f"moved or copied: its paths point to {entry.points_to}"
         covered = adapter.has_checksums(files) or facts.checksums_for(entry, files, recorded)
         return entry.problem or moved, not covered
 

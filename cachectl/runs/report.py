@@ -137,7 +137,7 @@ def summarise(run: str, events: Sequence[Event]) -> RunReport:
         "corrected": sum(bool(event.get("corrected")) for event in validations),
         "shortlisted": len(all_of("shortlisted")),
         "seconds": {
-            "compiling": seconds(compiles),
+            "compiling": seconds(event for event in compiles if not event.get("enclosed")),
             "tuning": seconds(tunes),
             "validating": seconds(validations),
             "waiting": seconds(all_of("waited")),

@@ -45,15 +45,16 @@ def kernel_stats(events: Sequence[Event]) -> list[KernelStats]:
     fetched = {(event["process"], event.get("id")) for event in events if event["event"] == "fetched"}
     builds = [event for event in events if event["event"] in ("compiled", "tuned")]
     # An entry saves its build time once in a run, however many ranks load it, and nothing if the run built it.
-    counted, hit_ids = {event.get("id") for event in builds}, {hit.get("id") for hit in hits} - {None}
+    counted = {event.get("id") for event in builds}
+    # Nor does a part of a larger build that was hit too. `built_for` names that build by its id or its kind.
+    hit_builds = {hit.get(field) for hit in hits for field in ("id", "kind")} - {None}
     parts = [event | {"misses": 1} for event in events if event["event"] in ("miss", "fallback")]
     # A tuning's time includes its compiles. Logs of release 0.1 only say which compiles were candidates.
-    parts += [
-        e | {"seconds_spent": e.get("seconds")} for e in builds if not e.get("in_tuning", e.get("candidate"))
-    ]
+    outermost = (e for e in builds if not (e.get("in_tuning", e.get("candidate")) or e.get("enclosed")))
+    parts += [event | {"seconds_spent": event.get("seconds")} for event in outermost]
     for hit in hits:
         key, seconds = (hit["process"], hit.get("id")), hit.get("build_seconds")
-        saves = hit.get("id") not in counted and hit.get("built_for") not in hit_ids
+        saves = hit.get("id") not in counted and hit.get("built_for") not in hit_builds
         figures = {"hits": 1, "fetched": int(key in fetched), "hits_without_figure": int(seconds is None)}
         parts.append(hit | figures | {"seconds_saved": seconds if saves else 0})
         counted.add(hit.get("id"))

@@ -16,7 +16,7 @@ from cachectl.formats import FORMATS, frameworks
 from cachectl.formats.common.base import Format
 from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.formats.common.shared_files import SharedFileFormat
-from cachectl.locations import Locations, as_inputs
+from cachectl.locations import Locations, as_inputs, with_nested
 from cachectl.scratch import scratch_directory
 from cachectl.sources import archives, cache_parts, file_types
 from cachectl.state import State
@@ -101,7 +101,9 @@ class _Finder:
         self.passed_over.setdefault(why, []).append(place.name)
 
     def _live(self, caches: Iterable[Cache], place: _SearchPath) -> Live:
-        return Live(as_inputs(caches), name=place.name, use_index=not place.nesting, notify=self._notify)
+        return Live(
+            as_inputs(with_nested(caches)), name=place.name, use_index=not place.nesting, notify=self._notify
+        )
 
     def _single_file(self, place: _SearchPath) -> State:
         path, name = place.path, place.name

@@ -205,8 +205,7 @@ class Executor:
         record = operations.begin(self.history, plan, planned, manifest) if plan.keeps_copy else None
         done: list[Change] = []
         try:
-            # Rows need free space even to go, so whole files go first.
-            for cache in sorted(workspaces, key=lambda cache: list(FORMATS).index(cache.family)):
+            for cache in sorted(workspaces, key=_commit_order):
                 self._commit(cache, _within(cache, planned), workspaces[cache], checksums, done, outcome)
         except LockTimeout as error:
             if plan.keeps_copy:
@@ -294,6 +293,11 @@ class Executor:
                 raise
             cause = describe_error(error) if isinstance(error, OSError) else error
             self._notify(f"the log could not be brought up to date ({cause})")
+
+
+def _commit_order(cache: Cache) -> tuple[bool, int]:
+    """What could write a removed entry back goes first. Rows need free space even to go, so they follow files."""
+    return not FORMATS[cache.family].restores_other_families, list(FORMATS).index(cache.family)
 
 
 def _blank(plan: Plan) -> Plan:

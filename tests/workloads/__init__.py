@@ -33,7 +33,7 @@ from typing import NamedTuple
 
 DIRECTORY = Path(__file__).parent
 FRAMEWORKS = ("tilelang", "triton", "flaggems")
-_OURS = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_")
+_OURS = ("CACHECTL_", "TILELANG_", "TRITON_", "FLAGGEMS_", "TILEOPS_", "TORCHINDUCTOR_")
 
 
 class Result(NamedTuple):
@@ -72,6 +72,7 @@ def environment(root, mode=None, env=None):
         "TILELANG_CACHE_DIR": root / "tilelang",
         "TRITON_CACHE_DIR": root / "triton",
         "FLAGGEMS_CACHE_DIR": root / "flaggems",
+        "TORCHINDUCTOR_CACHE_DIR": root / "inductor",
         "TRITON_CACHE_AUTOTUNING": "1",
         "CACHECTL_ROOT": root,
         "CACHECTL_MODE": mode,

@@ -115,6 +115,14 @@ class Format(Framework, ABC):
             return kernel.signature == tuning.signature
         return arguments_by_key(tuning.arguments).items() <= arguments_by_key(kernel.arguments).items()
 
+    def parts_of(self, matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+        """The entries, of any family, that `invalidate` removes with the matched ones though no link is shared."""
+        return []
+
+    def holders_of(self, removed: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+        """This format's entries that hold a copy of a removed one, of any family, and would bring it back."""
+        return []
+
     def candidates(self, entry: Entry, files: Files) -> list[Candidate]:
         return []
 

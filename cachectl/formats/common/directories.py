@@ -19,7 +19,7 @@ from cachectl.formats.common import publishing
 from cachectl.formats.common.base import Format
 from cachectl.formats.common.binaries import may_be_whole_json
 from cachectl.formats.common.changes import TRASH_PREFIX, Change, ChangeResult, Workspace
-from cachectl.formats.common.folder import UNFINISHED, Folder, Unknown
+from cachectl.formats.common.folder import Folder, Unknown, is_unfinished_write
 from cachectl.formats.common.links import LinkRules
 from cachectl.formats.common.memo import Memo
 from cachectl.formats.common.scan import Scan
@@ -235,7 +235,9 @@ class DirectoryFormat(Format):
         if folder.is_link:  # the target of a link is never changed
             scan.links.append(folder.path)
         elif folder.scratch or folder.strays or folder.targets:
-            scan.leftovers += [f"{folder.path}/{name}" for name in folder.scratch if UNFINISHED in name]
+            scan.leftovers += [
+                f"{folder.path}/{name}" for name in filter(is_unfinished_write, folder.scratch)
+            ]
             scan.strays += [f"{folder.path}/{name}" for name in folder.strays]
             scan.links += [f"{folder.path}/{name}" for name in folder.targets]
 

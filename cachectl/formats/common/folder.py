@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ UNFINISHED = "tmp.pid_"
 # Python's byte code of a generated launcher, and files that NFS keeps while they are open.
 _SCRATCH = (UNFINISHED, "__pycache__", ".nfs")
 _SCRATCH_INFIX = f".{UNFINISHED}"
+ATOMIC_WRITE = re.compile(r"\.\d+\.\d+\.tmp")  # torch's name for a file until it is whole
 _DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -79,7 +81,7 @@ class Folder:
 
     def _classify_children(self, names: Collection[str], rules: LinkRules | None, listed: bool) -> None:
         for name in names:
-            if name.startswith(_SCRATCH) or _SCRATCH_INFIX in name:
+            if name.startswith(_SCRATCH) or _SCRATCH_INFIX in name or _is_atomic_write(name):
                 self.scratch.append(name)
                 continue
             try:
@@ -195,6 +197,14 @@ class Folder:
         """Raise a transient error, so that the read is retried, if the directory has been replaced."""
         if os.stat(self.path).st_ino != os.fstat(self._descriptor).st_ino:
             raise OSError(errno.ESTALE, "replaced while it was read", self.path)
+
+
+def _is_atomic_write(name: str) -> bool:
+    return name[0] == "." and bool(ATOMIC_WRITE.fullmatch(name))
+
+
+def is_unfinished_write(name: str) -> bool:
+    return UNFINISHED in name or _is_atomic_write(name)
 
 
 def is_same_publication(stamp: str, other: str | None) -> bool:

@@ -26,6 +26,7 @@ class Framework:
     generic_name: str | None = None  # the default symbol name, which many unrelated kernels share
     key_covers_build = True  # False if two builds of one release share their entries
     mark_is_code_hash = False  # whether two kernels with equal marks have the same generated code
+    restores_other_families = False  # whether a hit can write another family's entries back
     # By server, globs for the caches that it gives this framework, below the server's own directory.
     in_servers: Mapping[str, tuple[str, ...]] = {}
     # By owner, the subdirectory of this cache that another tool keeps a cache in, which cachectl only measures.
@@ -79,6 +80,10 @@ class Framework:
         `kinds` are the kinds that the import wrote or found already present.
         """
         return []
+
+    def why_unfit(self, entry: Entry) -> str | None:
+        """Why the entry cannot run on this machine, for a reason that only this framework has."""
+        return None
 
     def cpu_of(self, entry: Entry) -> str | None:
         """The CPU architecture that the entry was built for, if its key names one."""

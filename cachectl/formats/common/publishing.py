@@ -37,6 +37,7 @@ class Directories(Protocol):
     def loose_files(self, key: str) -> list[str] | None: ...
     def is_filled_in_place(self, entry: Entry) -> bool: ...
     def commit_mark(self, names: Collection[str]) -> str | None: ...
+    def shared_directory(self, entry: Entry) -> str | None: ...
     def stamp(self, entry: Entry) -> str | None: ...
     def strays(self, cache: Cache, key: str) -> list[str]: ...
     def look_at(self, cache: Cache, key: str) -> Scan: ...
@@ -108,7 +109,7 @@ class Publisher:
                 delete(_rename_to_trash(path))
             elif old is None:
                 self._add(key, staged, path)
-            elif old.digest == new.digest and old.state == "ok" and not os.path.islink(path):
+            elif old.digest == new.digest and old.state == "ok" and _has_every_name(path, staged):
                 self._fill(staged, path)  # only its absolute paths change
             elif not exchange(staged, path):  # on success, the old entry is deleted with the staging area
                 self._replace_in_two_steps(staged, path)
@@ -232,9 +233,14 @@ class Publisher:
             for name in reversed(names):
                 if os.path.exists(source := os.path.join(change.staged, name)):
                     _rename(source, os.path.join(directory, name))
-        elif len(names) == 1:
+        elif self._adapter.shared_directory(change.entry):
             with suppress(OSError):  # delete a Triton module's directory if it is now empty
                 os.rmdir(directory)
+
+
+def _has_every_name(path: str, staged: str) -> bool:
+    """False where files are named after their contents, since the old ones would stay beside the new."""
+    return not os.path.islink(path) and set(os.listdir(staged)) <= set(os.listdir(path))
 
 
 def _modified(path: str) -> int | None:

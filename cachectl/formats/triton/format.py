@@ -37,6 +37,8 @@ _OWN_KEY = re.compile(r"[A-Z2-7]{52}|[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]")
 _KEY = re.compile(
     rf"{_OWN_KEY.pattern}|[0-9a-f]{{64}}|[A-Z2-7]{{26}}|[A-Za-z0-9_-]{{21}}[AQgw]|[0-9a-f]{{32}}"
 )
+# Where torch.compile unpacks a kernel that a graph holds, before it renames the directory.
+_UNPACKING = re.compile(r"tmp\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NEWEST_RELEASE = (3, 9)
 # One directory can hold a module for each Python ABI, so each module is an entry of its own.
 _MODULE = re.compile(rf"(?:{_KEY.pattern})/\w[\w.-]{{0,200}}\.so", re.ASCII)
@@ -125,6 +127,12 @@ class Triton(TritonFramework, DirectoryFormat):
             scan.unknown.append(folder.path)
         else:
             raise Unknown("holds files that cachectl does not know")
+
+    def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
+        if _UNPACKING.fullmatch(relative):
+            scan.leftovers.append(os.path.join(cache.path, relative))
+        else:
+            super().examine_non_key(cache, relative, scan)
 
     def is_known_layout(self, kind: str, key: str, folder: Folder) -> bool:
         names = [name for name in folder.stats if not name.startswith(".")]

@@ -24,6 +24,7 @@ class _Context(threading.local):
     compile_call: Any = None  # the `CompileCall` that is being served
     call: Any = None  # the adapter's own note of the framework call that is under way
     sweep: Sweep | None = None
+    enclosing_build: str | None = None  # the kind of the entry whose build time includes what is built now
     traced: Any = None  # the function whose compile is asked for only to see its program
     postponed: list[Any] | None = (
         None  # collects the compiles that are asked for, to run them on other threads

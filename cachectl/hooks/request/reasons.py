@@ -49,7 +49,7 @@ def changed_source(traits: Traits, entry: Entry) -> Cause:
 def changed_constants(constants: Mapping[str, str], entry: Entry) -> Cause | None:
     """A name that only one side has proves nothing: equal kernels of two modules share an entry."""
     changes = _changed_values(entry.fact("constants"), constants, both=True)
-    return Cause(SOURCE_CHANGED, _listed(changes), entry) if changes else None
+    return Cause(SOURCE_CHANGED, listed(changes), entry) if changes else None
 
 
 def _may_be_the_kernel(request: Request, entry: Entry) -> bool:
@@ -77,7 +77,7 @@ def _differences(traits: Traits, entry: Entry) -> Iterator[Cause]:
     if _differs(traits, entry, "variant"):
         options = _changed_values(entry.fact("options"), traits.get("options"))
         yield Cause(
-            "new shape", _listed(options) or "an argument is aligned differently, or an option differs"
+            "new shape", listed(options) or "an argument is aligned differently, or an option differs"
         )
 
 
@@ -91,7 +91,7 @@ def _compiler(traits: Traits, entry: Entry) -> Iterator[Cause]:
     if _differs(traits, entry, "build"):
         yield Cause("compiler changed", "it is cached for another build of the same release")
     if variables := _changed_values(entry.fact("variables"), traits.get("variables")):
-        yield Cause("compiler changed", f"{_listed(variables)}; compare with {entry.id[:8]}")
+        yield Cause("compiler changed", f"{listed(variables)}; compare with {entry.id[:8]}")
     elif _differs(traits, entry, "toolchain"):
         yield Cause("compiler changed", "it is cached for other compiler tools or settings")
 
@@ -103,7 +103,7 @@ def _source(traits: Traits, entry: Entry, advice: str = "") -> Iterator[Cause]:
     if "variant" not in traits:
         changes += _changed_values(entry.fact("options"), traits.get("options"))
     if changes:
-        yield Cause(SOURCE_CHANGED, _listed(changes) + advice)
+        yield Cause(SOURCE_CHANGED, listed(changes) + advice)
     elif _differs(traits, entry, "source") and not is_same_program:
         yield Cause(SOURCE_CHANGED, _only_moved(traits, entry))
     elif _differs(traits, entry, "program"):
@@ -145,6 +145,6 @@ def _named(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _listed(changes: Sequence[str]) -> str:
+def listed(changes: Sequence[str]) -> str:
     more = [f"{len(changes) - _NAMES_SHOWN} more"] if len(changes) > _NAMES_SHOWN else []
     return ", ".join([*changes[:_NAMES_SHOWN], *more])

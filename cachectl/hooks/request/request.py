@@ -42,6 +42,9 @@ class Request:
     compiler_traits: Traits = dict
     # Why the stored entry is not what the source gives now, though the framework's key finds it.
     find_outdated: Callable[[Entry | None], Cause | None] = lambda entry: None
+    # Makes the reason for a miss more precise, from the files of the entry that it was compared with.
+    refine: Callable[[Cause], Cause] = lambda cause: cause
+    enclosing_build: str | None = field(default_factory=lambda: context.enclosing_build)
     outdated: Cause | None = None
     damage: str | None = None  # what was wrong with the stored entry
     other_keys: list[str] = field(default_factory=list)  # another process may have stored it under these

@@ -54,6 +54,7 @@ def recording_miss(request: Request) -> Iterator[Miss]:
     cause, strict = _with_objection(_cause(request), request), session.settings.strict
     fields = request.fields() | {"miss": next(_numbers), "candidate": _is_candidate(request)}
     fields["in_tuning"] = bool(context.sweep and context.sweep.cause)
+    fields |= {"enclosed": True} if request.enclosing_build else {}
     session.log("miss", **fields, **cause.fields(), refused=strict)
     tuning = request.kind in TUNING_KINDS
     if strict:
@@ -126,7 +127,7 @@ def record_build(request: Request, overrules: bool = False, **facts: Any) -> Non
         sweep = context.sweep  # only a first sweep has a cause, and its build time includes this one's
         cost = {
             "build_seconds": request.build_seconds,
-            "built_for": sweep and sweep.cause and sweep.tuning_id,
+            "built_for": request.enclosing_build or (sweep and sweep.cause and sweep.tuning_id),
         }
         _record_origin(request, request.places[0], cost | facts, overrules)
 
@@ -277,10 +278,10 @@ def _cause(request: Request) -> Cause:
             return Cause(
                 "invalidated", f"{removal.user} ran {removal.operation} at {iso_time(removal.time_ns / 1e9)}"
             )
-        sweep, cause = request.sweep, reasons.explain(request)
-        if not sweep or (cause.nearest and cause.reason != "new shape"):
+        sweep, cause = request.sweep, request.refine(reasons.explain(request))
+        if not (sweep or request.enclosing_build) or (cause.nearest and cause.reason != "new shape"):
             return cause
-        if sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
+        if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:
             return sweep.cause
         # Candidates differ from each other in their arguments, which is no new shape.
         return reasons.FIRST_TIME if cause.reason == "new shape" else cause

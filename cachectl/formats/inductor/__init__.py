@@ -1,0 +1,1 @@
+"""TorchInductor, the compiler behind torch.compile."""

@@ -1,0 +1,184 @@
+"""Inductor's cache: directories of pickles for functions and graphs, and loose files for everything else."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from cachectl.cache import Cache
+from cachectl.entry import Entry, File, Files
+from cachectl.formats.common.binaries import check_structure
+from cachectl.formats.common.changes import Change, ChangeResult, Workspace
+from cachectl.formats.common.directories import DirectoryFormat, Flaw
+from cachectl.formats.common.folder import ATOMIC_WRITE, Folder
+from cachectl.formats.common.memo import Memo
+from cachectl.formats.common.scan import Scan
+from cachectl.formats.common.values import as_text, parse_json_once
+from cachectl.formats.inductor import graphs, layers, pickles, tunings
+from cachectl.formats.inductor.code import describe_code, fits_its_name, is_template_candidate
+from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, TIMINGS, WINNER, InductorFramework
+from cachectl.formats.inductor.keys import CONTAINER, content_name, kind_at, stem_of
+from cachectl.formats.inductor.links import with_names_from_graphs
+from cachectl.formats.triton.group_files import is_same_directory
+
+_PICKLED = (FUNCTION, GRAPH)
+_LONGEST_COMPILE_SECONDS = 3600
+_IN_USE = "a compile may still be reading it"
+
+
+class Inductor(InductorFramework, DirectoryFormat):
+    def __init__(self) -> None:
+        super().__init__()
+        self._links_of_graphs: dict[str, set[str]] = {}  # by cache, at its last scan
+
+    def kinds_at(self, key: str) -> Collection[str]:
+        return list(filter(None, [kind_at(key)]))
+
+    def is_container(self, path: str) -> bool:
+        return bool(CONTAINER.fullmatch(path))
+
+    def loose_files(self, key: str) -> list[str] | None:
+        name = key.rpartition("/")[2]
+        if kind_at(key) in _PICKLED:
+            return None
+        return [name, name.removesuffix(".so") + ".cpp"] if name.endswith(".so") else [name]
+
+    def classify(self, key: str, folder: Folder) -> str | None:
+        names = self.loose_files(key)
+        return kind_at(key) if (names[0] in folder.stats if names else folder.stats) else None
+
+    def is_filled_in_place(self, entry: Entry) -> bool:
+        return entry.key.endswith(".so")
+
+    def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
+        path, stem = os.path.join(cache.path, relative), relative.removesuffix(".cpp")
+        if ATOMIC_WRITE.fullmatch(os.path.basename(relative)):
+            scan.leftovers.append(path)
+        elif not (stem != relative and kind_at(f"{stem}.so")):
+            scan.add_other(path)
+        elif not os.path.lexists(os.path.join(cache.path, f"{stem}.so")):  # a failed or running build
+            scan.leftovers.append(path)
+
+    def scan(self, cache: Cache, memo: Memo) -> Scan:
+        scan = super().scan(cache, memo)
+        scan.entries = with_names_from_graphs([*scan.entries, *(e for c in scan.columns for e in c.entries)])
+        scan.columns = []
+        pickled = (entry for entry in scan.entries if entry.kind in _PICKLED)
+        self._links_of_graphs[cache.path] = {link for entry in pickled for link in entry.links}
+        return scan
+
+    def describe(self, kind: str, key: str, folder: Folder, fields: dict[str, Any]) -> None:
+        describers = {
+            FUNCTION: graphs.describe_function,
+            GRAPH: graphs.describe_graph,
+            WINNER: tunings.describe_winner,
+            TIMINGS: tunings.describe_timings,
+            CODE: describe_code,
+        }
+        describers[kind](key, folder, fields)
+
+    def read(self, cache: Cache, entries: Sequence[Entry], notes: list[str]) -> Iterator[tuple[Entry, Files]]:
+        """An entry keeps what the scan has learnt about it from the graphs."""
+        listed = {entry.id: entry for entry in entries}
+        for entry, files in super().read(cache, entries, notes):
+            known = listed[entry.id]
+            if known.mark == entry.mark and entry.state == "ok":
+                entry = entry._replace(name=known.name, links=known.links, arch=known.arch)
+                entry = entry._replace(producer=entry.producer or known.producer)
+            yield entry, files
+
+    def require_portable(self, folder: Folder) -> None:
+        """A pickle that cannot be rewritten may hold secrets, so it is never copied."""
+        if kind_at("/".join(folder.path.split("/")[-2:])) or kind_at("/".join(folder.path.split("/")[-3:])):
+            with suppress(Flaw):
+                graphs.read_pickles(folder)
+
+    def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
+        if entry.kind not in _PICKLED or entry.state != "ok":
+            return entry
+        here = entry.path.removesuffix(f"/{entry.key}")
+        named = {directory for data in _pickles(files) for directory, _ in pickles.paths_in(data)}
+        elsewhere = sorted(directory for directory in named if not is_same_directory(directory, here))
+        rewritten = _with_pickles(files, pickles.portable)
+        files.clear()
+        files.update(rewritten)
+        return entry._replace(points_to=as_text(elsewhere[0])) if elsewhere else entry
+
+    def localised(self, entry: Entry, files: Files, path: str) -> Files:
+        if entry.kind not in _PICKLED or entry.state != "ok":
+            return files
+        directory = entry.points_to or path.removesuffix(f"/{entry.key}")
+        return _with_pickles(files, lambda data: pickles.localised(data, directory))
+
+    def has_checksums(self, files: Files) -> bool:
+        sources = [file.data.decode(errors="replace") for name, file in files.items() if name.endswith(".py")]
+        return bool(_pickles(files)) or not all(map(is_template_candidate, sources))
+
+    def publication(self, path: Any, files: Files) -> str | None:
+        libraries = {name: file for name, file in files.items() if name.endswith(".so")}
+        return None if self.has_checksums(files) else super().publication(path, libraries or files)
+
+    def check(self, entry: Entry, files: Files) -> str | None:
+        return check_structure(files, [name for name in files if name.endswith(".so")])
+
+    def check_untrusted(self, entry: Entry, files: Files) -> str | None:
+        for name, file in files.items():
+            if entry.kind in _PICKLED and not (name.startswith(".") or _is_whole_pickle(name, file.data)):
+                return f"{name!r} is no pickle that is named after its contents"
+            if name.endswith(".py") and not fits_its_name(name, file.data.decode(errors="replace")):
+                return f"{name!r} is not named after its contents"
+        return super().check_untrusted(entry, files)
+
+    def code(self, entry: Entry, files: Files) -> str | None:
+        """A function and a source file have none of their own: their graph holds all of it."""
+        with suppress(ValueError, RecursionError):  # a bundle may claim that a damaged entry is ok
+            if entry.kind == GRAPH and entry.state == "ok":
+                return f"# {entry.producer}\n{graphs.code_of(_pickles(files))}"
+            if entry.kind == TIMINGS and entry.state == "ok":
+                stored = [parse_json_once(file.data) for file in files.values()]
+                return "\n".join(["# max-autotune", *(c for s in stored for c in tunings.fastest_choices(s))])
+        return None
+
+    def parts_of(self, matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+        return layers.parts_of(matched, entries)
+
+    def holders_of(self, removed: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+        return layers.holders_of(removed, entries)
+
+    def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
+        """Graphs and functions arrive last, since a job that hits one looks for its winners at once."""
+        applied = []
+        for change in sorted(changes, key=lambda change: bool(change.new) and change.entry.kind in _PICKLED):
+            if change.new is None and self._may_be_compiling(cache, change.entry):
+                yield ChangeResult(change, skipped=_IN_USE)
+            else:
+                applied.append(change)
+        yield from super().commit(cache, applied, workspace)
+
+    def _may_be_compiling(self, cache: Cache, entry: Entry) -> bool:
+        """Triton reads a kernel's source file while it compiles. The graph is saved when all have compiled."""
+        return (
+            entry.key.endswith(".py")
+            and entry.state == "ok"
+            and time.time() - (entry.created or 0) < _LONGEST_COMPILE_SECONDS
+            and stem_of(entry.key) not in self._links_of_graphs.get(cache.path, ())
+        )
+
+
+def _pickles(files: Files) -> list[bytes]:
+    return [file.data for name, file in files.items() if pickles.NAME.fullmatch(name)]
+
+
+def _with_pickles(files: Files, rewrite: Callable[[bytes], bytes]) -> dict[str, File]:
+    others = {name: file for name, file in files.items() if not pickles.NAME.fullmatch(name)}
+    return others | {content_name(data): File.of(data) for data in map(rewrite, _pickles(files))}
+
+
+def _is_whole_pickle(name: str, data: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        pickles.strings(data)
+        return content_name(data) == name
+    return False

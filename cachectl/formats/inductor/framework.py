@@ -1,0 +1,86 @@
+"""Inductor's kinds of entry, its cache directory, and the Triton caches inside that."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
+
+from cachectl.cache import Cache, absolute
+from cachectl.entry import Entry
+from cachectl.filesystem import list_directory
+from cachectl.formats.common.framework import Framework
+from cachectl.formats.common.kinds import Kind, Role
+from cachectl.machine.cpu import instruction_sets
+
+FUNCTION, GRAPH, CODE = "inductor-function", "inductor-graph", "inductor-code"
+WINNER, TIMINGS = "inductor-autotune", "inductor-timings"
+
+INSTRUCTION_SETS = "instruction_sets"  # the fact that says what CPU a C++ kernel was built on
+
+
+class InductorFramework(Framework):
+    family = "inductor"
+    kinds = (
+        Kind(FUNCTION, Role.SHARED_CODE),
+        Kind(GRAPH, Role.KERNEL),
+        Kind(WINNER, Role.TUNING),
+        Kind(TIMINGS, Role.TIMINGS, has_producer=False),
+        Kind(CODE, Role.SHARED_CODE, holds_libraries=True),
+    )
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    distributions = ("torch",)
+    ignored_names = ("triton", "locks", "precompiled_headers", "helion")
+    restores_other_families = True
+    in_servers = MappingProxyType(
+        {
+            "vLLM": (
+                "torch_compile_cache/torch_aot_compile/*/inductor_cache",
+                "torch_compile_cache/*/rank_*/inductor_cache",
+            ),
+            "SGLang": ("inductor", "torch_compile_cache/*/rank_*/*/inductor_cache"),
+        }
+    )
+    unmanaged_inside = MappingProxyType({"Helion": "helion"})
+
+    def locate(self, env: Mapping[str, str], store: str) -> list[Cache]:
+        if env.get("TORCHINDUCTOR_CACHE_DIR"):
+            return super().locate(env, store)
+        name = re.sub(r'[\\/:*?"<>|]', "_", _user_name(env))
+        return [Cache(self.family, f"{_temporary_directory(env)}/torchinductor_{name}", "default")]
+
+    def nested_caches(self, cache: Cache) -> list[Cache]:
+        """Unless `TRITON_CACHE_DIR` is set, Inductor gives Triton a directory for each device."""
+        parent, devices = os.path.join(cache.path, "triton"), []
+        with suppress(OSError):
+            if not os.path.islink(parent):
+                devices = sorted(c.name for c in list_directory(parent) if c.is_dir(follow_symlinks=False))
+        return [
+            cache._replace(family="triton", path=f"{parent}/{n}", label=f"{cache.name}/{n}", is_moved=True)
+            for n in devices
+            if n.isascii() and n.isdecimal()
+        ]
+
+    def why_unfit(self, entry: Entry) -> str | None:
+        """C++ kernels are built with `-march=native`, but their key holds only the CPU's vector width."""
+        built_on, here = entry.fact(INSTRUCTION_SETS), instruction_sets()
+        lacking = sorted(set(built_on.split()) - here) if isinstance(built_on, str) and here else []
+        return f"built for a CPU with {lacking[0]}, which this one lacks" if lacking else None
+
+
+def _user_name(env: Mapping[str, str]) -> str:
+    """What `getpass.getuser` would say in this environment."""
+    if name := next(filter(None, map(env.get, ("LOGNAME", "USER", "LNAME", "USERNAME"))), None):
+        return name
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return f"uid_{os.getuid()}"
+
+
+def _temporary_directory(env: Mapping[str, str]) -> str:
+    """What `tempfile.gettempdir` would say in this environment."""
+    choices = filter(None, [*map(env.get, ("TMPDIR", "TEMP", "TMP")), "/tmp", "/var/tmp"])
+    return absolute(next((path for path in choices if os.access(f"{path}/", os.W_OK)), "/tmp"))

@@ -1,0 +1,122 @@
+"""Describing a graph or a function: a directory with one pickle for each set of shape guards."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from cachectl.entry import fingerprint
+from cachectl.formats.common.directories import Flaw, missing
+from cachectl.formats.common.folder import Folder, Unknown
+from cachectl.formats.common.values import as_text
+from cachectl.formats.inductor import pickles
+from cachectl.formats.inductor.code import arch_in, is_wrapper
+from cachectl.formats.inductor.key_parts import gpu_of, key_parts, signature_of
+from cachectl.formats.inductor.keys import HASH, content_name, source_name, stem_of
+from cachectl.formats.inductor.links import HOLDS_WINNERS, MAX_AUTOTUNE, cpp_link, pair
+
+_GRAPH_NAME, _TRITON_KEY = re.compile(f"f{HASH}"), re.compile("[A-Z2-7]{52}")
+_TORCH_VERSION = re.compile(r"^# torch version: (\d[\w.+]*)$", re.MULTILINE)
+# A stack trace starts in the compiled function. A comment in a printed graph names the innermost frame.
+_FRAMES = (re.compile(r'\A  File ".*", line \d+, in (\S+)'), re.compile(r"# File: .*:\d+ in (\S+), code:"))
+_TRITON_KERNEL = re.compile(r"async_compile\.triton\('\w+', '''(.*?)''', device_str", re.DOTALL)
+_CPP_KERNEL = re.compile(
+    r"^(\w+) = async_compile\.cpp_pybinding\([^\n]*?r?'''(.*?)'''", re.DOTALL | re.MULTILINE
+)
+_MAX_AUTOTUNE_OPTIONS = ("inductor_config[max_autotune]", "inductor_config[max_autotune_gemm]")
+_COMMENT = re.compile(r"^\s*#(?: .*)?\n", re.MULTILINE)
+
+
+def read_pickles(folder: Folder) -> list[bytes]:
+    """Inductor checks no pickle against its name, and passes over hidden files."""
+    found = []
+    for name in sorted(name for name in folder.stats if not name.startswith(".")):
+        if not pickles.NAME.fullmatch(name):
+            raise Unknown(f"holds {name}, which cachectl does not know")
+        data = folder.read(name, folder.stats[name].st_size)
+        if content_name(data) != name:
+            raise Flaw(f"{name} does not match the checksum in its name" if data else f"{name} is empty")
+        try:
+            pickles.strings(data)
+        except (ValueError, RecursionError):
+            raise Unknown(f"holds {name}, which is no pickle that cachectl can read") from None
+        found.append(data)
+    if not found:
+        raise missing("its pickle")
+    return found
+
+
+def describe_function(key: str, folder: Folder, fields: dict[str, Any]) -> None:
+    contents = read_pickles(folder)
+    texts = [text for data in contents for text in pickles.strings(data)]
+    graphs = list(filter(_GRAPH_NAME.fullmatch, texts))
+    # With `bundled_autograd_cache`, as under vLLM, a function holds its graphs itself.
+    links = _distinct([*graphs, *_links_of_graph(contents, texts)] if wrappers_in(texts) else graphs)
+    fields.update(
+        _origin(texts), links=links, mark=_mark(graphs + list(map(source_name, wrappers_in(texts))))
+    )
+
+
+def describe_graph(key: str, folder: Folder, fields: dict[str, Any]) -> None:
+    fields["links"] = (stem_of(key),)  # so that its function goes with it, also if it is damaged
+    contents = read_pickles(folder)
+    texts = [text for data in contents for text in pickles.strings(data)]
+    links = _distinct([stem_of(key), *_links_of_graph(contents, texts)])
+    fields.update(_origin(texts), links=links, mark=_mark(map(source_name, wrappers_in(texts))))
+
+
+def wrappers_in(texts: Iterable[str]) -> list[str]:
+    return list(filter(is_wrapper, texts))
+
+
+def code_of(contents: Iterable[bytes]) -> str:
+    """The wrappers without their comments, which hold paths and a count of the process's compiles."""
+    wrappers = (wrapper for data in contents for wrapper in wrappers_in(pickles.strings(data)))
+    return "\n".join(sorted({_COMMENT.sub("", wrapper) for wrapper in wrappers}))
+
+
+def _origin(texts: Sequence[str]) -> dict[str, Any]:
+    parts, version = key_parts(texts), _first_match(_TORCH_VERSION, texts)
+    return {
+        "name": next(filter(None, (_first_match(frame, texts) for frame in _FRAMES)), None),
+        "signature": signature_of(parts),
+        "producer": version and f"inductor {version}",
+        "arch": next(filter(None, map(arch_in, wrappers_in(texts))), None),
+        "gpu": gpu_of(parts),
+    }
+
+
+def _links_of_graph(contents: Sequence[bytes], texts: Sequence[str]) -> Iterator[str]:
+    for wrapper in wrappers_in(texts):
+        yield source_name(wrapper)
+        yield from map(source_name, _TRITON_KERNEL.findall(wrapper))
+        for name, text in _CPP_KERNEL.findall(wrapper):
+            yield from (cpp_link(text), pair(cpp_link(text), name))
+    for data in contents:
+        # A tuner is pickled with its winner's path just before its kernel's, which is in the same folder.
+        keys = [key for _, key in pickles.paths_in(data)]
+        for before, key in zip(["", *keys], keys, strict=False):
+            if key.endswith(".py"):
+                yield stem_of(key)
+                if before.startswith(key[:3]) and not before.endswith(".py"):
+                    yield pair(stem_of(before), stem_of(key))
+    yield from filter(_TRITON_KEY.fullmatch, texts)
+    if "best_config" in texts:
+        yield HOLDS_WINNERS
+    parts = key_parts(texts)
+    if any(parts[name].value == "True" for name in _MAX_AUTOTUNE_OPTIONS if name in parts):
+        yield MAX_AUTOTUNE
+
+
+def _first_match(pattern: re.Pattern[str], texts: Iterable[str]) -> str | None:
+    return next((as_text(found[1]) for found in map(pattern.search, texts) if found), None)
+
+
+def _distinct(links: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(links))
+
+
+def _mark(names: Iterable[str]) -> str:
+    """Not made of the pickles' own names, which change with the cache's directory."""
+    return fingerprint(" ".join(sorted(set(names))).encode())

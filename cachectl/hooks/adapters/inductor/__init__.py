@@ -1,0 +1,73 @@
+"""torch.compile with Inductor, from torch 2.11.
+
+Its modules are imported late and in no fixed order, so each is patched by itself. No launch hook is added to
+Triton, since that would turn Inductor's static launcher off.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from cachectl.filesystem import can_create
+from cachectl.hooks.patching import Hook, Patches, deferred
+from cachectl.hooks.session import session
+
+_graphs, _tuner = deferred(f"{__name__}.graphs"), deferred(f"{__name__}.tuner")
+_libraries = deferred(f"{__name__}.libraries")
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def allow_read_only(patches: Patches) -> None:
+    """Inductor writes even at a hit. So a read-only root serves a temporary directory, through fetches."""
+    directory = os.environ.get(_VARIABLE)
+    if session.project.root and directory == f"{session.project.root}/inductor" and not can_create(directory):
+        os.environ[_VARIABLE] = session.fallback_directory("inductor")
+
+
+def patch(patches: Patches) -> None:
+    codecache = sys.modules["torch._inductor.codecache"]
+    patches.wrap(codecache.FxGraphCache, "prepare_key", _graphs("prepare_key"))
+    patches.wrap(codecache.FxGraphCache, "load_with_key", _graphs("load_with_key"))
+    patches.wrap(codecache.FxGraphCache, "_lookup_graph", _graphs("look_up_graph"))
+    patches.wrap(codecache.PersistentCache, "lookup", _tuner("look_up_timings"))
+    patches.wrap(codecache, "write", _libraries("write_source"))
+    _wrap_if_present(patches, codecache, "_precompile_header", _libraries("precompile_header"))
+    patches.wrap(codecache.CppBuilder, "build", _libraries("build"))
+
+
+def patch_compiler(patches: Patches) -> None:
+    compile_fx = sys.modules["torch._inductor.compile_fx"]
+    patches.wrap(compile_fx, "_compile_fx_inner", _graphs("load_or_compile"))
+    patches.wrap(compile_fx, "fx_codegen_and_compile", _graphs("compile_graph"))
+
+
+def patch_function_cache(patches: Patches) -> None:
+    cache = sys.modules["torch._functorch._aot_autograd.autograd_cache"].AOTAutogradCache
+    patches.wrap(cache, "_lookup", _graphs("look_up_function"))
+    patches.wrap(cache, "save", _graphs("save_function"))
+
+
+def patch_tuner(patches: Patches) -> None:
+    heuristics = sys.modules["torch._inductor.runtime.triton_heuristics"]
+    tuner = heuristics.CachingAutotuner
+    patches.wrap(heuristics.AutotuneCache, "create", _tuner("open_winner"))
+    _wrap_if_present(patches, tuner, "recheck_autotune_cache", _tuner("follow_the_cache"))
+    patches.wrap(tuner, "_precompile_worker", _tuner("compile_candidates"))
+    patches.wrap(tuner, "autotune_to_one_config", _tuner("choose_winner"))
+    patches.wrap(tuner, "_coordinate_descent_tuning", _tuner("search"))
+    _wrap_if_present(patches, tuner, "_combo_sequential_autotune", _tuner("search"))
+
+
+def _wrap_if_present(patches: Patches, owner: object, name: str, hook: Hook) -> None:
+    """For a step that some releases do not take. Without any other name, a miss could go unseen."""
+    if hasattr(owner, name):
+        patches.wrap(owner, name, hook)
+
+
+def adopt_existing(patches: Patches) -> None:
+    """Only classes and modules are patched."""
+
+
+def forget_tunings() -> None:
+    """Inductor's tuner is not recorded, replayed or validated."""

@@ -1,0 +1,171 @@
+"""Graphs, and the traced functions that name them.
+
+`_compile_fx_inner` looks a graph up, compiles it and saves it, in three calls. So the key's lock is taken in the
+first, and kept until that function returns. A function that hits looks its graphs up too, but never compiles.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from cachectl.entry import Entry
+from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH
+from cachectl.formats.inductor.key_parts import GRAPH_CODE, INPUT, KeyParts, key_parts, signature_of
+from cachectl.formats.inductor.keys import function_key, graph_key, kind_at, source_key
+from cachectl.hooks.adapters.inductor.reasons import compared_by_key
+from cachectl.hooks.adapters.inductor.requests import (
+    find_or_fetch,
+    name_after_function,
+    new_request,
+    place,
+    record_needed,
+)
+from cachectl.hooks.fetching.tiers import fetch
+from cachectl.hooks.patching import Hook
+from cachectl.hooks.request import tracking
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.context import context, within
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.locking import key_lock
+from cachectl.hooks.request.request import Request
+from cachectl.hooks.request.texts import short_hash
+from cachectl.hooks.session import session
+from cachectl.hooks.timing import turns
+
+_OTHER_GUARDS = Cause("new shape", "the cached graph is for another range of sizes")
+
+
+@dataclass
+class _GraphCall:
+    """One call of `_compile_fx_inner`, or one lookup outside of it, which has no `locks`."""
+
+    locks: ExitStack | None = None
+    request: Request | None = None
+    why_not_cacheable: str = "the graph cache is off, or the graph is stored only inside its function"
+    may_wait: bool = True
+    adds_guards: bool = False  # the key has a graph already, for other sizes
+
+
+def _current_call() -> _GraphCall | None:
+    return context.call if isinstance(context.call, _GraphCall) else None
+
+
+def load_or_compile(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as locks, within(call=(call := _GraphCall(locks))):
+        graph = original(*args, **kwargs)
+        if call.request and call.request.build_seconds is not None:
+            tracking.record_build(call.request, overrules=call.adds_guards)
+            _record_sources(call.request)
+        return graph
+
+
+def prepare_key(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    key, details = original(*args, **kwargs)
+    if key is None and (call := _current_call()):
+        call.why_not_cacheable = str(details.get("cache_bypass_reason"))[:200]
+    return key, details
+
+
+def load_with_key(original: Hook, key: str, debug_lines: list[str], *args: Any, **kwargs: Any) -> Any:
+    call, parts = _current_call() or _GraphCall(), key_parts(debug_lines)
+    call.request, call.may_wait = _request(key, parts), not _compiles_in_step_with_other_ranks(parts)
+    with within(call=call):
+        return original(key, debug_lines, *args, **kwargs)
+
+
+def _request(key: str, parts: KeyParts) -> Request:
+    request = new_request(GRAPH, None, place(graph_key(key)))
+    name_after_function(request, signature_of(parts))
+    request.call = short_hash(request.arguments, [part.hash for name, part in parts.items() if INPUT in name])
+    request.refine = partial(compared_by_key, request, parts)
+    return request
+
+
+def _compiles_in_step_with_other_ranks(parts: KeyParts) -> bool:
+    """Such a compile may run collectives, which would hang if another rank waited for it and then skipped it."""
+    is_tuned_together = getattr(sys.modules["torch._inductor.config"], "distributed_max_autotune_gemm", False)
+    return is_tuned_together or (GRAPH_CODE in parts and "c10d" in parts[GRAPH_CODE].value)
+
+
+def look_up_graph(original: Hook, key: str, inputs: Any, local: bool, *args: Any, **kwargs: Any) -> Any:
+    call, look_up = _current_call(), partial(original, key, inputs, local, *args, **kwargs)
+    if not (call and (request := call.request)):
+        return look_up()
+    if not local:
+        request.not_cacheable = "only torch's own remote cache is on"
+        return look_up()
+
+    def load() -> tuple[Any, Entry | None]:
+        entry = hook_store.look_up(request)[1]
+        return (_load_sound(request, entry, look_up) if entry and not request.damage else None), entry
+
+    result, entry = load()
+    if result is None:
+        with ExitStack() as own_lock:
+            with turns.gpu_released():
+                (call.locks or own_lock).enter_context(key_lock(request) if call.may_wait else nullcontext())
+            result, entry = load()
+            hook_store.set_aside_unusable(request)
+            if (entry is None or request.damage) and fetch(request):
+                result, entry = load()
+    if result is None and entry and not request.damage:
+        call.adds_guards, request.refine = True, lambda cause: _OTHER_GUARDS._replace(nearest=entry)
+    return result or look_up()
+
+
+def _load_sound(request: Request, entry: Entry, look_up: Callable[[], Any]) -> Any:
+    """What the lookup returned, if that was a hit."""
+    result = look_up()
+    if result[0] is None:
+        return None
+    tracking.record_hit(request, request.places[0], entry)
+    _record_sources(request, entry)
+    return result
+
+
+def _record_sources(graph: Request, entry: Entry | None = None) -> None:
+    """Where nothing can be written, a hit needs its wrapper. The kernels' sources give winners their names."""
+    with session.warn_on_failure():
+        entry = entry or (hook_store.find(graph.places[0]) if graph.id else None)
+        for key in map(source_key, entry.links if entry else ()):
+            if kind_at(key) == CODE:
+                record_needed(new_request(CODE, None, graph.places[0]._replace(key=key)))
+
+
+def compile_graph(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    call = _current_call() or _GraphCall()
+    if call.request is None:
+        call.request = new_request(GRAPH, None, None)
+        name_after_function(call.request, None)
+        call.request.not_cacheable = call.why_not_cacheable
+    with tracking.recording_miss(call.request), within(call=None, enclosing_build=GRAPH):
+        return original(*args, **kwargs)
+
+
+def _function_request(key: str) -> Request:
+    request = new_request(FUNCTION, None, place(function_key(key)))
+    name_after_function(request, None)
+    request.call = key
+    return request
+
+
+def look_up_function(original: Hook, key: str, local: bool, *args: Any, **kwargs: Any) -> Any:
+    """Without its function a graph is traced again, but not compiled again. So that counts as no miss."""
+    request = _function_request(key)
+    if local and find_or_fetch(request):
+        record_needed(request)
+    return original(key, local, *args, **kwargs)
+
+
+def save_function(original: Hook, key: str, *args: Any, **kwargs: Any) -> Any:
+    request = _function_request(key)
+    adds_guards = hook_store.find(request.places[0]) is not None
+    result = original(key, *args, **kwargs)
+    session.log("needed", id=request.id)
+    tracking.record_build(request, overrules=adds_guards)
+    return result

@@ -1,0 +1,64 @@
+"""Why a graph missed: the parts of its key that differ from those of the nearest cached graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cachectl.entry import Entry
+from cachectl.formats.inductor import pickles
+from cachectl.formats.inductor.key_parts import (
+    GPU,
+    GRAPH_CODE,
+    INPUT,
+    TOOLS,
+    TORCH,
+    KeyParts,
+    gpu_of,
+    key_parts,
+)
+from cachectl.hooks.request.cause import Cause
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.reasons import FIRST_TIME, NEW_SHAPE, SOURCE_CHANGED, UNEXPLAINED, listed
+from cachectl.hooks.request.request import Request
+from cachectl.units import shortened
+
+
+def compared_by_key(request: Request, new: KeyParts, cause: Cause) -> Cause:
+    if cause == NEW_SHAPE and not any(_is_same_pass(request, e) for e in _graphs_of_function(request)):
+        return FIRST_TIME
+    if not (cause.nearest and cause.detail == UNEXPLAINED.detail):
+        return cause
+    files = hook_store.contents(request.places[0]._replace(key=cause.nearest.key))
+    data = next(file.data for name, file in files.items() if pickles.NAME.fullmatch(name))
+    return (_difference(key_parts(pickles.strings(data)), new) or cause)._replace(nearest=cause.nearest)
+
+
+def _graphs_of_function(request: Request) -> Iterator[Entry]:
+    yield from hook_store.related.with_same_fact(request, "series")
+    yield from hook_store.related.namesakes(request) or ()
+
+
+def _is_same_pass(request: Request, graph: Entry) -> bool:
+    """A function's backward graph is no new shape of its forward graph."""
+    return (graph.signature or "").partition(",")[0] == (request.arguments or "").partition(",")[0]
+
+
+def _difference(old: KeyParts, new: KeyParts) -> Cause | None:
+    changed = [name for name in new if name in old and old[name].hash != new[name].hash]
+    if GPU in changed:
+        return Cause("other GPU", f"it is cached for {gpu_of(old)}")
+    if TORCH in changed or TOOLS in changed:
+        return Cause("compiler changed", "it is cached for another build of torch, Triton or CUDA")
+    if any(name.startswith(INPUT) for name in changed):
+        return Cause("new shape", "an input has another size, stride or device")
+    options = [
+        f"{_option(name)} was {shortened(old[name].value)} and is {shortened(new[name].value)}"
+        for name in changed
+        if old[name].value != new[name].value and name != GRAPH_CODE
+    ]
+    changes = ["the traced operations differ"] * (GRAPH_CODE in changed) + options
+    return Cause(SOURCE_CHANGED, listed(changes)) if changes else None
+
+
+def _option(name: str) -> str:
+    return name.partition("[")[2].removesuffix("]") if name.startswith("inductor_config[") else name

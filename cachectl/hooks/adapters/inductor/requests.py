@@ -1,0 +1,73 @@
+"""What all of Inductor's requests share: their place, their compiler, and the function that is being compiled."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from types import CodeType
+
+import torch
+
+from cachectl.cache import Cache
+from cachectl.entry import Entry
+from cachectl.hooks.fetching.tiers import fetch
+from cachectl.hooks.request import gpu, tracking
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.locking import key_lock
+from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.session import session
+from cachectl.hooks.timing import turns
+from cachectl.names import KernelName
+
+_frames: dict[object, tuple[CodeType, str | None]] = {}  # by Dynamo's number: the code and its module
+
+
+def place(key: str) -> Place:
+    directory = sys.modules["torch._inductor.runtime.cache_dir_utils"].cache_dir()
+    return Place(Cache("inductor", os.path.abspath(directory), "Inductor"), key)
+
+
+def place_of_file(path: str) -> Place:
+    """For a file in one of the folders at the top of a cache."""
+    directory, *key = os.path.abspath(path).rsplit("/", 2)
+    return Place(Cache("inductor", directory, "Inductor"), "/".join(key))
+
+
+def new_request(kind: str, name: str | None, where: Place | None) -> Request:
+    request = Request(kind, name, places=[where] if where else [], gpu=gpu.in_use)
+    request.compiler_traits = lambda: {"producer": f"inductor {torch.__version__}"}
+    return request
+
+
+def name_after_function(request: Request, arguments: str | None) -> None:
+    """A backward graph is compiled when its function has long returned, but under the same frame's number."""
+    with suppress(Exception):
+        frame = torch._guards.CompileContext.current_compile_id().frame_id
+        with suppress(Exception):
+            tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+            _frames[frame] = tracer.f_code, tracer.f_globals.get("__name__")
+        code, module = _frames[frame]
+        qualname = getattr(code, "co_qualname", code.co_name)  # from Python 3.11
+        request.kernel = KernelName(
+            code.co_name, module, qualname, f"{code.co_filename}:{code.co_firstlineno}"
+        )
+    request.arguments = arguments
+
+
+def find_or_fetch(request: Request) -> Entry | None:
+    """The sound entry, or None. A damaged one is set aside, since Inductor would keep it or fail on it."""
+    entry = hook_store.look_up(request)[1]
+    if entry is None or request.damage:
+        with turns.gpu_released(), key_lock(request):
+            entry = hook_store.look_up(request)[1]
+            hook_store.set_aside_unusable(request)
+            if entry is None or request.damage:
+                return hook_store.look_up(request)[1] if fetch(request) else None
+    return entry
+
+
+def record_needed(request: Request) -> None:
+    """For an entry that a warm start uses, but whose absence costs no compile of its own."""
+    session.log("needed", id=request.id)
+    tracking.record_use(request, request.places[0])

@@ -1,0 +1,130 @@
+"""Inductor's tunings: of one kernel at its first launch, and max-autotune's choice between kernels."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+from cachectl.formats.inductor.framework import GRAPH, TIMINGS, WINNER
+from cachectl.formats.inductor.keys import kind_at, stem_of
+from cachectl.hooks.adapters.inductor.requests import find_or_fetch, new_request, place, place_of_file
+from cachectl.hooks.patching import Hook
+from cachectl.hooks.request import tracking
+from cachectl.hooks.request.context import within
+from cachectl.hooks.request.hook_store import hook_store
+from cachectl.hooks.request.locking import key_lock
+from cachectl.hooks.request.request import Request
+from cachectl.hooks.timing import turns
+from cachectl.names import KernelName
+
+_KERNELS_PACKAGE = "torch._inductor.runtime.compile_tasks"  # Inductor imports each kernel's file below it
+
+
+def _request(meta: dict[str, Any], filename: str | None, cache: Any) -> Request:
+    name, path = meta.get("kernel_name"), cache and cache.local_cache and cache.local_cache[1]
+    is_stored = path and kind_at(place_of_file(path).key) == WINNER
+    request = new_request(WINNER, name, place_of_file(path) if is_stored else None)
+    request.not_cacheable = None if is_stored else "Inductor's cache of winners is off"
+    request.enclosing_build = None  # a winner is read while its graph is built, but tuned afterwards
+    if name and filename:
+        request.kernel = KernelName(name, f"{_KERNELS_PACKAGE}.{stem_of(filename)}", name, f"{filename}:1")
+    return request
+
+
+def open_winner(original: Hook, meta: dict[str, Any], filename: str, *args: Any, **kwargs: Any) -> Any:
+    cache = original(meta, filename, *args, **kwargs)
+    request = _request(meta, filename, cache)
+    if request.id and (entry := find_or_fetch(request)):
+        tracking.record_hit(request, request.places[0], entry)
+    return cache
+
+
+def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tuner from a graph's pickle has the paths of where the cache lay then, as after a `cp -r`."""
+    if tuner.filename and kind_at(place_of_file(tuner.filename).key):
+        tuner.filename = _in_current_cache(tuner.filename)
+        if (cache := _cache_of(tuner)) and cache.local_cache:
+            cache.local_cache = cache.local_cache[0], _in_current_cache(cache.local_cache[1])
+    return original(tuner, *args, **kwargs)
+
+
+def _in_current_cache(path: str) -> str:
+    cache, key = place(place_of_file(path).key)
+    return os.path.join(cache.path, key)
+
+
+def _cache_of(tuner: Any) -> Any:
+    return getattr(tuner.save_cache_hook, "__self__", None)
+
+
+def compile_candidates(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """A worker process knows nothing of the graph that it compiles for."""
+    with within(enclosing_build=GRAPH):
+        return original(*args, **kwargs)
+
+
+def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """A graph is saved before its kernels are tuned, so each winner needs a lock of its own."""
+    if tuner.inductor_meta.get("coordinate_descent_tuning"):  # it goes on from here, and stores that as final
+        return search(original, tuner, *args, **kwargs)
+    _give_a_cache(tuner)
+    request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
+    with turns.gpu_released(), key_lock(request):
+        if request.id and _adopt_stored_winner(tuner, request):
+            return None
+        with turns.gpu_shared():
+            return search(original, tuner, *args, **kwargs)
+
+
+def _give_a_cache(tuner: Any) -> None:
+    """A kernel with one config has no cache, and may still get a second config, if it uses many registers."""
+    meta = tuner.inductor_meta
+    if tuner.save_cache_hook is None and tuner.filename and not meta.get("force_disable_caches"):
+        configs = triton_heuristics.hash_configs([launcher.config for launcher in tuner.launchers])
+        cache = AutotuneCache.create(meta, tuner.filename, configs)
+        tuner.save_cache_hook = cache and cache.save
+
+
+def _adopt_stored_winner(tuner: Any, request: Request) -> bool:
+    entry = hook_store.look_up(request)[1]
+    if entry is None or request.damage:
+        return False
+    configs = [launcher.config for launcher in tuner.launchers]
+    best = _cache_of(tuner).read_best(tuner.inductor_meta, configs)
+    if winners := [launcher for launcher in tuner.launchers if launcher.config is best]:
+        tuner.launchers = winners[:1]
+        tracking.record_hit(request, request.places[0], entry)
+    return bool(winners)
+
+
+def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
+    replaces_one = bool(request.id and hook_store.find(request.places[0]))
+    with tracking.recording_miss(request), within(enclosing_build=WINNER):
+        result = original(tuner, *args, **kwargs)
+    tracking.record_build(request, overrules=replaces_one)
+    return result
+
+
+def look_up_timings(
+    original: Hook, cache: Any, choices: Any, op: str, inputs: str, benchmark: Any, *args: Any, **kwargs: Any
+) -> Any:
+    request = new_request(TIMINGS, op, place_of_file(str(cache.get_local_cache_path())))
+    if not sys.modules["torch._inductor.config"].autotune_local_cache:
+        request.not_cacheable = "Inductor's cache of timings is off"
+    entry = find_or_fetch(request) if request.id else None
+
+    def measure(*args: Any, **kwargs: Any) -> Any:
+        with tracking.recording_miss(request):
+            return benchmark(*args, **kwargs)
+
+    timings = original(cache, choices, op, inputs, benchmark and measure, *args, **kwargs)
+    if request.build_seconds is not None:
+        tracking.record_build(request, overrules=entry is not None)
+    elif timings and entry:
+        tracking.record_hit(request, request.places[0], entry)
+    return timings
