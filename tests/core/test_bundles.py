@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachectl import Store
-from cachectl.formats import KINDS
+from cachectl.formats import FIRST_RELEASE_KINDS
 from cachectl.store import facts
 from tests.core.test_formats import COUNTS
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree
@@ -226,7 +226,7 @@ def test_a_merge_reports_conflicts_and_does_not_depend_on_order(corpus, tmp_path
 
 def test_the_released_bundle_format_opens_whole(tmp_path):
     done = Store(tmp_path).import_(FIXTURES / "formats/bundle-v1.parquet")
-    assert {entry.kind for entry in done.add} == set(KINDS) and not done.skipped
+    assert {entry.kind for entry in done.add} == FIRST_RELEASE_KINDS and not done.skipped
     assert one(tmp_path, "tilelang-autotune").label == "gemm(2048, 2048, 2048)"
     assert not Store(tmp_path).verify().problems
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cachectl import Store
-from cachectl.formats import KINDS
+from cachectl.formats import FIRST_RELEASE_KINDS
 from cachectl.formats.common.folder import Folder
 from tests.docs import pages
 from tests.support import FIXTURES, cachectl, database_of, digests, one, sql, tree
@@ -167,7 +167,7 @@ def test_the_released_store_format_opens_whole(tmp_path):
     assert store.verify(history=True).checked == 10 and not store.verify(history=True).problems
     assert len(store.undo().add) == record.removed > 0
     assert digests(tmp_path) == digests(tmp_path, "sample")
-    assert {entry.kind for entry in store.ls(state="sample")} == set(KINDS)
+    assert {entry.kind for entry in store.ls(state="sample")} == FIRST_RELEASE_KINDS
     assert len(store.undo().remove) == 10 and len(store.restore("sample").add) == 10
 
 

@@ -10,6 +10,7 @@ import argparse
 import ast
 import json
 import os
+import re
 import sys
 import traceback
 from collections import Counter
@@ -81,9 +82,7 @@ def count_work():
         compiled.update([] if cache_hit else [src.name])
 
     def run_compiler(command, *args, **keywords):
-        built.append(
-            next(word for word in command.split() if word.endswith((".cpp", ".h"))).partition(".")[2]
-        )
+        built.append(re.search(r"\.((main\.)?cpp|h)\b", command)[1])
         return real_compiler(command, *args, **keywords)
 
     triton.knobs.compilation.listener = count_compile
@@ -129,7 +128,7 @@ def main():
     if not options.cpu:
         install_stub_gpu()
     for name, value in (option.split("=") for option in options.option):
-        setattr(config, name, ast.literal_eval(value))
+        setattr(config, name, ast.literal_eval(value))  # also a dotted name
     count_work()
     for _ in range(1, options.ranks):
         if not os.fork():

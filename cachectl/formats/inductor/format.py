@@ -10,6 +10,7 @@ from typing import Any
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry, File, Files
+from cachectl.filesystem import list_directory
 from cachectl.formats.common.binaries import check_structure
 from cachectl.formats.common.changes import Change, ChangeResult, Workspace
 from cachectl.formats.common.directories import DirectoryFormat, Flaw
@@ -55,7 +56,11 @@ class Inductor(InductorFramework, DirectoryFormat):
 
     def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
         path, stem = os.path.join(cache.path, relative), relative.removesuffix(".cpp")
-        if ATOMIC_WRITE.fullmatch(os.path.basename(relative)):
+        if relative == "triton" and (nested := {each.path for each in self.nested_caches(cache)}):
+            for child in list_directory(path):
+                if child.path not in nested:
+                    scan.add_other(child.path)
+        elif ATOMIC_WRITE.fullmatch(os.path.basename(relative)):
             scan.leftovers.append(path)
         elif not (stem != relative and kind_at(f"{stem}.so")):
             scan.add_other(path)

@@ -33,7 +33,7 @@ class InductorFramework(Framework):
     )
     variable = "TORCHINDUCTOR_CACHE_DIR"
     distributions = ("torch",)
-    ignored_names = ("triton", "locks", "precompiled_headers", "helion")
+    ignored_names = ("locks", "precompiled_headers", "helion")
     restores_other_families = True
     in_servers = MappingProxyType(
         {

@@ -6,8 +6,6 @@ reproduces it, which starts by setting every variable whose name mentions torch 
 
 from __future__ import annotations
 
-import pickle
-import pickletools
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -22,6 +20,7 @@ _SETTING_START = "os.environ['"
 # torch turns a value's single quotes into double ones, and leaves its line breaks.
 _SETTING = re.compile(r"^os\.environ\['[^\n]*?'\] = '[^']*'\n", re.MULTILINE)
 _FRAME = None
+_PROTO, _BINBYTES, _BINUNICODE = b"\x80", b"B", b"X"  # opcodes
 
 
 class _Opcode(NamedTuple):
@@ -33,11 +32,13 @@ class _Opcode(NamedTuple):
 @lru_cache(maxsize=4)
 def _opcodes(data: bytes) -> list[_Opcode]:
     """The opcodes that a rewrite may touch. Raises `ValueError` unless the data is a whole pickle."""
+    import pickletools  # it imports `pickle`, which a command that meets no graph has no use for
+
     found, pending = [], None
     for opcode, value, position in pickletools.genops(data):
         if pending:
             found.append(pending._replace(end=position or 0))
-        is_nested = isinstance(value, bytes) and value.startswith(pickle.PROTO)
+        is_nested = isinstance(value, bytes) and value.startswith(_PROTO)
         if isinstance(value, str) and "UNICODE" in opcode.name:
             pending = _Opcode(position or 0, 0, value)
         elif is_nested and isinstance(value, bytes) and _SETTING_START.encode() in value:
@@ -91,6 +92,6 @@ def _encoded(value: str | bytes | None) -> bytes:
     if value is None:
         return b""
     if isinstance(value, bytes):
-        return pickle.BINBYTES + len(value).to_bytes(4, "little") + value
+        return _BINBYTES + len(value).to_bytes(4, "little") + value
     text = value.encode("utf-8", "surrogatepass")
-    return pickle.BINUNICODE + len(text).to_bytes(4, "little") + text
+    return _BINUNICODE + len(text).to_bytes(4, "little") + text

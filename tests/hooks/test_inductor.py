@@ -1,0 +1,169 @@
+"""The real torch.compile, under the hooks and without them. A process takes seconds, so each serves several checks."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from cachectl import Selector, Store
+from tests import workloads
+from tests.hooks.support import read_only_copy, reasons, report, said
+from tests.support import COMMAND, cachectl
+
+pytestmark = pytest.mark.frameworks
+
+RELU, SIN, COS = "triton_poi_fused_add_mul_relu_0", "triton_poi_fused_add_sin_1", "triton_poi_fused_cos_mul_0"
+GRAPH = ("inductor-graph", "model")
+SECRET = "it's\na-password"
+STRICT = [*COMMAND, "run", "--strict", "--"]
+
+
+def run(root, *arguments, mode="track", env=None, prefix=()):
+    """What each rank did, as the frameworks counted it."""
+    done = subprocess.run(
+        [*prefix, sys.executable, workloads.DIRECTORY / "compiled_model.py", *arguments],
+        env=workloads.environment(root, mode, env),
+        cwd=workloads.scratch(root),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    lines = [line.removeprefix("MODEL ") for line in done.stdout.splitlines() if line.startswith("MODEL ")]
+    assert lines, done.stderr
+    return [SimpleNamespace(**json.loads(line), code=done.returncode, stderr=done.stderr) for line in lines]
+
+
+def is_idle(work):
+    assert work.error is None, work.stderr
+    return not (work.graphs or work.traced or work.compiled or work.timed or work.built)
+
+
+@pytest.fixture(scope="module")
+def cold(tmp_path_factory):
+    """Three ranks have trained under one root, which then was copied, exported, pushed and deleted."""
+    here = tmp_path_factory.mktemp("cold")
+    root, remote = here / "root", here / "remote"
+    team = {"CACHECTL_REMOTE": remote, "CACHECTL_PUSH": 1, "TORCHINDUCTOR_REDIS_URL": SECRET}
+    ranks = run(root, "--train", "--ranks=3", env=team, prefix=[*COMMAND, "run", "--"])
+    Store(root).export(here / "used.parquet", Selector(used_by="last"))
+    root.rename(here / "copy")
+    return SimpleNamespace(
+        ranks=ranks, root=root, copy=here / "copy", bundle=here / "used.parquet", remote=remote
+    )
+
+
+@pytest.fixture
+def seeded(cold, empty):
+    Store(empty).seed(cold.bundle)
+    return empty
+
+
+def test_ranks_compile_and_tune_each_thing_once(cold):
+    assert [rank.error for rank in cold.ranks] == [None] * 3 and not said(cold.ranks[0])[1:]
+    assert sum(rank.graphs for rank in cold.ranks) == 2
+    for kernel in (RELU, SIN, COS):
+        assert sum(rank.compiled.get(kernel, 0) for rank in cold.ranks) == 2
+        assert sum(rank.timed.get(kernel, 0) for rank in cold.ranks) == 2
+    assert reasons(cold.copy)[GRAPH] == {"first time"} and report(cold.copy)["tunes"] == 3
+    (forward,) = (e for e in Store(cold.copy).ls("model") if (e.arguments or "").startswith("forward"))
+    assert forward.source.startswith(str(workloads.DIRECTORY / "compiled_model.py")) and forward.build_seconds
+
+
+def test_no_variable_leaves(cold):
+    def holds_secret(state):
+        with Store().open(state) as opened:
+            graphs = [e for e in opened.entries() if e.kind == "inductor-graph"]
+            files = [file.data for _, own in opened.read(opened.entries()) for file in own.values()]
+        assert len(graphs) == 2
+        return any(b"a-password" in data or b"REDIS_URL" in data for data in files)
+
+    assert all(b"a-password" in path.read_bytes() for path in cold.copy.glob("inductor/fxgraph/*/*/*"))
+    assert not holds_secret(cold.bundle) and not holds_secret(cold.remote)
+
+
+def test_a_seed_works_without_hooks_in_the_default_directories(cold, empty, monkeypatch):
+    """As on another user's machine: no variable is set, and Inductor chooses Triton's directory."""
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    monkeypatch.setenv("TMPDIR", str(workloads.scratch(empty)))
+    monkeypatch.setenv("LOGNAME", "some/one")
+    Store().seed(cold.bundle)
+    unset = dict.fromkeys(["CACHECTL_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])
+    (work,) = run(empty, "--train", mode=None, env=unset)
+    assert is_idle(work) and not cold.root.exists()
+    assert Store().verify().problems == []
+
+
+def test_strict_passes_on_a_read_only_seed_and_keeps_the_static_launcher(seeded):
+    with read_only_copy(seeded) as (root, stranger):
+        (work,) = run(root, "--train", prefix=[*stranger, *STRICT], env={"HOME": None})
+    assert is_idle(work) and work.code == 0, work.stderr
+    assert work.launched_statically == [RELU, SIN, COS]
+
+
+def test_strict_fails_on_an_empty_root(empty):
+    (work,) = run(empty, prefix=STRICT)
+    assert work.code == 3 and "strict mode: model(inference, float32[64, 4096]" in work.error
+    assert not work.compiled and reasons(empty) == {GRAPH: {"first time"}}
+
+
+def test_an_empty_root_fetches_graphs_and_winners_once(cold, empty):
+    ranks = run(empty, "--train", "--ranks=2", env={"CACHECTL_REMOTE": cold.remote}, prefix=STRICT)
+    assert all(map(is_idle, ranks)) and ranks[0].code == 0
+    found = report(empty)
+    assert found["fetched"] == 5 and 0 < found["seconds_saved"] <= report(cold.copy)["seconds_spent"] + 0.01
+
+
+def test_invalidate_has_that_kernel_alone_built_again(seeded):
+    cachectl("invalidate", SIN, "--root", seeded, "-y")
+    (work,) = run(seeded, "--train")
+    assert (work.graphs, work.compiled, work.timed) == (1, {SIN: 2}, {SIN: 2})
+    assert set().union(*reasons(seeded).values()) == {"invalidated"}
+
+
+def test_a_moved_and_damaged_cache_is_followed_and_mended(cold, empty):
+    shutil.copytree(cold.copy, empty)
+    store = Store(empty)
+    (winner,) = store.ls(Selector(names=[RELU], kind="inductor-autotune"))
+    Path(winner.path).write_text('{"XBLOCK": 5')
+    (backward,) = (e for e in store.ls("model") if (e.signature or "").startswith("backward"))
+    (pickle,) = Path(backward.path).iterdir()
+    pickle.write_bytes(pickle.read_bytes()[:-100])
+    (work,) = run(empty, "--train")
+    assert (work.error, work.timed) == (None, {RELU: 2}) and not cold.root.exists()
+    assert reasons(empty)[GRAPH] == reasons(empty)["inductor-autotune", RELU] == {"damaged"}
+    assert [miss["kind"] for miss in report(empty)["misses"]].count(GRAPH[0]) == 1
+    assert {entry.state for entry in store.ls()} == {"ok"}
+
+
+def test_a_miss_names_the_option_or_the_shape(seeded):
+    run(seeded, "--train", "--size=64", "--size=32", "--option=allow_buffer_reuse=False")
+    details = [(m["reason"], m["detail"]) for m in report(seeded)["misses"] if m["kind"] == GRAPH[0]]
+    changed = ("source changed", "allow_buffer_reuse was True and is False")
+    assert details == [changed, changed, ("new shape", None), ("new shape", None)]
+
+
+def test_a_graph_that_is_not_cached_fails_strict(seeded):
+    (work,) = run(seeded, "--train", "--option=fx_graph_cache=False", prefix=STRICT)
+    assert work.code == 3 and reasons(seeded) == {GRAPH: {"not cacheable"}}
+
+
+def test_cpp_kernels_are_warm_elsewhere(tmp_path):
+    first, second = tmp_path / "first/root", tmp_path / "second/root"
+    without_probes = "--option=cpp.vec_isa_ok=True"  # they take longer than all the rest
+    (work,) = run(first, "--cpu", without_probes)
+    assert work.error is None and work.built.count("main.cpp") == 2
+    assert reasons(first) == {GRAPH: {"first time"}, ("inductor-code", "model"): {"first time"}}
+    Store(first).export(tmp_path / "used.parquet", Selector(used_by="last"))
+    shutil.rmtree(first.parent)
+
+    Store(second).seed(tmp_path / "used.parquet")
+    (work,) = run(second, "--cpu", without_probes, prefix=STRICT)
+    assert is_idle(work) and work.code == 0
+
+    cachectl("invalidate", "cpp_fused_add_sin_1", "--root", second, "-y")
+    (work,) = run(second, "--cpu", without_probes)
+    assert (work.error, work.graphs, work.built.count("main.cpp")) == (None, 1, 1)
