@@ -64,7 +64,7 @@ def _cachectl(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Git for GPU kernel caches: tilelang, Triton and FlagGems as one store.
+    """Git for GPU kernel caches: tilelang, Triton, FlagGems and torch.compile.
 
     \b
     Examples:

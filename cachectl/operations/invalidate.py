@@ -69,8 +69,8 @@ def layers_of(
 
 
 def _last_of_each(entries: list[Entry]) -> list[Entry]:
-    """A remote has several versions under one id, and each must go."""
-    return list({id(entry): entry for entry in reversed(entries)}.values())[::-1]
+    """A remote has a tuning for each GPU model under one id."""
+    return list({(entry.id, entry.gpu): entry for entry in reversed(entries)}.values())[::-1]
 
 
 def plan_invalidate(live: Live, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:

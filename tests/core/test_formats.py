@@ -14,7 +14,9 @@ from tests.support import cachectl, database_of, one, sql, tree
 TILELANG = ("tilelang-kernel", "tilelang-autotune", "tilelang-binary")
 TRITON = ("triton-kernel", "triton-autotune", "triton-module")
 FLAGGEMS = ("flaggems-config", "flaggems-timings")
+INDUCTOR = ("inductor-function", "inductor-graph", "inductor-autotune", "inductor-code", "triton-kernel")
 COUNTS = {
+    "gpu-nested": (INDUCTOR, (1, 2, 2, 10, 10)),
     "gpu": ((*TILELANG, *TRITON, *FLAGGEMS, "recorded-config"), (20, 2, 17, 4, 2, 2, 8, 8, 10)),
     "gpu-contended": (TILELANG, (20, 2, 17)),
     "history/tilelang-0.1.5": (TILELANG, (3, 1, 0)),

@@ -16,6 +16,7 @@ from tests.docs import pages
 from tests.docs.conftest import RANKS
 from tests.docs.pages import Step
 from tests.support import FIXTURES, tree
+from tests.workloads import DIRECTORY
 
 TUNINGS = Selector(kind=["triton-autotune"])
 
@@ -161,6 +162,15 @@ def test_guide_to_images(project):
 def test_servers(project):
     printed = pages.run(pages.steps("docs/servers.md"), project)
     assert "0 compiles, 0 tunings" in output_of(printed, "cachectl run --root pod")
+
+
+@pytest.mark.frameworks
+def test_torch_compile(project):
+    (project / "model.py").write_text(
+        f"import runpy, sys\nsys.path.insert(0, {str(DIRECTORY)!r})\nrunpy.run_module('compiled_model', run_name='__main__')\n"
+    )
+    printed = pages.run(pages.steps("docs/torch-compile.md"), project)
+    assert "3 hits, 0 compiles, 0 tunings" in output_of(printed, "cachectl run")
 
 
 @pytest.mark.slow

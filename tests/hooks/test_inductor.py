@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from cachectl import Selector, Store
+from cachectl.machine.cpu import instruction_sets
 from tests import workloads
 from tests.hooks.support import read_only_copy, reasons, report, said
 from tests.support import COMMAND, cachectl
@@ -99,7 +100,7 @@ def test_a_seed_works_without_hooks_in_the_default_directories(cold, empty, monk
 
 def test_strict_passes_on_a_read_only_seed_and_keeps_the_static_launcher(seeded):
     with read_only_copy(seeded) as (root, stranger):
-        (work,) = run(root, "--train", prefix=[*stranger, *STRICT], env={"HOME": None})
+        (work,) = run(root, "--train", prefix=[*stranger, *STRICT], env={"HOME": None, "LOGNAME": "guest"})
     assert is_idle(work) and work.code == 0, work.stderr
     assert work.launched_statically == [RELU, SIN, COS]
 
@@ -151,19 +152,23 @@ def test_a_graph_that_is_not_cached_fails_strict(seeded):
     assert work.code == 3 and reasons(seeded) == {GRAPH: {"not cacheable"}}
 
 
-def test_cpp_kernels_are_warm_elsewhere(tmp_path):
+def test_cpp_kernels_and_max_autotunes_timings_are_warm_elsewhere(tmp_path):
     first, second = tmp_path / "first/root", tmp_path / "second/root"
-    without_probes = "--option=cpp.vec_isa_ok=True"  # they take longer than all the rest
-    (work,) = run(first, "--cpu", without_probes)
-    assert work.error is None and work.built.count("main.cpp") == 2
-    assert reasons(first) == {GRAPH: {"first time"}, ("inductor-code", "model"): {"first time"}}
+    arguments = (
+        "--cpu",
+        "--choose",
+        "--option=cpp.vec_isa_ok=True",
+    )  # probing would take longer than the rest
+    (work,) = run(first, *arguments)
+    assert (work.error, work.built.count("main.cpp"), work.timed) == (None, 2, {"mm": 2})
+    assert reasons(first).keys() == {GRAPH, ("inductor-code", "model"), ("inductor-timings", "mm")}
     Store(first).export(tmp_path / "used.parquet", Selector(used_by="last"))
     shutil.rmtree(first.parent)
 
-    Store(second).seed(tmp_path / "used.parquet")
-    (work,) = run(second, "--cpu", without_probes, prefix=STRICT)
+    store = Store(second)
+    store.seed(tmp_path / "used.parquet")
+    (work,) = run(second, *arguments, prefix=STRICT)
     assert is_idle(work) and work.code == 0
-
-    cachectl("invalidate", "cpp_fused_add_sin_1", "--root", second, "-y")
-    (work,) = run(second, "--cpu", without_probes)
-    assert (work.error, work.graphs, work.built.count("main.cpp")) == (None, 1, 1)
+    removed = store.invalidate("cpp_fused_add_sin_1").remove
+    assert [entry.kind for entry in removed] == ["inductor-function", "inductor-graph", "inductor-code"]
+    assert set(removed[2].fact("instruction_sets").split()) == instruction_sets()

@@ -1,6 +1,6 @@
 """A small model under the real torch.compile. It prints what Inductor and Triton themselves say they did.
 
-python compiled_model.py [--cpu] [--train] [--size N] [--dynamic] [--option NAME=VALUE] [--ranks N]
+python compiled_model.py [--cpu] [--train] [--size N] [--dynamic] [--choose] [--option NAME=VALUE] [--ranks N]
 
 With `--cpu` the kernels are C++, and really run. Otherwise Inductor generates Triton kernels for CPU tensors,
 and Triton compiles them for sm_90. Only loading, launching and timing those are fake.
@@ -22,7 +22,7 @@ import torch._inductor.compile_fx
 import triton
 from torch._dynamo.device_interface import CpuInterface
 from torch._dynamo.utils import counters
-from torch._inductor import config, cpp_builder, scheduler
+from torch._inductor import codecache, config, cpp_builder, scheduler
 from torch._inductor.runtime import hints, triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
@@ -82,16 +82,32 @@ def count_work():
         compiled.update([] if cache_hit else [src.name])
 
     def run_compiler(command, *args, **keywords):
-        built.append(re.search(r"\.((main\.)?cpp|h)\b", command)[1])
+        built.append(match[1] if (match := re.search(r"\.((main\.)?cpp)\b", command)) else "header")
         return real_compiler(command, *args, **keywords)
 
     triton.knobs.compilation.listener = count_compile
     real_compiler, cpp_builder.run_compile_cmd = cpp_builder.run_compile_cmd, run_compiler
 
 
+def choose_a_matmul():
+    """Max-autotune's own lookup. Without a GPU a model has no kernels for it to choose from."""
+
+    class Choice(str):
+        def hash_key(self):
+            return str(self)
+
+    def benchmark(choices):
+        timed["mm"] += len(choices)
+        return {choice: float(len(choice)) for choice in choices}
+
+    codecache.PersistentCache().lookup([Choice("small"), Choice("larger")], "mm", "[64, 64]", benchmark)
+
+
 def run(options):
     error = None
     try:
+        if options.choose:
+            choose_a_matmul()
         for size in options.size or [64]:
             x, weight = torch.rand(size, 4096), torch.rand(4096, 1024, requires_grad=options.train)
             torch._dynamo.reset()
@@ -118,7 +134,7 @@ def run(options):
 
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--cpu", "--train", "--dynamic"):
+    for flag in ("--cpu", "--train", "--dynamic", "--choose"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--size", type=int, action="append")
     parser.add_argument("--option", action="append", default=[])

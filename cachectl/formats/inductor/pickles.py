@@ -46,6 +46,8 @@ def _opcodes(data: bytes) -> list[_Opcode]:
             pending = _Opcode(position or 0, 0, value)
         else:
             pending = _Opcode(position or 0, 0, _FRAME) if opcode.name == "FRAME" else None
+    if position != len(data) - 1:
+        raise ValueError("something follows the pickle")
     return found
 
 

@@ -76,8 +76,7 @@ def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     with turns.gpu_released(), key_lock(request):
         if request.id and _adopt_stored_winner(tuner, request):
             return None
-        with turns.gpu_shared():
-            return search(original, tuner, *args, **kwargs)
+        return search(original, tuner, *args, **kwargs)
 
 
 def _give_a_cache(tuner: Any) -> None:
@@ -104,9 +103,10 @@ def _adopt_stored_winner(tuner: Any, request: Request) -> bool:
 def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
     replaces_one = bool(request.id and hook_store.find(request.places[0]))
-    with tracking.recording_miss(request), within(enclosing_build=WINNER):
+    # These winners are never validated, so a warm-up's other workers pause now.
+    with tracking.recording_miss(request), turns.gpu_exclusive() as is_alone, within(enclosing_build=WINNER):
         result = original(tuner, *args, **kwargs)
-    tracking.record_build(request, overrules=replaces_one)
+    tracking.record_build(request, overrules=replaces_one, contended=None if is_alone else True)
     return result
 
 
@@ -119,7 +119,7 @@ def look_up_timings(
     entry = find_or_fetch(request) if request.id else None
 
     def measure(*args: Any, **kwargs: Any) -> Any:
-        with tracking.recording_miss(request):
+        with tracking.recording_miss(request), turns.gpu_exclusive():
             return benchmark(*args, **kwargs)
 
     timings = original(cache, choices, op, inputs, benchmark and measure, *args, **kwargs)
