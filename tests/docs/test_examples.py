@@ -166,9 +166,8 @@ def test_servers(project):
 
 @pytest.mark.frameworks
 def test_torch_compile(project):
-    (project / "model.py").write_text(
-        f"import runpy, sys\nsys.path.insert(0, {str(DIRECTORY)!r})\nrunpy.run_module('compiled_model', run_name='__main__')\n"
-    )
+    start = f"import runpy, sys; sys.path.insert(0, {str(DIRECTORY)!r})"
+    (project / "model.py").write_text(f"{start}; runpy.run_module('compiled_model', run_name='__main__')")
     printed = pages.run(pages.steps("docs/torch-compile.md"), project)
     assert "3 hits, 0 compiles, 0 tunings" in output_of(printed, "cachectl run")
 
