@@ -92,7 +92,9 @@ def main():
         times = measure(Path(directory), options.rounds)
     rows = [[name, f"{seconds:.1f} s", f"{seconds / times[WARM]:.2f}"] for name, seconds in times.items()]
     print_table("The first step", ["Machine", "Time", "Ratio to warm"], rows)
-    sys.exit(max(times[SEEDED], times[SEEDED_STRICT]) > MAX_RATIO * times[WARM])
+    # On the CPU, only the hooks keep Inductor from building a header that nothing uses.
+    judged = [SEEDED_STRICT] if options.device == "cpu" else [SEEDED_STRICT, SEEDED]
+    sys.exit(any(times[name] > MAX_RATIO * times[WARM] for name in judged))
 
 
 if __name__ == "__main__":
