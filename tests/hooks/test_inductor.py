@@ -154,11 +154,8 @@ def test_a_graph_that_is_not_cached_fails_strict(seeded):
 
 def test_cpp_kernels_and_max_autotunes_timings_are_warm_elsewhere(tmp_path):
     first, second = tmp_path / "first/root", tmp_path / "second/root"
-    arguments = (
-        "--cpu",
-        "--choose",
-        "--option=cpp.vec_isa_ok=True",
-    )  # probing would take longer than the rest
+    # Probing the CPU would take longer than the rest.
+    arguments = ("--cpu", "--choose", "--option=cpp.vec_isa_ok=True")
     (work,) = run(first, *arguments)
     assert (work.error, work.built.count("main.cpp"), work.timed) == (None, 2, {"mm": 2})
     assert reasons(first).keys() == {GRAPH, ("inductor-code", "model"), ("inductor-timings", "mm")}

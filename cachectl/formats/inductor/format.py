@@ -154,9 +154,8 @@ class Inductor(InductorFramework, DirectoryFormat):
         return layers.holders_of(removed, entries)
 
     def commit(self, cache: Cache, changes: Sequence[Change], workspace: Workspace) -> Iterator[ChangeResult]:
-        """Graphs and functions arrive last, since a job that hits one looks for its winners at once."""
         applied = []
-        for change in sorted(changes, key=lambda change: bool(change.new) and change.entry.kind in _PICKLED):
+        for change in sorted(changes, key=_turn):
             if change.new is None and self._may_be_compiling(cache, change.entry):
                 yield ChangeResult(change, skipped=_IN_USE)
             else:
@@ -171,6 +170,12 @@ class Inductor(InductorFramework, DirectoryFormat):
             and time.time() - (entry.created or 0) < _LONGEST_COMPILE_SECONDS
             and stem_of(entry.key) not in self._links_of_graphs.get(cache.path, ())
         )
+
+
+def _turn(change: Change) -> int:
+    """Functions and graphs go first and arrive last, since a job that hits one looks for the rest at once."""
+    height = {FUNCTION: 2, GRAPH: 1}.get(change.entry.kind, 0)
+    return height if change.new else -height
 
 
 def _pickles(files: Files) -> list[bytes]:
