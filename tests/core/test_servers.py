@@ -21,7 +21,9 @@ from tests.support import FIXTURES, age, cachectl, tree
 
 VLLM_TRITON = ".cache/vllm/torch_compile_cache/0123456789/rank_0_0/triton_cache"
 SGLANG_TRITON = ".cache/sglang/torch_compile_cache/ab12/rank_0_0/backbone/triton_cache"
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
+as_root = pytest.mark.skipif(
+    os.geteuid() != 0 and not os.environ.get("CI"), reason="only root can give a file to another user"
+)
 
 
 def write(path, size=10):

@@ -16,6 +16,7 @@ import traceback
 from collections import Counter
 from types import SimpleNamespace
 
+import meter  # noqa: F401  (it slows the garbage collector down, which saves a second)
 import shortcuts
 import torch
 import torch._inductor.compile_fx
