@@ -152,6 +152,12 @@ def test_a_graph_that_is_not_cached_fails_strict(seeded):
     assert work.code == 3 and reasons(seeded) == {GRAPH: {"not cacheable"}}
 
 
+def test_a_kernel_that_inductor_would_tune_at_every_start_is_tuned_once(empty):
+    (cold,) = run(empty, "--reduce", "--size=2048")
+    (warm,) = run(empty, "--reduce", "--size=2048", prefix=STRICT)
+    assert cold.timed == {"triton_red_fused_exp_sum_0": 2} and is_idle(warm) and warm.code == 0
+
+
 def test_cpp_kernels_and_max_autotunes_timings_are_warm_elsewhere(tmp_path):
     first, second = tmp_path / "first/root", tmp_path / "second/root"
     # Probing the CPU would take longer than the rest.

@@ -1,6 +1,7 @@
 """A small model under the real torch.compile. It prints what Inductor and Triton themselves say they did.
 
-python compiled_model.py [--cpu] [--train] [--size N] [--dynamic] [--choose] [--option NAME=VALUE] [--ranks N]
+python compiled_model.py [--cpu] [--train] [--size N] [--dynamic] [--choose] [--reduce]
+    [--option NAME=VALUE] [--ranks N]
 
 With `--cpu` the kernels are C++, and really run. Otherwise Inductor generates Triton kernels for CPU tensors,
 and Triton compiles them for sm_90. Only loading, launching and timing those are fake.
@@ -36,6 +37,11 @@ def model(x, weight):
     return (hidden @ weight).sin() + 3
 
 
+def row_sums(x, weight):
+    """If its kernel needs many registers, Inductor adds a config with a smaller block at every start."""
+    return x.exp().sum(1)
+
+
 def nothing(*args, **keywords):
     return None
 
@@ -44,7 +50,7 @@ class StaticLauncher:
     @staticmethod
     def _load_kernel(path, name, shared, device):
         assert os.path.getsize(path)
-        handles = (name, name, 32, 0)  # module, function, registers, spills
+        handles = (name, name, 128, 0)  # module, function, registers, spills
         return handles[1:] if torch.__version__ < "2.12" else handles
 
     @staticmethod
@@ -56,7 +62,7 @@ class StaticLauncher:
 
 def bench(tuner, launcher, *args, **keywords):
     timed[tuner.inductor_meta["kernel_name"]] += 1
-    return 1 / launcher.config.kwargs["XBLOCK"]
+    return launcher.config.kwargs.get("R0_BLOCK", 1) / launcher.config.kwargs["XBLOCK"]
 
 
 def install_stub_gpu():
@@ -112,7 +118,7 @@ def run(options):
         for size in options.size or [64]:
             x, weight = torch.rand(size, 4096), torch.rand(4096, 1024, requires_grad=options.train)
             torch._dynamo.reset()
-            result = torch.compile(model, dynamic=options.dynamic)(x, weight)
+            result = torch.compile(row_sums if options.reduce else model, dynamic=options.dynamic)(x, weight)
             if options.train:
                 result.sum().backward()
             if options.cpu:
@@ -135,7 +141,7 @@ def run(options):
 
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--cpu", "--train", "--dynamic", "--choose"):
+    for flag in ("--cpu", "--train", "--dynamic", "--choose", "--reduce"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--size", type=int, action="append")
     parser.add_argument("--option", action="append", default=[])
