@@ -1,6 +1,6 @@
 """Git for GPU kernel caches. Start from `Store`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Every hooked process imports this module, so it imports nothing itself, not even `typing`.
 TYPE_CHECKING = False

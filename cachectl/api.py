@@ -26,7 +26,7 @@ from cachectl.operations.history.expiry import Expiry
 from cachectl.operations.mounts import mount_warnings
 from cachectl.operations.status import Status, status_of
 from cachectl.select import Selector, is_id, no_match
-from cachectl.settings.project import ProjectSettings
+from cachectl.settings.project import FILE_VARIABLE, ProjectSettings
 from cachectl.sources.resolve import open_state
 from cachectl.state import Progress, State, no_progress
 from cachectl.store import locks, upkeep, versions
@@ -122,12 +122,18 @@ class Store:
 
     def _open_state(self, state: Path, stack: ExitStack) -> State:
         is_snapshot = state == "remote" and any(record.name == state for record in self.history.records())
-        return open_state(state if is_snapshot else self.settings.address(state), self.live(), stack)
+        return open_state(state if is_snapshot else self._address(state), self.live(), stack)
+
+    def _address(self, given: Path | None, may_be_new: bool = False) -> Path:
+        address, configured = self.settings.address(given, may_be_new), self.settings.remote
+        if address == "remote" and configured and os.path.realpath(address) != os.path.realpath(configured):
+            self._warn(f"this uses ./remote, not the configured remote {shown(configured)}")
+        return address
 
     def _remote(self, url: Path | None) -> Remote:
         from cachectl.remote.remote import Remote
 
-        return Remote.at(self.settings.address(url), self.notify)
+        return Remote.at(self._address(url), self.notify)
 
     def chooser(self, select: Selection) -> Callable[[list[Entry]], list[Entry]]:
         selector, used = _selector(select), None
@@ -210,6 +216,10 @@ class Store:
             "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
         }
         variables |= self.settings.variables()
+        if (
+            FILE_VARIABLE not in os.environ
+        ):  # or the shell would push another project's kernels to this remote
+            variables.pop(FILE_VARIABLE, None)
         installed = installed_versions()
         for family, adapter in FORMATS.items():
             variables |= adapter.variables_for_hooks(family in installed, self.notify)
@@ -319,7 +329,7 @@ class Store:
         from cachectl.operations.advice import add_import_notes
 
         given = [None] if sources is None else _paths(sources)
-        specs, choose = [os.fspath(self.settings.address(source)) for source in given], self.chooser(select)
+        specs, choose = [os.fspath(self._address(source)) for source in given], self.chooser(select)
         wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
         target = Target.described(arch, gpu, sm_count, accept_gpu)
         seed.check_request(specs, wanted)
@@ -343,7 +353,7 @@ class Store:
         from cachectl.operations.team.push import keep_quick_to_read, plan_sending
         from cachectl.remote.remote import Remote
 
-        address = self.settings.address(url)
+        address = self._address(url, may_be_new=True)
         with ExitStack() as stack:
             opened = self._open_state(state, stack)
             self._emptiness.require_recognised(opened)
@@ -738,7 +748,13 @@ class Store:
         """The report of a run, by its id or a prefix of its id."""
         from cachectl.runs.report import report_of
 
-        return report_of(self.locations.store, run)
+        return report_of(self.locations.store, self._run_id(run))
+
+    def _run_id(self, run: str) -> str:
+        """A run may also be named as `diff` takes it, as in `run:last~1`."""
+        from cachectl.runs.references import PREFIX, run_named
+
+        return run_named(self.locations.store, run) if run.startswith((PREFIX, "last~")) else run
 
     def stats(self, *, since: Age | None = None, remote: Path | None = None) -> Stats:
         """What the logged runs saved and spent. With `remote`, the runs that have noted their use there."""
@@ -758,7 +774,7 @@ class Store:
         """When each process of a run compiled, tuned, fetched and waited."""
         from cachectl.runs.timeline import timeline_of
 
-        return timeline_of(self.locations.store, run)
+        return timeline_of(self.locations.store, self._run_id(run))
 
     def warm_up(
         self,

@@ -52,6 +52,10 @@ class Destination(ABC):
     def can_replace(self, held: Entry) -> bool:
         return True
 
+    def has_moved_on(self, held: Entry, offered: Entry) -> bool:
+        """Whether the offered version is of an earlier program, so that its latency must not make it win."""
+        return False
+
     def removable(self) -> list[Entry]:
         return []
 
@@ -126,3 +130,9 @@ class IntoRemote(Destination):
     def why_redundant(self, entry: Entry) -> str | None:
         """The remote has the same tuning, and also knows its GPU."""
         return ALREADY_THERE if entry.gpu is None and (entry.id, entry.digest) in self._contents else None
+
+    def has_moved_on(self, held: Entry, offered: Entry) -> bool:
+        """Keys leave out helpers and constants, so an edit to one gives another program under the same id."""
+        pairs = [(held.fact(name), offered.fact(name)) for name in ("program", "constants")]
+        is_edited = any(new and old and new != old for new, old in pairs)
+        return is_edited and (offered.built_at or 0) < (held.built_at or 0)

@@ -104,6 +104,10 @@ def covers_several_kernels(plan: Plan, selector: Selector) -> bool:
         symbols = [
             e for e in named if e.name == name and e.function != name and FORMATS[e.family].generic_name
         ]
-        if len(identities) > 1 or len({entry.function or entry.signature for entry in symbols} - {None}) > 1:
+        # Only under a framework's default name do other shapes suggest other kernels.
+        kernels = {
+            e.function or (e.signature if name == FORMATS[e.family].generic_name else None) for e in symbols
+        }
+        if len(identities) > 1 or len(kernels - {None}) > 1:
             return True
     return False

@@ -18,7 +18,16 @@ from cachectl.bundle import arrow
 from cachectl.bundle.reader import Bundle
 from cachectl.errors import BadInput, NewerFormat, Unavailable
 from cachectl.grouping import grouped
-from cachectl.remote.files import INDEXES, MANIFESTS, PACKS, WITHDRAWALS, is_own_name, time_in
+from cachectl.remote.files import (
+    INDEXES,
+    MANIFESTS,
+    PACKS,
+    WITH_REMOVALS,
+    WITHDRAWALS,
+    is_own_name,
+    time_in,
+    version_of,
+)
 from cachectl.remote.index import Index
 from cachectl.remote.rows import Row, decode
 from cachectl.remote.storage import Storage
@@ -64,6 +73,18 @@ class Catalog:
         self._by_id = grouped(
             (row for rows in self.unmerged.values() for row in rows), lambda row: row.entry.id
         )
+        if pack := self._pack_of_a_lost_index():
+            self.problems[INDEXES] = (
+                f"{storage.name} has lost its index, and nothing lists {pack}; for each such pack, run "
+                f"`cachectl push {storage.name} --in {storage.name}/{PACKS}/NAME`, then delete the pack"
+            )
+
+    def _pack_of_a_lost_index(self) -> str | None:
+        """A killed writer also leaves a pack that nothing lists, but that is not the oldest one."""
+        packs = self.in_use(PACKS)
+        if self.in_use(INDEXES) or not packs or packs[0].replace(PACKS, MANIFESTS, 1) in self.files:
+            return None
+        return packs[0] if version_of(self._storage, may_be_new=True) == WITH_REMOVALS else None
 
     def in_use(self, directory: str) -> list[str]:
         """The paths of the files in it that are not retired, oldest first."""

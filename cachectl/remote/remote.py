@@ -84,7 +84,7 @@ class Remote(State):
     def require_readable(self) -> None:
         """Raise if the remote has files but no readable push, so that it is not mistaken for empty."""
         catalog = self.listing.catalog
-        if self.listing.rows or (catalog.indexes and not catalog.problems):
+        if self.listing.current or (not catalog.problems and (self.listing.rows or catalog.indexes)):
             return
         names = (path.rpartition("/")[2] for path in catalog.files)
         unlisted = [f"no manifest lists {name}; push again" for name in names if name[0] != "."]
@@ -144,6 +144,8 @@ class Remote(State):
     def upgrade(self, version: int) -> None:
         if self.version < version:
             files.write_marker(self.storage, version)
+            if not self.version:
+                self._notify(f"{self.name} was no remote yet, so this push has made it one")
             if version == files.WITH_REMOVALS:
                 self._notify(
                     f"{self.name} now has remote format {version}, which cachectl 0.1 refuses to use"

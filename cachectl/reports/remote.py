@@ -25,10 +25,10 @@ def print_remote_status(found: RemoteStatus) -> None:
     if found["withdrawn"]:
         terminal.say(f"Withdrawn: {count(found['withdrawn'], 'entry')}")
     if found["damaged_files"]:
-        terminal.say(f"Damaged: {count(found['damaged_files'], 'file')}; see `cachectl verify --in`", "red")
+        terminal.say(f"Damaged: {count(found['damaged_files'], 'file')}; `verify` names them", "red")
     if found["retired_size"]:
         terminal.say(
-            f"`cachectl prune --compact --in` frees {format_size(found['retired_size'])} after its grace"
+            f"Any prune of it frees {format_size(found['retired_size'])} of replaced files, after their grace"
         )
 
 

@@ -9,13 +9,13 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from cachectl.errors import UsageError
-from cachectl.filesystem import make_directories
+from cachectl.filesystem import make_directories, shared_access, write_file
 from cachectl.locations import Locations
 from cachectl.processes import run_to_the_end
 from cachectl.reprs import short_repr
 from cachectl.runs import logs
 from cachectl.runs.events import Event
-from cachectl.runs.ids import LOG_STORES, directory_of, group_of, new_run_id
+from cachectl.runs.ids import LOG_STORES, SUFFIX, directory_of, group_of, new_run_id
 from cachectl.runs.pushing import FinalPush
 from cachectl.runs.report import RunReport, describe_growth, kernel_of, summarise
 from cachectl.runs.settings import Settings
@@ -72,6 +72,8 @@ def run_hooked(
         fold(locations, group_of(run))  # for processes that could not merge their records at exit
         paths = [path for path in _logs(stores, run) if path not in earlier]
         events = logs.read_events(paths)
+        if not (paths or earlier):
+            _log_empty_run(directory_of(locations.store, run))
         events += _log_growth(growth, env, paths, events)
         push.perform(events, code)
         report = summarise(run, events)
@@ -93,6 +95,12 @@ def _log_growth(
     logs.append_events(sorted(paths, key=lambda path: not os.path.basename(path).startswith(own_host)), found)
     growth.remember_moved(env)
     return [event | {"process": last["process"]} for event in found]
+
+
+def _log_empty_run(directory: str) -> None:
+    """Otherwise `last` would name an earlier run, and a check of this one would pass on that one's results."""
+    with suppress(OSError):
+        write_file(os.path.join(directory, f"unhooked{SUFFIX}"), b"", access=shared_access(directory))
 
 
 def _logs(stores: Sequence[str], run: str) -> list[str]:

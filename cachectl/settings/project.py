@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from cachectl.errors import UsageError
+from cachectl.errors import NoMatch, UsageError
 from cachectl.settings import gpu_root
 from cachectl.settings.file import OWN_FILE, find_file, read_table
 
@@ -19,6 +19,7 @@ VARIABLES = {
     "max-size": "CACHECTL_MAX_SIZE",
 }
 SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_SMALLEST_BARE_SIZE = 1_000_000  # nobody means fewer bytes, and the next run would empty the cache
 _REMOTE_SCHEMES = ("s3://", "gs://", "gcs://", "file://")
 
 
@@ -69,14 +70,17 @@ class ProjectSettings:
     def push_to(self) -> str | None:
         return self.remote if self.push else None
 
-    def address(self, given: Root) -> str | os.PathLike[str]:
-        """None and the word `remote` stand for the setting. A path of that name takes precedence, as ever."""
-        is_keyword = given == "remote" and self.remote and not os.path.exists("remote")
+    def address(self, given: Root, may_be_new: bool = False) -> str | os.PathLike[str]:
+        """None and the word `remote` stand for the setting. A path of that name takes precedence."""
+        is_keyword = given == "remote" and not os.path.exists("remote") and (self.remote or not may_be_new)
         if given is not None and not is_keyword:
             return given
-        if not self.remote:
-            raise UsageError(f"name a remote, or set `remote` in {OWN_FILE} or {VARIABLES['remote']}")
-        return self.remote
+        if self.remote:
+            return self.remote
+        advice = f"set `remote` in {OWN_FILE} or {VARIABLES['remote']}"
+        if given is None:
+            raise UsageError(f"name a remote, or {advice}")
+        raise NoMatch(f"no remote is set, and nothing else is called remote; give an address, or {advice}")
 
     def variables(self, env: Mapping[str, str] = os.environ) -> dict[str, str]:
         """With these, a child has the same settings in any working directory."""
@@ -140,7 +144,9 @@ def _remote(value: object, base: str) -> str | None:
     if isinstance(value, str) and (address := value.strip()).isprintable():
         if not address or address.startswith(_REMOTE_SCHEMES):
             return address or None
-        if "://" not in address and not address.startswith(("github:", "gitlab:", "s3:", "gs:")):
+        if set("{}$") & set(address) and "://" not in address:
+            raise UsageError("only ~ is expanded here; one remote serves all GPU models")
+        if ":" not in address.partition("/")[0]:  # else it is another scheme, or `host:path`
             return _absolute(address, base)
     raise UsageError("write a directory, s3://BUCKET/PATH or gs://BUCKET/PATH")
 
@@ -154,4 +160,6 @@ def _switch(value: object) -> bool:
 def _size(value: object) -> int | None:
     from cachectl.units import parse_size
 
+    if isinstance(value, int | float) and value < _SMALLEST_BARE_SIZE:
+        raise UsageError(f'write the size with a unit, such as "{value}GB"')
     return parse_size(str(value)) if str(value).strip() else None

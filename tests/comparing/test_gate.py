@@ -39,6 +39,13 @@ def test_a_gate_that_compared_nothing_does_not_pass(base, tmp_path):
     assert "scael" in gate(base, copy, "--name", "scael", code=1).err
 
 
+def test_a_run_that_was_not_hooked_is_the_last_run_and_fails_the_gate(base):
+    write_log(base, "earlier", "process")
+    cachectl("run", "--root", base, "--", "true")
+    assert Store(base).report()["processes"] == 0 and Store(base).report("run:last~1")["run"] == "earlier"
+    cachectl("diff", base, "run:last", "--root", base, "--fail-if-slower", "10%", code=125)
+
+
 def test_shapes_on_one_side_only_are_named(base, tmp_path):
     other = write_tuning(tmp_path / "b", "scale", 4096, {64: 1.01})
     write_tuning(other, "new_kernel", 4096, {64: 5.0})

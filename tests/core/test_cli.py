@@ -192,6 +192,9 @@ def test_invalidate_asks_when_a_name_covers_different_kernels(root):
     assert code == 1 and "different kernels" in screen and len(Store(root).ls("main")) == 34
     assert on_a_terminal("invalidate", "main", "--root", root, typed="y\n")[0] == 0
     assert Store(root).ls("main") == []
+    assert (
+        on_a_terminal("invalidate", "scale_rows", "--root", root, typed="n\n")[0] == 0
+    )  # one kernel, two shapes
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,30 @@ def test_the_remote_is_the_default_address(project):
     assert len(cachectl("ls", "--in", "remote", "--json").json) == 1
 
 
+@pytest.mark.parametrize("command", ["status", "stats", "ls", "verify"])
+def test_the_word_remote_needs_the_setting(project, command):
+    assert "no remote is set" in cachectl(command, "--in", "remote", code=1).err
+
+
+def test_a_directory_that_hides_the_remote_is_named(project, tmp_path):
+    Store(tuned(tmp_path / "root", 64)).push("remote")
+    (project / "cachectl.toml").write_text(TABLE)
+    assert "not the configured remote" in cachectl("ls", "--in", "remote").err
+
+
+@pytest.mark.parametrize(
+    "line", ['remote = "host:/k"', 'remote = "$HOME/k"', 'remote = "/k/{gpu}"', "max-size = 20"]
+)
+def test_a_value_that_would_be_misread_is_refused(project, line):
+    (project / "cachectl.toml").write_text(line)
+    assert f"{line.split()[0]} in {project}" in cachectl("status", code=2).err
+
+
+def test_env_does_not_tie_the_shell_to_one_projects_remote(project):
+    (project / "cachectl.toml").write_text(TABLE)
+    assert not {"CACHECTL_SETTINGS", "CACHECTL_REMOTE", "CACHECTL_PUSH"} & Store().env().keys()
+
+
 def test_status_never_shows_the_remotes_password(monkeypatch):
     monkeypatch.setenv("CACHECTL_REMOTE", "s3://key:secret@bucket/kernels")
     assert cachectl("status").out.splitlines()[0] == "remote    s3://bucket/kernels (CACHECTL_REMOTE)"

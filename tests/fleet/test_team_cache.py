@@ -129,3 +129,8 @@ def test_reports_list_commands_and_serve_a_job_summary(first):
     stats = cachectl("stats", "--json", "--root", root).json
     assert stats["kernels"][0]["name"] == "scale" and stats["misses"] == 6
     assert cachectl("stats", "--since", "0", "--json", "--root", root).json["runs"] == 0
+
+
+def test_a_mistyped_path_does_not_become_a_remote(tmp_path):
+    done = job(tmp_path / "root", tmp_path / "shraed/kernels", "fill", push=True)
+    assert "shraed does not exist" in said(done)[-1] and not (tmp_path / "shraed").exists()

@@ -197,6 +197,34 @@ def test_a_damaged_index_stops_a_prune_but_not_a_reader(folder):
     assert tree(folder) == before
 
 
+def test_a_lost_index_costs_no_pack(folder, tmp_path):
+    Store().prune_remote(url=folder, grace=0)
+    (pack,), (lost,) = (folder / "packs").iterdir(), (folder / "indexes").iterdir()
+    lost.unlink()
+    age(pack, 3 * DAY)
+    for command in (["verify", "--in"], ["pull"], ["prune", "--leftovers", "-y", "--in"]):
+        outcome = cachectl(*command, folder, code=None)
+        assert outcome.code and "has lost its index" in " ".join((outcome.out + outcome.err).split())
+    Store(numbered(tmp_path / "4", "scale", [4])).push(folder)
+    assert "has lost its index" in cachectl("prune", "--leftovers", "-y", "--in", folder, code=1).err
+    cachectl("push", folder, "--in", pack)
+    pack.unlink()
+    cachectl("prune", "--leftovers", "-y", "--in", folder)
+    assert blocks(folder) == [1, 2, 3, 4]
+
+
+def test_a_faster_tuning_of_an_earlier_program_does_not_come_back(tmp_path):
+    old = Store(tuned(tmp_path / "old", 64, 1.0, constants={"K": "1"}, built_at=100))
+    remote = tmp_path / "team"
+    assert "no remote yet" in cachectl("push", remote, "--root", tmp_path / "old").err
+    Store(tuned(tmp_path / "new", 128, 2.0, constants={"K": "2"}, built_at=200)).push(
+        remote, on_conflict="replace"
+    )
+    assert old.push(remote).is_empty and blocks(remote) == [128]
+    old.push(remote, on_conflict="replace")
+    assert blocks(remote) == [64]
+
+
 def test_pushes_keep_the_remote_quick_to_read_and_in_format_1(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_MOST_MANIFESTS", 3)
     monkeypatch.setattr(index, "_GROUP_ROWS", 4)
