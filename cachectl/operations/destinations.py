@@ -43,7 +43,7 @@ class Destination(ABC):
 
     def why_unwanted(self, entry: Entry) -> str | None:
         """Why an entry is skipped before any comparison."""
-        return DAMAGED if entry.state != "ok" else None
+        return DAMAGED if entry.state != "ok" else FORMATS[entry.family].why_immovable(entry)
 
     def why_redundant(self, entry: Entry) -> str | None:
         """Why an entry is skipped although its slot is free."""

@@ -11,7 +11,7 @@ import pytest
 from cachectl import BadInput, Selector, Store
 from cachectl.bundle.writer import pack, write_packed
 from cachectl.entry import File, exact_digest
-from cachectl.formats.inductor import framework, pickles
+from cachectl.formats.inductor import framework, links, pickles
 from cachectl.formats.inductor.keys import content_name, source_key, source_name
 from cachectl.store import facts
 from tests.support import age, cachectl, digests, one, tree
@@ -305,3 +305,31 @@ def test_seed_skips_code_for_a_cpu_with_other_instructions(compiled, tmp_path, m
     monkeypatch.setattr(framework, "instruction_sets", lambda: frozenset({"avx2"}))
     plan = Store(tmp_path / "new").seed(compiled, [entry.id], dry_run=True)
     assert plan.reasons == {"built for a CPU with amx_tile, which this one lacks": 1}
+
+
+def test_a_hidden_copy_of_a_pickle_never_leaves_and_is_never_lost(compiled, tmp_path):
+    hidden = Path(graph(compiled).path, ".copy.Ab12Cd")
+    shutil.copy(pickle_of(graph(compiled)), hidden)
+    Store(compiled).export(tmp_path / "b.parquet")
+    Store(tmp_path / "new").import_(tmp_path / "b.parquet")
+    assert b"TORCH_CUDA_ARCH_LIST" not in pickle_of(graph(tmp_path / "new")).read_bytes()
+    Store(compiled).invalidate(GELU)
+    Store(compiled).undo()
+    assert hidden.exists()
+
+
+def test_a_users_kernel_is_named_like_its_binaries(compiled):
+    meta = "inductor_meta={'kernel_name': 'mine_0'}"
+    add_source(
+        compiled, f"@triton_heuristics.user_autotune(\n{meta}\n)\n@triton.jit\ndef mine(a):\n    pass\n"
+    )
+    assert one(compiled, "inductor-code", "mine")
+
+
+def test_a_graph_that_loads_a_binary_by_its_path_is_not_taken(compiled, tmp_path):
+    assert not {links.LOADS_BY_PATH, links.OTHER_COMPILERS} & set(graph(compiled).links)
+    rewrite(graph(compiled), b"from cmath import nanj\n", b'loadKernel("/a.cubin")\n')
+    plan = Store(tmp_path / "new").import_(compiled)
+    assert plan.reasons == {"its C++ wrapper loads a binary by an absolute path": 1}
+    rewrite(graph(compiled), b"from math import inf, nan\nload", b"k = async_compile.cuda(x)\nload")
+    assert links.OTHER_COMPILERS in graph(compiled).links

@@ -12,7 +12,7 @@ import pytest
 from cachectl import Selector, Store
 from cachectl.machine.cpu import instruction_sets
 from tests import workloads
-from tests.hooks.support import read_only_copy, reasons, report, said
+from tests.hooks.support import PRELUDE, printed, read_only_copy, reasons, report, said, script
 from tests.support import COMMAND, cachectl
 
 pytestmark = pytest.mark.frameworks
@@ -98,8 +98,11 @@ def test_a_seed_works_without_hooks_in_the_default_directories(cold, empty, monk
     assert Store().verify().problems == []
 
 
-def test_strict_passes_on_a_read_only_seed_and_keeps_the_static_launcher(seeded):
-    with read_only_copy(seeded) as (root, stranger):
+def test_strict_passes_on_a_read_only_seed_and_keeps_the_static_launcher(cold, empty):
+    Store(empty).seed(
+        cold.bundle, Selector(kind="inductor")
+    )  # so each graph must write its binaries somewhere
+    with read_only_copy(empty) as (root, stranger):
         (work,) = run(root, "--train", prefix=[*stranger, *STRICT], env={"HOME": None, "LOGNAME": "guest"})
     assert is_idle(work) and work.code == 0, work.stderr
     assert work.launched_statically == [RELU, SIN, COS]
@@ -114,6 +117,7 @@ def test_strict_fails_on_an_empty_root(empty):
 def test_an_empty_root_fetches_graphs_and_winners_once(cold, empty):
     ranks = run(empty, "--train", "--ranks=2", env={"CACHECTL_REMOTE": cold.remote}, prefix=STRICT)
     assert all(map(is_idle, ranks)) and ranks[0].code == 0
+    assert len(Store(empty).ls(Selector(kind="triton-kernel", used_by="last"))) == 6
     found = report(empty)
     assert found["fetched"] == 5 and 0 < found["seconds_saved"] <= report(cold.copy)["seconds_spent"] + 0.01
 
@@ -156,6 +160,39 @@ def test_a_kernel_that_inductor_would_tune_at_every_start_is_tuned_once(empty):
     (cold,) = run(empty, "--reduce", "--size=2048")
     (warm,) = run(empty, "--reduce", "--size=2048", prefix=STRICT)
     assert cold.timed == {"triton_red_fused_exp_sum_0": 2} and is_idle(warm) and warm.code == 0
+
+
+def test_each_directory_is_used_as_the_program_means_it(empty, tmp_path):
+    code = f"""
+        from compiled_model import choose_a_matmul, timed
+        from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+        from torch._inductor.utils import clear_caches, fresh_cache
+
+        def is_timed(shape, directory=None):
+            os.environ.update({{"TORCHINDUCTOR_CACHE_DIR": directory}} if directory else {{}})
+            clear_caches(), timed.clear(), choose_a_matmul(shape)
+            return bool(timed)
+
+        root, own = os.environ["TORCHINDUCTOR_CACHE_DIR"], {str(tmp_path / "own")!r}
+        seen = [is_timed(1), is_timed(1, own), is_timed(2, own), is_timed(3, root)]
+        seen += [is_timed(3, own), is_timed(2, own)]
+        with fresh_cache():
+            seen.append(is_timed(1))
+        with temporary_cache_dir({str(tmp_path / "artifact")!r}):
+            is_timed(1)
+        print(json.dumps(seen))
+    """
+    assert printed(script(empty, code, PRELUDE, mode="track")) == [
+        True,
+        False,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
+    cachectl("prune", "--kind", "inductor", "-y", "--root", empty)
+    assert [path.parent.parent.name for path in tmp_path.glob("*/cache/*")] == ["artifact"]
 
 
 def test_cpp_kernels_and_max_autotunes_timings_are_warm_elsewhere(tmp_path):

@@ -96,7 +96,7 @@ def count_work():
     real_compiler, cpp_builder.run_compile_cmd = cpp_builder.run_compile_cmd, run_compiler
 
 
-def choose_a_matmul():
+def choose_a_matmul(shape=64):
     """Max-autotune's own lookup. Without a GPU a model has no kernels for it to choose from."""
 
     class Choice(str):
@@ -107,7 +107,7 @@ def choose_a_matmul():
         timed["mm"] += len(choices)
         return {choice: float(len(choice)) for choice in choices}
 
-    codecache.PersistentCache().lookup([Choice("small"), Choice("larger")], "mm", "[64, 64]", benchmark)
+    codecache.PersistentCache().lookup([Choice("small"), Choice("larger")], "mm", f"[{shape}]", benchmark)
 
 
 def run(options):

@@ -115,6 +115,10 @@ class Format(Framework, ABC):
             return kernel.signature == tuning.signature
         return arguments_by_key(tuning.arguments).items() <= arguments_by_key(kernel.arguments).items()
 
+    def merged(self, entry: Entry, own: Files, other: Files) -> Files:
+        """For an entry that gains parts over time: `own`, with the parts that only `other` has."""
+        return own
+
     def parts_of(self, matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
         """The entries, of any family, that `invalidate` removes with the matched ones though no link is shared."""
         return []

@@ -47,6 +47,8 @@ def missing(what: str, flaw: type[Flaw] = Flaw) -> Flaw:
 
 
 class DirectoryFormat(Format):
+    owns_hidden_files = True  # if not, they are no part of the entry in whose directory they lie
+
     def __init__(self) -> None:
         # The symbolic links that the last scan of each cache found. They must keep working when the entry
         # that they point into is removed.
@@ -245,6 +247,9 @@ class DirectoryFormat(Format):
         """Open an entry's folder. Raises `Unknown` if the framework could load files that it leaves out."""
         path, loose, rules = f"{cache.path}/{key}", self.loose_files(key), LinkRules(cache, self.kinds_at)
         folder = Folder(os.path.dirname(path) if loose else path, loose, rules, self.has_subdirectories)
+        for name in [] if self.owns_hidden_files else [name for name in folder.stats if name[0] == "."]:
+            folder.strays.append(name)
+            del folder.stats[name]
         # In an input directory, `_describe_and_check` marks the entry as unsafe instead. Nothing is ever
         # removed from there, so an incomplete list of files does no harm.
         if folder.refused_links and not cache.is_input:

@@ -81,6 +81,10 @@ class Framework:
         """
         return []
 
+    def why_immovable(self, entry: Entry) -> str | None:
+        """Why a copy of the entry would fail in any other cache."""
+        return None
+
     def why_unfit(self, entry: Entry) -> str | None:
         """Why the entry cannot run on this machine, for a reason that only this framework has."""
         return None

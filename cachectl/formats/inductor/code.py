@@ -13,7 +13,8 @@ from cachectl.formats.inductor.links import cpp_link
 
 CHOSEN_TEMPLATE = "triton_tem_"  # how the name starts of a kernel that max-autotune chose
 _HEURISTIC = re.compile(r"^@triton_heuristics\.(\w+)", re.MULTILINE)
-_KERNEL_NAME = re.compile(r"'kernel_name': '(\w+)'|^@triton\.jit\ndef (\w+)", re.MULTILINE)
+# The name of its binaries. For a user's own kernel, Inductor's `kernel_name` has a number added.
+_KERNEL_NAME = re.compile(r"^@triton_heuristics\..*?^def (\w+)", re.MULTILINE | re.DOTALL)
 _SIZE_HINTS = re.compile(r"size_hints=\{([^}]*)\}")
 _ARCH = re.compile(r"DeviceProperties\(type='\w+',.*? cc=(?:(\d+)|'(\w+)')")
 _BLOCK = re.compile(r"'(\w*BLOCK\w*)': 'constexpr'")
@@ -63,7 +64,7 @@ def kernel_fields(text: str) -> dict[str, Any]:
         return {}
     sizes = _SIZE_HINTS.search(text)
     signature = sizes and re.sub(r"'(\w+?)_?': ", r"\1=", sizes[1])
-    return {"name": as_text(name[1] or name[2]), "signature": as_text(signature), "arch": arch_in(text)}
+    return {"name": as_text(name[1]), "signature": as_text(signature), "arch": arch_in(text)}
 
 
 def arch_in(text: str) -> str | None:

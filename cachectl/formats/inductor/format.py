@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -22,7 +23,7 @@ from cachectl.formats.inductor import graphs, layers, pickles, tunings
 from cachectl.formats.inductor.code import describe_code, fits_its_name, is_template_candidate
 from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, TIMINGS, WINNER, InductorFramework
 from cachectl.formats.inductor.keys import CONTAINER, content_name, kind_at, stem_of
-from cachectl.formats.inductor.links import with_names_from_graphs
+from cachectl.formats.inductor.links import LOADS_BY_PATH, with_names_from_graphs
 from cachectl.formats.triton.group_files import is_same_directory
 
 _PICKLED = (FUNCTION, GRAPH)
@@ -31,6 +32,8 @@ _IN_USE = "a compile may still be reading it"
 
 
 class Inductor(InductorFramework, DirectoryFormat):
+    owns_hidden_files = False  # one may be a copy of a pickle, with its secrets
+
     def __init__(self) -> None:
         super().__init__()
         self._links_of_graphs: dict[str, set[str]] = {}  # by cache, at its last scan
@@ -131,7 +134,7 @@ class Inductor(InductorFramework, DirectoryFormat):
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
         for name, file in files.items():
-            if entry.kind in _PICKLED and not (name.startswith(".") or _is_whole_pickle(name, file.data)):
+            if entry.kind in _PICKLED and not _is_whole_pickle(name, file.data):
                 return f"{name!r} is no pickle that is named after its contents"
             if name.endswith(".py") and not fits_its_name(name, file.data.decode(errors="replace")):
                 return f"{name!r} is not named after its contents"
@@ -146,6 +149,17 @@ class Inductor(InductorFramework, DirectoryFormat):
                 stored = [parse_json_once(file.data) for file in files.values()]
                 return "\n".join(["# max-autotune", *(c for s in stored for c in tunings.fastest_choices(s))])
         return None
+
+    def why_immovable(self, entry: Entry) -> str | None:
+        return "its C++ wrapper loads a binary by an absolute path" if LOADS_BY_PATH in entry.links else None
+
+    def merged(self, entry: Entry, own: Files, other: Files) -> Files:
+        if entry.kind in _PICKLED:
+            return {**own, **other}
+        ((name, file),) = own.items()
+        before = parse_json_once(file.data)
+        after = tunings.merged_timings(before, parse_json_once(other[name].data))
+        return own if after == before else {name: File.of(json.dumps(after, indent=4).encode())}
 
     def parts_of(self, matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
         return layers.parts_of(matched, entries)
@@ -183,8 +197,7 @@ def _pickles(files: Files) -> list[bytes]:
 
 
 def _with_pickles(files: Files, rewrite: Callable[[bytes], bytes]) -> dict[str, File]:
-    others = {name: file for name, file in files.items() if not pickles.NAME.fullmatch(name)}
-    return others | {content_name(data): File.of(data) for data in map(rewrite, _pickles(files))}
+    return {content_name(data): File.of(data) for data in map(rewrite, _pickles(files))}
 
 
 def _is_whole_pickle(name: str, data: bytes) -> bool:

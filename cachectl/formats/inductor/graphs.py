@@ -14,7 +14,14 @@ from cachectl.formats.inductor import pickles
 from cachectl.formats.inductor.code import arch_in, is_wrapper
 from cachectl.formats.inductor.key_parts import gpu_of, key_parts, signature_of
 from cachectl.formats.inductor.keys import HASH, content_name, source_name, stem_of
-from cachectl.formats.inductor.links import HOLDS_WINNERS, MAX_AUTOTUNE, cpp_link, pair
+from cachectl.formats.inductor.links import (
+    HOLDS_WINNERS,
+    LOADS_BY_PATH,
+    MAX_AUTOTUNE,
+    OTHER_COMPILERS,
+    cpp_link,
+    pair,
+)
 
 _GRAPH_NAME, _TRITON_KEY = re.compile(f"f{HASH}"), re.compile("[A-Z2-7]{52}")
 _TORCH_VERSION = re.compile(r"^# torch version: (\d[\w.+]*)$", re.MULTILINE)
@@ -24,14 +31,18 @@ _TRITON_KERNEL = re.compile(r"async_compile\.triton\('\w+', '''(.*?)''', device_
 _CPP_KERNEL = re.compile(
     r"^(\w+) = async_compile\.cpp_pybinding\([^\n]*?r?'''(.*?)'''", re.DOTALL | re.MULTILINE
 )
+_MARKS_OF_A_WRAPPER = {
+    LOADS_BY_PATH: re.compile(r'loadKernel\(\s*"/'),
+    OTHER_COMPILERS: re.compile(r"^\w+ = async_compile\.(?!triton\(|cpp|\w*multi_kernel\()", re.MULTILINE),
+}
 _MAX_AUTOTUNE_OPTIONS = ("inductor_config[max_autotune]", "inductor_config[max_autotune_gemm]")
 _COMMENT = re.compile(r"^\s*#(?: .*)?\n", re.MULTILINE)
 
 
 def read_pickles(folder: Folder) -> list[bytes]:
-    """Inductor checks no pickle against its name, and passes over hidden files."""
+    """Inductor itself checks no pickle against its name."""
     found = []
-    for name in sorted(name for name in folder.stats if not name.startswith(".")):
+    for name in sorted(folder.stats):
         if not pickles.NAME.fullmatch(name):
             raise Unknown(f"holds {name}, which cachectl does not know")
         data = folder.read(name, folder.stats[name].st_size)
@@ -90,6 +101,7 @@ def _origin(texts: Sequence[str]) -> dict[str, Any]:
 def _links_of_graph(contents: Sequence[bytes], texts: Sequence[str]) -> Iterator[str]:
     for wrapper in wrappers_in(texts):
         yield source_name(wrapper)
+        yield from (link for link, pattern in _MARKS_OF_A_WRAPPER.items() if pattern.search(wrapper))
         yield from map(source_name, _TRITON_KERNEL.findall(wrapper))
         for name, text in _CPP_KERNEL.findall(wrapper):
             yield from (cpp_link(text), pair(cpp_link(text), name))

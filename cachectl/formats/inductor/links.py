@@ -3,7 +3,7 @@
 | Entry    | Links                                                                                 |
 |----------|---------------------------------------------------------------------------------------|
 | Function | The hashes of its graphs                                                              |
-| Graph    | Its own hash, those of its code, its Triton keys, its pairs, and the two marks below  |
+| Graph    | Its own hash, those of its code, its Triton keys, its pairs, and the marks below      |
 | Code     | Its hash; for a C++ kernel, a hash of the part of its text that the wrapper holds too |
 | Winner   | The hash of its kernel, or of each kernel that it may belong to                       |
 | Timings  | `MAX_AUTOTUNE`                                                                        |
@@ -22,6 +22,10 @@ from cachectl.formats.inductor.keys import stem_of
 
 MAX_AUTOTUNE = "inductor max-autotune"  # the graph holds choices that were made from the timings
 HOLDS_WINNERS = "inductor winners"  # the graph was built with stored winners, and has dropped their rivals
+LOADS_BY_PATH = (
+    "inductor paths"  # its C++ wrapper names a device binary that is no entry by its absolute path
+)
+OTHER_COMPILERS = "inductor other compilers"  # at a hit it may build kernels with CUTLASS, say, unseen
 
 
 def cpp_link(text: str) -> str:

@@ -59,5 +59,13 @@ def fastest_choices(stored: Any) -> Iterator[str]:
                     yield f"{operation} {inputs} {precision}: {min(times, key=times.__getitem__)}"
 
 
+def merged_timings(own: Any, other: Any) -> Any:
+    """Where both have timed a problem, `own` stays whole, since only timings of one race can be compared."""
+    merged = {name: dict(_object(rows)) for name, rows in _object(_object(other).get("cache")).items()}
+    for name, rows in own["cache"].items():
+        merged[name] = merged.get(name, {}) | rows if isinstance(rows, dict) else rows
+    return own | {"cache": own["cache"] | {name: rows for name, rows in merged.items() if rows}}
+
+
 def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}

@@ -9,6 +9,7 @@ from cachectl.cache import Cache
 from cachectl.entry import Entry, entry_id
 from cachectl.errors import BadInput
 from cachectl.filesystem import can_create
+from cachectl.hooks.request.directory_marks import COLD, is_marked
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.moved import locations_at_start
 from cachectl.hooks.request.related import live_view
@@ -33,7 +34,7 @@ def fetch(request: Request, timings: Callable[[], TimingPlaces] = list) -> bool:
 def _fetch(request: Request, timings: TimingPlaces) -> bool:
     (cache, key), url, started = request.places[0], session.project.remote, time.monotonic()
     root = _cache_in_root(cache)
-    if not ((root or url) and can_create(cache.path)):
+    if not ((root or url) and cache.writable and can_create(cache.path)) or is_marked(cache.path, COLD):
         return False
     # The lock's last holder may have fetched it under another key.
     others = (each for each in request.other_keys if each != key and hook_store.find(Place(cache, each)))
@@ -101,8 +102,7 @@ def _from_remote(url: str, request: Request, question: Question) -> Batch:
 
 def _install(request: Request, contents: Batch) -> bool:
     try:
-        hook_store.install(request, contents)
+        return hook_store.install(request, contents)
     except BadInput as error:
         session.warn("remote", f"the job builds what it cannot fetch: {error}")
         return False
-    return True

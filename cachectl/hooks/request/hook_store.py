@@ -98,8 +98,13 @@ class HookStore:
         pairs = list(zip(old_entries, source.entries(), strict=True))
         self._apply_for_run(Plan(operation, request.label, source, replace=pairs), contents[0][0].cache)
 
-    def install(self, request: Request, contents: Batch) -> None:
-        """Add fetched entries. Only a fetch that replaces something is logged, and can be undone."""
+    def install(self, request: Request, contents: Batch) -> bool:
+        """Add fetched entries, if they bring anything new. Only one that replaces something is logged."""
+        if request.lacks_a_part:
+            (entry, fetched), own = contents[0], self.contents(request.places[0])
+            contents = [(entry, FORMATS[entry.family].merged(entry, own, fetched))]
+            if contents[0][1] == own:
+                return False
         cache, source = request.places[0].cache, InMemory(contents)
         plan = Plan(FETCH, request.label, source)
         for new in source.entries():
@@ -110,10 +115,11 @@ class HookStore:
         plan.keeps_copy = plan.is_logged = bool(plan.replace)
         plan.group = group_of(session.run) if plan.replace else None
         self.apply(plan, cache)
+        return True
 
     def set_aside_unusable(self, request: Request) -> None:
         """Remove a damaged or outdated entry, which a framework may never overwrite. Needs the key's lock."""
-        if not (request.damage or request.outdated):
+        if not ((request.damage or request.outdated) and request.places[0].cache.writable):
             return
         with session.warn_on_failure():
             place = request.places[0]

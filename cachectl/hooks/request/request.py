@@ -47,6 +47,7 @@ class Request:
     enclosing_build: str | None = field(default_factory=lambda: context.enclosing_build)
     outdated: Cause | None = None
     damage: str | None = None  # what was wrong with the stored entry
+    lacks_a_part: bool = False  # the stored entry is sound, and a fetched one is merged into it
     other_keys: list[str] = field(default_factory=list)  # another process may have stored it under these
     remote_objection: str | None = None  # why the remote's entry does not fit this machine
     build_seconds: float | None = None  # set once it has been compiled or tuned

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cachectl.entry import Entry, Files
+from cachectl.formats import FORMATS
 from cachectl.machine.target import Target
 
 
@@ -18,7 +19,8 @@ class Question(NamedTuple):
     def accepts(self, entry: Entry) -> bool:
         is_invalidated = self.invalidated_at and (entry.built_at or entry.created or 0) <= self.invalidated_at
         is_unusable = self.unusable_digest and entry.digest == self.unusable_digest
-        return entry.state == "ok" and not (is_invalidated or is_unusable)
+        is_immovable = FORMATS[entry.family].why_immovable(entry)
+        return entry.state == "ok" and not (is_invalidated or is_unusable or is_immovable)
 
 
 class Answer(NamedTuple):

@@ -6,23 +6,31 @@ Triton, since that would turn Inductor's static launcher off.
 
 from __future__ import annotations
 
-import os
 import sys
+from contextlib import suppress
 
-from cachectl.filesystem import can_create
+from cachectl.hooks.adapters.inductor import directories
 from cachectl.hooks.patching import Hook, Patches, deferred
-from cachectl.hooks.session import session
 
 _graphs, _tuner = deferred(f"{__name__}.graphs"), deferred(f"{__name__}.tuner")
 _libraries = deferred(f"{__name__}.libraries")
-_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def allow_read_only(patches: Patches) -> None:
-    """Inductor writes even at a hit. So a read-only root serves a temporary directory, through fetches."""
-    directory = os.environ.get(_VARIABLE)
-    if session.project.root and directory == f"{session.project.root}/inductor" and not can_create(directory):
-        os.environ[_VARIABLE] = session.fallback_directory("inductor")
+def keep_out_of_traces(patches: Patches) -> None:
+    """Dynamo would trace the hooks of a kernel that a compiled function launches eagerly."""
+    with suppress(Exception):
+        sys.modules["torch._dynamo.trace_rules"].add("cachectl")
+
+
+def patch_directories(patches: Patches) -> None:
+    directories.leave_if_read_only(directories.INDUCTOR)
+    if enter := getattr(sys.modules["torch._inductor.runtime.cache_dir_utils"], "temporary_cache_dir", None):
+        patches.wrap_everywhere("torch", enter, directories.artifact_directory)
+
+
+def patch_fresh_cache(patches: Patches) -> None:
+    for name in ("fresh_cache", "fresh_inductor_cache"):
+        _wrap_if_present(patches, sys.modules["torch._inductor.utils"], name, directories.fresh_cache)
 
 
 def patch(patches: Patches) -> None:
@@ -56,7 +64,14 @@ def patch_tuner(patches: Patches) -> None:
     patches.wrap(tuner, "_precompile_worker", _tuner("compile_candidates"))
     patches.wrap(tuner, "autotune_to_one_config", _tuner("choose_winner"))
     patches.wrap(tuner, "_coordinate_descent_tuning", _tuner("search"))
+    if static := getattr(heuristics, "StaticTritonCompileResult", None):
+        patches.wrap(static, "reload_cubin_path", _tuner("load_binary"))
     _wrap_if_present(patches, tuner, "_combo_sequential_autotune", _tuner("search"))
+
+
+def patch_multi_kernel(patches: Patches) -> None:
+    call = sys.modules["torch._inductor.codegen.multi_kernel"].MultiKernelCall
+    patches.wrap(call, "benchmark_sub_kernels", _tuner("choose_sub_kernel"))
 
 
 def _wrap_if_present(patches: Patches, owner: object, name: str, hook: Hook) -> None:

@@ -17,6 +17,8 @@ from cachectl.entry import Entry
 from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH
 from cachectl.formats.inductor.key_parts import GRAPH_CODE, INPUT, KeyParts, key_parts, signature_of
 from cachectl.formats.inductor.keys import function_key, graph_key, kind_at, source_key
+from cachectl.formats.inductor.links import OTHER_COMPILERS
+from cachectl.hooks.adapters.inductor import directories
 from cachectl.hooks.adapters.inductor.reasons import compared_by_key
 from cachectl.hooks.adapters.inductor.requests import (
     find_or_fetch,
@@ -37,6 +39,7 @@ from cachectl.hooks.request.texts import short_hash
 from cachectl.hooks.session import session
 from cachectl.hooks.timing import turns
 
+_OTHER_KERNELS = "the kernels of a graph that are neither Triton nor C++"
 _OTHER_GUARDS = Cause("new shape", "the cached graph is for another range of sizes")
 
 
@@ -72,6 +75,7 @@ def prepare_key(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_with_key(original: Hook, key: str, debug_lines: list[str], *args: Any, **kwargs: Any) -> Any:
+    directories.leave_if_read_only(directories.TRITON)  # a hit writes its binaries there
     call, parts = _current_call() or _GraphCall(), key_parts(debug_lines)
     call.request, call.may_wait = _request(key, parts), not _compiles_in_step_with_other_ranks(parts)
     with within(call=call):
@@ -111,7 +115,8 @@ def look_up_graph(original: Hook, key: str, inputs: Any, local: bool, *args: Any
                 (call.locks or own_lock).enter_context(key_lock(request) if call.may_wait else nullcontext())
             result, entry = load()
             hook_store.set_aside_unusable(request)
-            if (entry is None or request.damage) and fetch(request):
+            request.lacks_a_part = bool(entry and not request.damage)
+            if fetch(request):
                 result, entry = load()
     if result is None and entry and not request.damage:
         call.adds_guards, request.refine = True, lambda cause: _OTHER_GUARDS._replace(nearest=entry)
@@ -124,6 +129,9 @@ def _load_sound(request: Request, entry: Entry, look_up: Callable[[], Any]) -> A
     if result[0] is None:
         return None
     tracking.record_hit(request, request.places[0], entry)
+    if OTHER_COMPILERS in entry.links:
+        session.log("unwatched", what=_OTHER_KERNELS)
+        session.warn(_OTHER_KERNELS, f"cannot watch {_OTHER_KERNELS}, so their compiles go unseen")
     _record_sources(request, entry)
     return result
 
@@ -156,6 +164,7 @@ def _function_request(key: str) -> Request:
 
 def look_up_function(original: Hook, key: str, local: bool, *args: Any, **kwargs: Any) -> Any:
     """Without its function a graph is traced again, but not compiled again. So that counts as no miss."""
+    directories.leave_if_read_only(directories.TRITON)  # a function may hold its graphs
     request = _function_request(key)
     if local and find_or_fetch(request):
         record_needed(request)

@@ -13,6 +13,7 @@ from cachectl.cache import Cache
 from cachectl.entry import Entry
 from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.request import gpu, tracking
+from cachectl.hooks.request.directory_marks import SAVED, is_marked
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.locking import key_lock
 from cachectl.hooks.request.request import Place, Request
@@ -25,13 +26,17 @@ _frames: dict[object, tuple[CodeType, str | None]] = {}  # by Dynamo's number: t
 
 def place(key: str) -> Place:
     directory = sys.modules["torch._inductor.runtime.cache_dir_utils"].cache_dir()
-    return Place(Cache("inductor", os.path.abspath(directory), "Inductor"), key)
+    return Place(_cache_at(os.path.abspath(directory)), key)
 
 
 def place_of_file(path: str) -> Place:
     """For a file in one of the folders at the top of a cache."""
     directory, *key = os.path.abspath(path).rsplit("/", 2)
-    return Place(Cache("inductor", directory, "Inductor"), "/".join(key))
+    return Place(_cache_at(directory), "/".join(key))
+
+
+def _cache_at(directory: str) -> Cache:
+    return Cache("inductor", directory, "Inductor", writable=not is_marked(directory, SAVED))
 
 
 def new_request(kind: str, name: str | None, where: Place | None) -> Request:

@@ -8,16 +8,26 @@ from typing import Any
 
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.autotune_cache import AutotuneCache
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
+from cachectl.cache import Cache, absolute
 from cachectl.formats.inductor.framework import GRAPH, TIMINGS, WINNER
 from cachectl.formats.inductor.keys import kind_at, stem_of
-from cachectl.hooks.adapters.inductor.requests import find_or_fetch, new_request, place, place_of_file
+from cachectl.formats.triton.framework import KERNEL as TRITON_KERNEL
+from cachectl.hooks.adapters.inductor.requests import (
+    find_or_fetch,
+    new_request,
+    place,
+    place_of_file,
+    record_needed,
+)
+from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.patching import Hook
-from cachectl.hooks.request import tracking
+from cachectl.hooks.request import gpu, tracking
 from cachectl.hooks.request.context import within
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.locking import key_lock
-from cachectl.hooks.request.request import Request
+from cachectl.hooks.request.request import Place, Request
 from cachectl.hooks.timing import turns
 from cachectl.names import KernelName
 
@@ -59,6 +69,17 @@ def _in_current_cache(path: str) -> str:
 
 def _cache_of(tuner: Any) -> Any:
     return getattr(tuner.save_cache_hook, "__self__", None)
+
+
+def load_binary(original: Hook, result: Any) -> Any:
+    """The static launcher takes a binary from Triton's cache, without Triton. Its graph may have no copy."""
+    directory = triton_cache_dir(result.compile_meta.get("device", 0))
+    key = triton_heuristics.triton_hash_to_path_key(result.kernel.hash)
+    where = Place(Cache("triton", absolute(directory), "Triton"), key)
+    request = Request(TRITON_KERNEL, result.kernel.name, places=[where], gpu=gpu.in_use)
+    if os.path.isdir(os.path.join(directory, key)) or find_or_fetch(request):
+        record_needed(request)
+    return original(result)
 
 
 def compile_candidates(original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +131,13 @@ def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def choose_sub_kernel(original: Hook, call: Any, *args: Any, **kwargs: Any) -> Any:
+    request = new_request(WINNER, "multi_kernel", None)
+    request.not_cacheable = "cachectl does not carry the choices of `triton.multi_kernel`"
+    with tracking.recording_miss(request), turns.gpu_exclusive():
+        return original(call, *args, **kwargs)
+
+
 def look_up_timings(
     original: Hook, cache: Any, choices: Any, op: str, inputs: str, benchmark: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -117,6 +145,14 @@ def look_up_timings(
     if not sys.modules["torch._inductor.config"].autotune_local_cache:
         request.not_cacheable = "Inductor's cache of timings is off"
     entry = find_or_fetch(request) if request.id else None
+    if (
+        entry
+        and benchmark
+        and len(original(cache, choices, op, inputs, None, *args, **kwargs)) < len(choices)
+    ):
+        request.lacks_a_part = True
+        with turns.gpu_released(), key_lock(request):
+            fetch(request)
 
     def measure(*args: Any, **kwargs: Any) -> Any:
         with tracking.recording_miss(request), turns.gpu_exclusive():

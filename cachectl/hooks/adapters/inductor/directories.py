@@ -1,0 +1,41 @@
+"""The directories that Inductor works in, where those are not an ordinary writable cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cachectl.filesystem import can_create
+from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT
+from cachectl.hooks.patching import Hook
+from cachectl.hooks.request.directory_marks import COLD, SAVED, mark
+from cachectl.hooks.session import session
+
+INDUCTOR, TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+
+
+def leave_if_read_only(variable: str) -> None:
+    """Inductor writes even at a hit. So a read-only root serves a temporary directory, through fetches."""
+    directory, name = os.environ.get(variable), DIRECTORIES_IN_ROOT[variable] or ""
+    if session.project.root and directory == f"{session.project.root}/{name}" and not can_create(directory):
+        os.environ[variable] = session.fallback_directory(name)
+
+
+@contextmanager
+def fresh_cache(original: Hook, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """`force_disable_caches` goes through this too."""
+    with original(*args, **kwargs) as value:
+        mark(os.environ[INDUCTOR], COLD)
+        yield value
+
+
+@contextmanager
+def artifact_directory(original: Hook, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """`standalone_compile` saves and loads an unpacked artifact by making it the cache for a moment."""
+    usual = os.environ.get(INDUCTOR, "")
+    with original(*args, **kwargs) as value:
+        if os.path.realpath(os.environ[INDUCTOR]) != os.path.realpath(usual):
+            mark(os.environ[INDUCTOR], SAVED)
+        yield value

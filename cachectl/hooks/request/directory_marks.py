@@ -1,0 +1,25 @@
+"""What a program means a cache directory for. A mark is a file there, so that worker processes see it too."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from cachectl.cache import SHARED_DIR
+from cachectl.filesystem import make_directories, write_file
+
+COLD = "cold"  # everything is to be compiled anew, so nothing is fetched
+SAVED = "saved"  # it is the program's own artifact, which cannot be built again, so nothing is removed
+
+
+def mark(directory: str, name: str) -> None:
+    with suppress(OSError):  # it is marked already, or nobody can change it
+        make_directories(os.path.join(directory, SHARED_DIR))
+        write_file(os.path.join(directory, SHARED_DIR, name), b"")
+
+
+def is_marked(directory: str, name: str) -> bool:
+    """A mark also holds for a cache right inside the marked one."""
+    return any(
+        os.path.exists(os.path.join(d, SHARED_DIR, name)) for d in (directory, os.path.dirname(directory))
+    )
