@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -82,7 +83,11 @@ def test_no_variable_leaves(cold):
         assert len(graphs) == 2
         return any(b"a-password" in data or b"REDIS_URL" in data for data in files)
 
-    assert all(b"a-password" in path.read_bytes() for path in cold.copy.glob("inductor/fxgraph/*/*/*"))
+    is_written = version("torch") < "2.14"  # later only while it is traced
+    assert all(
+        is_written == (b"a-password" in path.read_bytes())
+        for path in cold.copy.glob("inductor/fxgraph/*/*/*")
+    )
     assert not holds_secret(cold.bundle) and not holds_secret(cold.remote)
 
 
