@@ -53,8 +53,8 @@ class Locations(NamedTuple):
 def with_nested(caches: Iterable[Cache]) -> tuple[Cache, ...]:
     """The caches, followed by those inside them that are not listed yet."""
     given = tuple(caches)
-    paths = {os.path.realpath(cache.path) for cache in given}
-    nested = (inner for cache in given for inner in FORMATS[cache.family].nested_caches(cache))
+    nested = [inner for cache in given for inner in FORMATS[cache.family].nested_caches(cache)]
+    paths = {os.path.realpath(cache.path) for cache in given if nested}
     return (*given, *(cache for cache in nested if os.path.realpath(cache.path) not in paths))
 
 
