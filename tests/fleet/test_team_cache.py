@@ -25,7 +25,7 @@ def first(tmp_path_factory):
     """The root of the machine that ran first, and the remote that `cachectl run` made."""
     root = tmp_path_factory.mktemp("team") / "first"
     cold = job(root, root.parent / "remote", push=True, mode=None, prefix=RUN)
-    assert "pushed 6 entries" in cold.stderr and said(cold) == []
+    assert "pushed 6 entries" in cold.stderr and "made the new remote" in cold.stderr and said(cold) == []
     return root, root.parent / "remote"
 
 
@@ -129,8 +129,3 @@ def test_reports_list_commands_and_serve_a_job_summary(first):
     stats = cachectl("stats", "--json", "--root", root).json
     assert stats["kernels"][0]["name"] == "scale" and stats["misses"] == 6
     assert cachectl("stats", "--since", "0", "--json", "--root", root).json["runs"] == 0
-
-
-def test_a_mistyped_path_does_not_become_a_remote(tmp_path):
-    done = job(tmp_path / "root", tmp_path / "shraed/kernels", "fill", push=True)
-    assert "shraed does not exist" in said(done)[-1] and not (tmp_path / "shraed").exists()

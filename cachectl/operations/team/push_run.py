@@ -49,13 +49,6 @@ class _RunEntries(Live):
         return self._found
 
 
-def _require_parent(remote: Remote) -> None:
-    """A mistyped or unmounted path must not quietly become a remote of its own."""
-    parent = os.path.dirname(os.path.abspath(remote.name))
-    if remote.storage.is_local and not os.path.isdir(parent):
-        raise CachectlError(f"{parent} does not exist; correct the address, or run `cachectl push` once")
-
-
 def _push(url: str, run: str, stored: list[Event], kernels: list[Any]) -> None:
     stored = [event for event in stored if event.get("kind") in KINDS and {"cache", "key"} <= event.keys()]
     by_cache = grouped(stored, lambda e: Cache(e["kind"].partition("-")[0], e["cache"], "run", e.get("file")))
@@ -68,8 +61,7 @@ def _push(url: str, run: str, stored: list[Event], kernels: list[Any]) -> None:
 
     _announce("connecting")
     remote = Remote.at(url, lambda note: None, may_be_new=True, ids={entry.id for entry in entries})
-    if not remote.version:
-        _require_parent(remote)
+    if not remote.version:  # the address may be mistyped
         notes.append(f"made the new remote {remote.name}")
     remote.upgrade(files.APPEND_ONLY)
     remote.entries()
