@@ -18,7 +18,7 @@ def pytest_addoption(parser):
         "--every-step", action="store_true", help="Crash each command at every write, not at a sample."
     )
 
-    parser.addoption("--stress-seconds", type=float, default=10, help="How long the stress test runs.")
+    parser.addoption("--stress-seconds", type=float, default=15, help="How long the stress test runs.")
 
 
 def pytest_collection_modifyitems(items):

@@ -147,6 +147,7 @@ def test_guide_to_clusters(project, private_home):
     printed = pages.run(pages.steps("docs/guides/cluster.md"), project)
     ranks = workloads_in(output_of(printed, "cachectl run"))
     assert len(ranks) == RANKS and sum(sum(rank["timed"].values()) for rank in ranks) == 3
+    assert f"{2 * RANKS} processes" in output_of(printed, "cachectl run")  # each rank replaces itself once
     assert len(Store().ls(state=private_home / "h200.parquet")) == 6
     assert Store(private_home / "kernels/NVIDIA-H200").ls() == []
 

@@ -49,7 +49,7 @@ def arrivals(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(arrivals())
 def test_order_and_batches_do_not_matter(machine, tmp_path, arrival):
     machine.plug_in((H200, "9.0"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -91,7 +92,7 @@ def test_the_report_reads_well_in_80_columns(warm, monkeypatch):
     lines = cachectl("report", "--root", warm).out.splitlines()
     text = " ".join(" ".join(lines).split())
     assert max(map(len, lines)) <= 80
-    assert "s triton-autotune scale(8192, 2 x float32) new shape" in text
+    assert re.search(r" 1 [\d.]+ s triton-autotune scale\(8192, 2 x float32\) new shape", text)
     assert "corrected old BLOCK=128" in text and "new BLOCK=256" in text
 
 
