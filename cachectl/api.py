@@ -216,9 +216,8 @@ class Store:
             "CACHECTL_MODE": os.environ.get("CACHECTL_MODE") or "track"
         }
         variables |= self.settings.variables()
-        if (
-            FILE_VARIABLE not in os.environ
-        ):  # or the shell would push another project's kernels to this remote
+        # Otherwise the shell would push another project's kernels to this project's remote.
+        if FILE_VARIABLE not in os.environ:
             variables.pop(FILE_VARIABLE, None)
         installed = installed_versions()
         for family, adapter in FORMATS.items():
@@ -234,28 +233,17 @@ class Store:
         files: bool = True,
         allow_empty: bool = True,
     ) -> Export:
-        from cachectl.operations.export import export
+        from cachectl.operations.export import export, note_lost_directories
 
         with self.open(state) as opened:
             self._emptiness.require_recognised(opened)
             select = _selector(select)
             if select.used_by is not None and state == "live":
-                self._name_lost_directories(select.used_by)
+                note_lost_directories(self.locations, select.used_by, self.notify)
             entries = self._selected(opened, select)
             if not (entries or allow_empty):
                 raise NoMatch(f"there is nothing to export, so {path} stays as it is; see `cachectl status`")
             return export(opened, entries, os.fspath(path), with_files=files, progress=self.progress)
-
-    def _name_lost_directories(self, run: str) -> None:
-        from cachectl.runs.logs import directories_chosen_by
-
-        known = {os.path.realpath(cache.path) for cache in self.locations.caches}
-        used = sorted(directories_chosen_by(self.locations.store, run))
-        if lost := [path for path in used if "\0" in path or os.path.realpath(path) not in known]:
-            more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
-            self.notify(
-                f"the run also used {lost[0]}{more}, which is gone or out of reach here, and is left out"
-            )
 
     def _executor(self) -> Executor:
         from cachectl.store.executor import Executor

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from cachectl.hooks import push_at_exit
 from cachectl.hooks.frameworks import DIRECTORIES_IN_ROOT, PATCH_POINTS, THREAD_LIMITS
 from cachectl.hooks.patching import ImportWatcher, Patches, import_module
 from cachectl.hooks.session import session
@@ -36,6 +35,8 @@ def install(mode: str | None) -> Callable[[], None]:
     _layers.append(layer)
     _switch(settings, os.environ["CACHECTL_RUN"])
     if project.push_to:
+        from cachectl.hooks import push_at_exit
+
         _export(layer, push_at_exit.arrange(project.push_to))
     for problem in (*settings.problems, *project.problems):
         session.warn(problem, problem)

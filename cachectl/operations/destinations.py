@@ -52,7 +52,7 @@ class Destination(ABC):
     def can_replace(self, held: Entry) -> bool:
         return True
 
-    def has_moved_on(self, held: Entry, offered: Entry) -> bool:
+    def is_outdated_offer(self, held: Entry, offered: Entry) -> bool:
         """Whether the offered version is of an earlier program, so that its latency must not make it win."""
         return False
 
@@ -131,7 +131,7 @@ class IntoRemote(Destination):
         """The remote has the same tuning, and also knows its GPU."""
         return ALREADY_THERE if entry.gpu is None and (entry.id, entry.digest) in self._contents else None
 
-    def has_moved_on(self, held: Entry, offered: Entry) -> bool:
+    def is_outdated_offer(self, held: Entry, offered: Entry) -> bool:
         """Keys leave out helpers and constants, so an edit to one gives another program under the same id."""
         pairs = [(held.fact(name), offered.fact(name)) for name in ("program", "constants")]
         is_edited = any(new and old and new != old for new, old in pairs)

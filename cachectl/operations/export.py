@@ -12,8 +12,10 @@ from cachectl.errors import CachectlError, NewerFormat, NoMatch
 from cachectl.filesystem import make_directories, replacing, write_file
 from cachectl.formats.candidates import candidates_of, with_timings
 from cachectl.formats.resources import Resources, resources_of, with_resources
+from cachectl.locations import Locations
 from cachectl.reprs import short_repr
-from cachectl.state import INSTRUCTIONS, Batch, Progress, State, by_entry, code_digests, no_progress
+from cachectl.runs.logs import directories_chosen_by
+from cachectl.state import INSTRUCTIONS, Batch, Notify, Progress, State, by_entry, code_digests, no_progress
 from cachectl.unknown_kinds import describe_unknown_kinds
 
 
@@ -31,6 +33,15 @@ class Export(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         shown = {name: getattr(self, name) for name in ("entries", "path", "size", "file_size")}
         return shown | {"skipped": len(self.damaged)}
+
+
+def note_lost_directories(locations: Locations, run: str, notify: Notify) -> None:
+    """Name the caches that a run used, and that an export of that run cannot include."""
+    known = {os.path.realpath(cache.path) for cache in locations.caches}
+    used = sorted(directories_chosen_by(locations.store, run))
+    if lost := [path for path in used if "\0" in path or os.path.realpath(path) not in known]:
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        notify(f"the run also used {lost[0]}{more}, which is gone or out of reach here, and is left out")
 
 
 def export(

@@ -81,10 +81,12 @@ class Catalog:
 
     def _pack_of_a_lost_index(self) -> str | None:
         """A killed writer also leaves a pack that nothing lists, but that is not the oldest one."""
-        packs = sorted(self.in_use(PACKS), key=lambda path: self.files[path].written)
-        if self.in_use(INDEXES) or not packs or packs[0].replace(PACKS, MANIFESTS, 1) in self.files:
+        if self.in_use(INDEXES):
             return None
-        return packs[0] if version_of(self._storage, may_be_new=True) == WITH_REMOVALS else None
+        oldest = min(self.in_use(PACKS), key=lambda path: self.files[path].written, default=None)
+        if oldest is None or oldest.replace(PACKS, MANIFESTS, 1) in self.files:
+            return None
+        return oldest if version_of(self._storage, may_be_new=True) == WITH_REMOVALS else None
 
     def in_use(self, directory: str) -> list[str]:
         """The paths of the files in it that are not retired, oldest first."""

@@ -28,7 +28,7 @@ def print_remote_status(found: RemoteStatus) -> None:
         terminal.say(f"Damaged: {count(found['damaged_files'], 'file')}; `verify` names them", "red")
     if found["retired_size"]:
         terminal.say(
-            f"Any prune of it frees {format_size(found['retired_size'])} of replaced files, after their grace"
+            f"Replaced files: {format_size(found['retired_size'])}, which a prune deletes after --grace"
         )
 
 

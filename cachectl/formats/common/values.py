@@ -26,6 +26,11 @@ def as_text(value: object) -> str | None:
     return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
 
 
+def as_object(value: object) -> dict[str, Any]:
+    """An empty dictionary for other types."""
+    return value if isinstance(value, dict) else {}
+
+
 def join_values(values: Iterable[object]) -> str:
     """A tuning key as short text: `512, 512, 3 x float16`."""
     words = [value.removeprefix("torch.") if isinstance(value, str) else repr(value) for value in values]

@@ -11,7 +11,7 @@ from cachectl.formats.common.values import as_text
 from cachectl.formats.inductor.keys import source_name, stem_of
 from cachectl.formats.inductor.links import cpp_link
 
-CHOSEN_TEMPLATE = "triton_tem_"  # how the name starts of a kernel that max-autotune chose
+CHOSEN_TEMPLATE = "triton_tem_"  # the name of a kernel that max-autotune chose starts with this
 _HEURISTIC = re.compile(r"^@triton_heuristics\.(\w+)", re.MULTILINE)
 # The name of its binaries. For a user's own kernel, Inductor's `kernel_name` has a number added.
 _KERNEL_NAME = re.compile(r"^@triton_heuristics\..*?^def (\w+)", re.MULTILINE | re.DOTALL)

@@ -14,19 +14,26 @@ from cachectl.entry import Entry, File, Files
 from cachectl.filesystem import list_directory
 from cachectl.formats.common.binaries import check_structure
 from cachectl.formats.common.changes import Change, ChangeResult, Workspace
-from cachectl.formats.common.directories import DirectoryFormat, Flaw
+from cachectl.formats.common.directories import DirectoryFormat
 from cachectl.formats.common.folder import ATOMIC_WRITE, Folder
 from cachectl.formats.common.memo import Memo
 from cachectl.formats.common.scan import Scan
 from cachectl.formats.common.values import as_text, parse_json_once
 from cachectl.formats.inductor import graphs, layers, pickles, tunings
 from cachectl.formats.inductor.code import describe_code, fits_its_name, is_template_candidate
-from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, TIMINGS, WINNER, InductorFramework
+from cachectl.formats.inductor.framework import (
+    CODE,
+    FUNCTION,
+    GRAPH,
+    PICKLED,
+    TIMINGS,
+    WINNER,
+    InductorFramework,
+)
 from cachectl.formats.inductor.keys import CONTAINER, content_name, kind_at, stem_of
 from cachectl.formats.inductor.links import LOADS_BY_PATH, with_names_from_graphs
 from cachectl.formats.triton.group_files import is_same_directory
 
-_PICKLED = (FUNCTION, GRAPH)
 _LONGEST_COMPILE_SECONDS = 3600
 _IN_USE = "a compile may still be reading it"
 
@@ -46,7 +53,7 @@ class Inductor(InductorFramework, DirectoryFormat):
 
     def loose_files(self, key: str) -> list[str] | None:
         name = key.rpartition("/")[2]
-        if kind_at(key) in _PICKLED:
+        if kind_at(key) in PICKLED:
             return None
         return [name, name.removesuffix(".so") + ".cpp"] if name.endswith(".so") else [name]
 
@@ -58,23 +65,24 @@ class Inductor(InductorFramework, DirectoryFormat):
         return entry.key.endswith(".so")
 
     def examine_non_key(self, cache: Cache, relative: str, scan: Scan) -> None:
-        path, stem = os.path.join(cache.path, relative), relative.removesuffix(".cpp")
+        path, library = os.path.join(cache.path, relative), relative.removesuffix(".cpp") + ".so"
         if relative == "triton" and (nested := {each.path for each in self.nested_caches(cache)}):
             for child in list_directory(path):
                 if child.path not in nested:
                     scan.add_other(child.path)
         elif ATOMIC_WRITE.fullmatch(os.path.basename(relative)):
             scan.leftovers.append(path)
-        elif not (stem != relative and kind_at(f"{stem}.so")):
+        elif relative.endswith(".cpp") and kind_at(library):
+            if not os.path.lexists(os.path.join(cache.path, library)):  # a failed or running build
+                scan.leftovers.append(path)
+        else:
             scan.add_other(path)
-        elif not os.path.lexists(os.path.join(cache.path, f"{stem}.so")):  # a failed or running build
-            scan.leftovers.append(path)
 
     def scan(self, cache: Cache, memo: Memo) -> Scan:
         scan = super().scan(cache, memo)
         scan.entries = with_names_from_graphs([*scan.entries, *(e for c in scan.columns for e in c.entries)])
         scan.columns = []
-        pickled = (entry for entry in scan.entries if entry.kind in _PICKLED)
+        pickled = (entry for entry in scan.entries if entry.kind in PICKLED)
         self._links_of_graphs[cache.path] = {link for entry in pickled for link in entry.links}
         return scan
 
@@ -101,11 +109,10 @@ class Inductor(InductorFramework, DirectoryFormat):
     def require_portable(self, folder: Folder) -> None:
         """A pickle that cannot be rewritten may hold secrets, so it is never copied."""
         if kind_at("/".join(folder.path.split("/")[-2:])) or kind_at("/".join(folder.path.split("/")[-3:])):
-            with suppress(Flaw):
-                graphs.read_pickles(folder)
+            graphs.read_pickles(folder)
 
     def portable(self, entry: Entry, files: dict[str, File]) -> Entry:
-        if entry.kind not in _PICKLED or entry.state != "ok":
+        if entry.kind not in PICKLED or entry.state != "ok":
             return entry
         here = entry.path.removesuffix(f"/{entry.key}")
         named = {directory for data in _pickles(files) for directory, _ in pickles.paths_in(data)}
@@ -116,7 +123,7 @@ class Inductor(InductorFramework, DirectoryFormat):
         return entry._replace(points_to=as_text(elsewhere[0])) if elsewhere else entry
 
     def localised(self, entry: Entry, files: Files, path: str) -> Files:
-        if entry.kind not in _PICKLED or entry.state != "ok":
+        if entry.kind not in PICKLED or entry.state != "ok":
             return files
         directory = entry.points_to or path.removesuffix(f"/{entry.key}")
         return _with_pickles(files, lambda data: pickles.localised(data, directory))
@@ -134,7 +141,7 @@ class Inductor(InductorFramework, DirectoryFormat):
 
     def check_untrusted(self, entry: Entry, files: Files) -> str | None:
         for name, file in files.items():
-            if entry.kind in _PICKLED and not _is_whole_pickle(name, file.data):
+            if entry.kind in PICKLED and not _is_whole_pickle(name, file.data):
                 return f"{name!r} is no pickle that is named after its contents"
             if name.endswith(".py") and not fits_its_name(name, file.data.decode(errors="replace")):
                 return f"{name!r} is not named after its contents"
@@ -154,7 +161,7 @@ class Inductor(InductorFramework, DirectoryFormat):
         return "its C++ wrapper loads a binary by an absolute path" if LOADS_BY_PATH in entry.links else None
 
     def merged(self, entry: Entry, own: Files, other: Files) -> Files:
-        if entry.kind in _PICKLED:
+        if entry.kind in PICKLED:
             return {**own, **other}
         ((name, file),) = own.items()
         before = parse_json_once(file.data)
@@ -187,7 +194,7 @@ class Inductor(InductorFramework, DirectoryFormat):
 
 
 def _turn(change: Change) -> int:
-    """Functions and graphs go first and arrive last, since a job that hits one looks for the rest at once."""
+    """Functions and graphs are removed first and added last: a job that hits one needs the rest at once."""
     height = {FUNCTION: 2, GRAPH: 1}.get(change.entry.kind, 0)
     return height if change.new else -height
 

@@ -18,6 +18,7 @@ from cachectl.machine.cpu import instruction_sets
 
 FUNCTION, GRAPH, CODE = "inductor-function", "inductor-graph", "inductor-code"
 WINNER, TIMINGS = "inductor-autotune", "inductor-timings"
+PICKLED = (FUNCTION, GRAPH)
 
 INSTRUCTION_SETS = "instruction_sets"  # the fact that says what CPU a C++ kernel was built on
 

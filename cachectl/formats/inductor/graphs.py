@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cachectl.entry import fingerprint
@@ -58,54 +58,59 @@ def read_pickles(folder: Folder) -> list[bytes]:
     return found
 
 
+class _Pickles:
+    """What the strings in one entry's pickles say."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.contents = read_pickles(folder)
+        self.texts = [text for data in self.contents for text in pickles.strings(data)]
+        self.wrappers = list(filter(is_wrapper, self.texts))
+        self.wrapper_names = list(map(source_name, self.wrappers))
+        self.key_parts = key_parts(self.texts)
+
+
 def describe_function(key: str, folder: Folder, fields: dict[str, Any]) -> None:
-    contents = read_pickles(folder)
-    texts = [text for data in contents for text in pickles.strings(data)]
-    graphs = list(filter(_GRAPH_NAME.fullmatch, texts))
+    stored = _Pickles(folder)
+    graphs = list(filter(_GRAPH_NAME.fullmatch, stored.texts))
     # With `bundled_autograd_cache`, as under vLLM, a function holds its graphs itself.
-    links = _distinct([*graphs, *_links_of_graph(contents, texts)] if wrappers_in(texts) else graphs)
-    fields.update(
-        _origin(texts), links=links, mark=_mark(graphs + list(map(source_name, wrappers_in(texts))))
-    )
+    links = _distinct([*graphs, *_links_of_graph(stored)] if stored.wrappers else graphs)
+    fields.update(_origin(stored), links=links, mark=_mark(graphs + stored.wrapper_names))
 
 
 def describe_graph(key: str, folder: Folder, fields: dict[str, Any]) -> None:
     fields["links"] = (stem_of(key),)  # so that its function goes with it, also if it is damaged
-    contents = read_pickles(folder)
-    texts = [text for data in contents for text in pickles.strings(data)]
-    links = _distinct([stem_of(key), *_links_of_graph(contents, texts)])
-    fields.update(_origin(texts), links=links, mark=_mark(map(source_name, wrappers_in(texts))))
-
-
-def wrappers_in(texts: Iterable[str]) -> list[str]:
-    return list(filter(is_wrapper, texts))
+    stored = _Pickles(folder)
+    links = _distinct([stem_of(key), *_links_of_graph(stored)])
+    fields.update(_origin(stored), links=links, mark=_mark(stored.wrapper_names))
 
 
 def code_of(contents: Iterable[bytes]) -> str:
     """The wrappers without their comments, which hold paths and a count of the process's compiles."""
-    wrappers = (wrapper for data in contents for wrapper in wrappers_in(pickles.strings(data)))
+    wrappers = (wrapper for data in contents for wrapper in filter(is_wrapper, pickles.strings(data)))
     return "\n".join(sorted({_COMMENT.sub("", wrapper) for wrapper in wrappers}))
 
 
-def _origin(texts: Sequence[str]) -> dict[str, Any]:
-    parts, version = key_parts(texts), _first_match(_TORCH_VERSION, texts)
+def _origin(stored: _Pickles) -> dict[str, Any]:
+    texts, parts = stored.texts, stored.key_parts
+    version = _first_match(_TORCH_VERSION, texts)
     return {
         "name": next(filter(None, (_first_match(frame, texts) for frame in _FRAMES)), None),
         "signature": signature_of(parts),
         "producer": version and f"inductor {version}",
-        "arch": next(filter(None, map(arch_in, wrappers_in(texts))), None),
+        "arch": next(filter(None, map(arch_in, stored.wrappers)), None),
         "gpu": gpu_of(parts),
     }
 
 
-def _links_of_graph(contents: Sequence[bytes], texts: Sequence[str]) -> Iterator[str]:
-    for wrapper in wrappers_in(texts):
-        yield source_name(wrapper)
+def _links_of_graph(stored: _Pickles) -> Iterator[str]:
+    texts, parts = stored.texts, stored.key_parts
+    for wrapper, own_name in zip(stored.wrappers, stored.wrapper_names, strict=True):
+        yield own_name
         yield from (link for link, pattern in _MARKS_OF_A_WRAPPER.items() if pattern.search(wrapper))
         yield from map(source_name, _TRITON_KERNEL.findall(wrapper))
         for name, text in _CPP_KERNEL.findall(wrapper):
             yield from (cpp_link(text), pair(cpp_link(text), name))
-    for data in contents:
+    for data in stored.contents:
         # A tuner is pickled with its winner's path just before its kernel's, which is in the same folder.
         keys = [key for _, key in pickles.paths_in(data)]
         for before, key in zip(["", *keys], keys, strict=False):
@@ -116,7 +121,6 @@ def _links_of_graph(contents: Sequence[bytes], texts: Sequence[str]) -> Iterator
     yield from filter(_TRITON_KEY.fullmatch, texts)
     if "best_config" in texts:
         yield HOLDS_WINNERS
-    parts = key_parts(texts)
     if any(parts[name].value == "True" for name in _MAX_AUTOTUNE_OPTIONS if name in parts):
         yield MAX_AUTOTUNE
 

@@ -37,6 +37,11 @@ def source_key(name: str) -> str:
     return f"{name[1:3]}/{name}.py"
 
 
+def key_of_file(path: str) -> str:
+    """For a file in one of the folders at the top of a cache."""
+    return "/".join(path.split("/")[-2:])
+
+
 def stem_of(key: str) -> str:
     return key.rpartition("/")[2].partition(".")[0]
 

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Sequence
 
 from cachectl.entry import Entry
 from cachectl.formats.inductor.code import CHOSEN_TEMPLATE
-from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, TIMINGS, WINNER
+from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, PICKLED, TIMINGS, WINNER
 from cachectl.formats.inductor.links import HOLDS_WINNERS, MAX_AUTOTUNE
 from cachectl.formats.triton.framework import KERNEL as TRITON_KERNEL
-
-_PICKLED = (FUNCTION, GRAPH)
 
 
 def parts_of(matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
     """A function's graphs, a graph's kernels, and a kernel's source, winner and binaries."""
     functions = [entry for entry in matched if entry.kind == FUNCTION]
+    # A graph's hash starts with f. A function that holds its graphs itself has their other links too.
     graphs = _linked(GRAPH, {link for link in _links(functions) if link.startswith("f")}, entries)
     wanted = _links([*graphs, *(entry for entry in matched if entry.family == "inductor")])
     code = _linked(CODE, wanted, entries)
@@ -24,7 +23,7 @@ def parts_of(matched: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
         wanted.add(MAX_AUTOTUNE)  # that is how this template was chosen
 
     # Kernels of different graphs share names. A binary that no graph lists is a candidate that came later.
-    pickled = [entry for entry in entries if entry.kind in _PICKLED]
+    pickled = [entry for entry in entries if entry.kind in PICKLED]
     hashes = _links(code)
     own = _links(entry for entry in pickled if not hashes.isdisjoint(entry.links))
     of_others = _links(pickled) - own
@@ -42,15 +41,12 @@ def holders_of(removed: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry
     copied = {entry.key for entry in removed if entry.kind == TRITON_KERNEL}
     copied |= _links(entry for entry in removed if entry.kind in (CODE, TIMINGS))
     tuned = _links(entry for entry in removed if entry.kind == WINNER)
-    holders = [
-        entry
-        for entry in entries
-        if entry.kind in _PICKLED
-        and not (
-            copied.isdisjoint(entry.links)
-            and (HOLDS_WINNERS not in entry.links or tuned.isdisjoint(entry.links))
-        )
-    ]
+
+    def holds_one(entry: Entry) -> bool:
+        holds_a_winner = HOLDS_WINNERS in entry.links and not tuned.isdisjoint(entry.links)
+        return holds_a_winner or not copied.isdisjoint(entry.links)
+
+    holders = [entry for entry in entries if entry.kind in PICKLED and holds_one(entry)]
     graphs = {entry.links[0] for entry in (*removed, *holders) if entry.kind == GRAPH and entry.links}
     return _linked(FUNCTION, graphs, entries) + holders
 
@@ -60,8 +56,6 @@ def _links(entries: Iterable[Entry]) -> set[str]:
 
 
 def _linked(kind: str, links: set[str], entries: Sequence[Entry]) -> list[Entry]:
-    return (
-        [entry for entry in entries if entry.kind == kind and not links.isdisjoint(entry.links)]
-        if links
-        else []
-    )
+    if not links:  # the usual case, which must cost nothing in a large cache of other families
+        return []
+    return [entry for entry in entries if entry.kind == kind and not links.isdisjoint(entry.links)]

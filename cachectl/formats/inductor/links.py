@@ -20,12 +20,11 @@ from cachectl.entry import Entry, text_digest
 from cachectl.formats.inductor.framework import CODE, FUNCTION, GRAPH, TIMINGS, WINNER
 from cachectl.formats.inductor.keys import stem_of
 
-MAX_AUTOTUNE = "inductor max-autotune"  # the graph holds choices that were made from the timings
-HOLDS_WINNERS = "inductor winners"  # the graph was built with stored winners, and has dropped their rivals
-LOADS_BY_PATH = (
-    "inductor paths"  # its C++ wrapper names a device binary that is no entry by its absolute path
-)
-OTHER_COMPILERS = "inductor other compilers"  # at a hit it may build kernels with CUTLASS, say, unseen
+# Marks of a graph.
+MAX_AUTOTUNE = "inductor max-autotune"  # it holds choices that were made from the timings
+HOLDS_WINNERS = "inductor winners"  # it was built with stored winners, and has no other candidates
+LOADS_BY_PATH = "inductor paths"  # its C++ wrapper loads a device binary by an absolute path
+OTHER_COMPILERS = "inductor other compilers"  # it has kernels that are neither Triton nor C++
 
 
 def cpp_link(text: str) -> str:

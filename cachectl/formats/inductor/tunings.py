@@ -9,7 +9,7 @@ from typing import Any
 from cachectl.entry import fingerprint
 from cachectl.formats.common.directories import load_json
 from cachectl.formats.common.folder import Folder, Unknown
-from cachectl.formats.common.values import as_text
+from cachectl.formats.common.values import as_object, as_text
 from cachectl.formats.inductor.code import kernel_fields, may_be_tuned_to, text_of
 from cachectl.formats.inductor.framework import CODE
 from cachectl.formats.inductor.keys import kind_at, stem_of
@@ -46,26 +46,24 @@ def describe_timings(key: str, folder: Folder, fields: dict[str, Any]) -> None:
     stored = load_json(name, folder.read(name))
     if not (isinstance(stored, dict) and isinstance(stored.get("cache"), dict)):
         raise Unknown("holds timings in a form that cachectl does not know")
-    fields["gpu"] = as_text(_object(_object(stored.get("system")).get("device")).get("name"))
+    fields["gpu"] = as_text(as_object(as_object(stored.get("system")).get("device")).get("name"))
 
 
 def fastest_choices(stored: Any) -> Iterator[str]:
     """A line for each problem that was timed, with the choice that won."""
-    for operation, by_inputs in sorted(_object(_object(stored).get("cache")).items()):
-        for inputs, by_precision in sorted(_object(by_inputs).items()):
-            for precision, timings in sorted(_object(by_precision).items()):
-                times = {choice: ms for choice, ms in _object(timings).items() if isinstance(ms, int | float)}
+    for operation, by_inputs in sorted(as_object(as_object(stored).get("cache")).items()):
+        for inputs, by_precision in sorted(as_object(by_inputs).items()):
+            for precision, timings in sorted(as_object(by_precision).items()):
+                times = {
+                    choice: ms for choice, ms in as_object(timings).items() if isinstance(ms, int | float)
+                }
                 if times:
                     yield f"{operation} {inputs} {precision}: {min(times, key=times.__getitem__)}"
 
 
 def merged_timings(own: Any, other: Any) -> Any:
     """Where both have timed a problem, `own` stays whole, since only timings of one race can be compared."""
-    merged = {name: dict(_object(rows)) for name, rows in _object(_object(other).get("cache")).items()}
+    merged = {name: dict(as_object(rows)) for name, rows in as_object(as_object(other).get("cache")).items()}
     for name, rows in own["cache"].items():
         merged[name] = merged.get(name, {}) | rows if isinstance(rows, dict) else rows
     return own | {"cache": own["cache"] | {name: rows for name, rows in merged.items() if rows}}
-
-
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

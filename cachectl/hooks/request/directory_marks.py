@@ -1,4 +1,4 @@
-"""What a program means a cache directory for. A mark is a file there, so that worker processes see it too."""
+"""Marks on cache directories with a special purpose. They are files, so that worker processes see them too."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from cachectl.cache import Cache
+from cachectl.cache import Cache, store_directory
 from cachectl.entry import Entry, Files
 from cachectl.errors import CachectlError
 from cachectl.formats import FORMATS
@@ -75,7 +75,7 @@ class HookStore:
         if plan.is_logged and (written := as_commands_see_it(caches[0])).label:
             self._moved.note_use(caches[0])
             plan, caches = in_cache(plan, written.label), (written,)
-        locations = Locations(caches, Locations.resolve().store)
+        locations = Locations(caches, store_directory())
         if plan.group:
             self._groups_to_fold.add((locations, plan.group))
         done = Executor(locations, timeout=session.settings.timeout, wait_for_user=False).apply(plan)

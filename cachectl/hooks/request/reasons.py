@@ -7,6 +7,7 @@ from typing import Any
 
 from cachectl.entry import Entry
 from cachectl.formats import FORMATS
+from cachectl.formats.common.values import as_object
 from cachectl.hooks.request.cause import Cause
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.request import Request
@@ -114,7 +115,7 @@ def _source(traits: Traits, entry: Entry, advice: str = "") -> Iterator[Cause]:
 
 def _changed_parts(traits: Traits, entry: Entry) -> list[str]:
     """A name that only one side has follows from an edit to the function that uses it, which is named."""
-    old, new = _named(entry.fact("functions")), _named(traits.get("functions"))
+    old, new = as_object(entry.fact("functions")), as_object(traits.get("functions"))
     edited = [f"{name} was edited" for name in new if old.get(name, new[name]) != new[name]]
     replaced = [f"it now uses {name}" for name in new if name not in old] if old and not edited else []
     return edited + replaced + _changed_values(entry.fact("constants"), traits.get("constants"), both=True)
@@ -139,10 +140,6 @@ def _changed_values(old: object, new: object, both: bool = False) -> list[str]:
 
 def _differs(traits: Traits, entry: Entry, name: str) -> bool:
     return bool(entry.fact(name) and traits.get(name) and entry.fact(name) != traits[name])
-
-
-def _named(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def listed(changes: Sequence[str]) -> str:

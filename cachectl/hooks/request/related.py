@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from cachectl.cache import Cache
+from cachectl.cache import Cache, store_directory
 from cachectl.entry import Entry, copy_id
 from cachectl.formats import FORMATS
 from cachectl.grouping import grouped
@@ -50,7 +50,7 @@ class RelatedEntries:
 
     def last_removal(self, place: Place, entry_id: str) -> Record | None:
         """The operation that last took this entry out of the cache."""
-        store = Locations.resolve().store
+        store = store_directory()
         try:
             changed = os.stat(os.path.join(store, "log")).st_mtime_ns
         except OSError:

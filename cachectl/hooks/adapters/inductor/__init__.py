@@ -75,7 +75,7 @@ def patch_multi_kernel(patches: Patches) -> None:
 
 
 def _wrap_if_present(patches: Patches, owner: object, name: str, hook: Hook) -> None:
-    """For a step that some releases do not take. Without any other name, a miss could go unseen."""
+    """Only for steps that some releases lack. Any other missing name must fail, or misses would go unseen."""
     if hasattr(owner, name):
         patches.wrap(owner, name, hook)
 

@@ -137,7 +137,7 @@ def _load_sound(request: Request, entry: Entry, look_up: Callable[[], Any]) -> A
 
 
 def _record_sources(graph: Request, entry: Entry | None = None) -> None:
-    """Where nothing can be written, a hit needs its wrapper. The kernels' sources give winners their names."""
+    """Record the graph's Python files as needed: a read-only cache needs the wrapper, and winners their names."""
     with session.warn_on_failure():
         entry = entry or (hook_store.find(graph.places[0]) if graph.id else None)
         for key in map(source_key, entry.links if entry else ()):

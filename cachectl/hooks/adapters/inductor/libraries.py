@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils._filelock import FileLock
 
 from cachectl.formats.inductor.framework import CODE, INSTRUCTION_SETS
-from cachectl.formats.inductor.keys import kind_at
+from cachectl.formats.inductor.keys import key_of_file, kind_at
 from cachectl.hooks.adapters.inductor.requests import (
     find_or_fetch,
     name_after_function,
@@ -35,12 +35,12 @@ _last_source = threading.local()
 def write_source(original: Hook, content: Any, extension: str, *args: Any, **kwargs: Any) -> Any:
     name, path = original(content, extension, *args, **kwargs)
     library = path.removesuffix(".cpp") + ".so"
-    if extension != "optimized.cpp":  # a further source of the same library
+    if extension != "optimized.cpp":  # that is the second source of the last library
         _last_source.has_library = False
-    if extension in ("main.cpp", "cpp") and kind_at(place_of_file(library).key) == CODE:
+    if extension in ("main.cpp", "cpp") and kind_at(key_of_file(library)) == CODE:
         with session.warn_on_failure():
             _last_source.has_library = _prepare(name, library) and _is_kernel(library)
-        original(content, extension, *args, **kwargs)  # the source went too, if the library was damaged
+        original(content, extension, *args, **kwargs)  # setting a damaged library aside removes its source
     return name, path
 
 

@@ -11,6 +11,7 @@ import torch
 
 from cachectl.cache import Cache
 from cachectl.entry import Entry
+from cachectl.formats.inductor.keys import key_of_file
 from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.request import gpu, tracking
 from cachectl.hooks.request.directory_marks import SAVED, is_marked
@@ -30,9 +31,8 @@ def place(key: str) -> Place:
 
 
 def place_of_file(path: str) -> Place:
-    """For a file in one of the folders at the top of a cache."""
-    directory, *key = os.path.abspath(path).rsplit("/", 2)
-    return Place(_cache_at(directory), "/".join(key))
+    path = os.path.abspath(path)
+    return Place(_cache_at(os.path.dirname(os.path.dirname(path))), key_of_file(path))
 
 
 def _cache_at(directory: str) -> Cache:

@@ -10,9 +10,8 @@ from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.autotune_cache import AutotuneCache
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
-from cachectl.cache import Cache, absolute
 from cachectl.formats.inductor.framework import GRAPH, TIMINGS, WINNER
-from cachectl.formats.inductor.keys import kind_at, stem_of
+from cachectl.formats.inductor.keys import key_of_file, kind_at, stem_of
 from cachectl.formats.triton.framework import KERNEL as TRITON_KERNEL
 from cachectl.hooks.adapters.inductor.requests import (
     find_or_fetch,
@@ -27,7 +26,7 @@ from cachectl.hooks.request import gpu, tracking
 from cachectl.hooks.request.context import within
 from cachectl.hooks.request.hook_store import hook_store
 from cachectl.hooks.request.locking import key_lock
-from cachectl.hooks.request.request import Place, Request
+from cachectl.hooks.request.request import Request
 from cachectl.hooks.timing import turns
 from cachectl.names import KernelName
 
@@ -36,7 +35,7 @@ _KERNELS_PACKAGE = "torch._inductor.runtime.compile_tasks"  # Inductor imports e
 
 def _request(meta: dict[str, Any], filename: str | None, cache: Any) -> Request:
     name, path = meta.get("kernel_name"), cache and cache.local_cache and cache.local_cache[1]
-    is_stored = path and kind_at(place_of_file(path).key) == WINNER
+    is_stored = path and kind_at(key_of_file(path)) == WINNER
     request = new_request(WINNER, name, place_of_file(path) if is_stored else None)
     request.not_cacheable = None if is_stored else "Inductor's cache of winners is off"
     request.enclosing_build = None  # a winner is read while its graph is built, but tuned afterwards
@@ -54,8 +53,8 @@ def open_winner(original: Hook, meta: dict[str, Any], filename: str, *args: Any,
 
 
 def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tuner from a graph's pickle has the paths of where the cache lay then, as after a `cp -r`."""
-    if tuner.filename and kind_at(place_of_file(tuner.filename).key):
+    """A tuner from a graph's pickle has absolute paths, which are wrong if the cache was copied or moved."""
+    if tuner.filename and kind_at(key_of_file(tuner.filename)):
         tuner.filename = _in_current_cache(tuner.filename)
         if (cache := _cache_of(tuner)) and cache.local_cache:
             cache.local_cache = cache.local_cache[0], _in_current_cache(cache.local_cache[1])
@@ -63,7 +62,7 @@ def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _in_current_cache(path: str) -> str:
-    cache, key = place(place_of_file(path).key)
+    cache, key = place(key_of_file(path))
     return os.path.join(cache.path, key)
 
 
@@ -73,11 +72,12 @@ def _cache_of(tuner: Any) -> Any:
 
 def load_binary(original: Hook, result: Any) -> Any:
     """The static launcher takes a binary from Triton's cache, without Triton. Its graph may have no copy."""
-    directory = triton_cache_dir(result.compile_meta.get("device", 0))
+    from cachectl.hooks.adapters.triton import kernels  # a machine without a GPU may have no Triton
+
     key = triton_heuristics.triton_hash_to_path_key(result.kernel.hash)
-    where = Place(Cache("triton", absolute(directory), "Triton"), key)
-    request = Request(TRITON_KERNEL, result.kernel.name, places=[where], gpu=gpu.in_use)
-    if os.path.isdir(os.path.join(directory, key)) or find_or_fetch(request):
+    directory = os.path.join(triton_cache_dir(result.compile_meta.get("device", 0)), key)
+    request = Request(TRITON_KERNEL, result.kernel.name, places=[kernels.place(directory)], gpu=gpu.in_use)
+    if os.path.isdir(directory) or find_or_fetch(request):
         record_needed(request)
     return original(result)
 
@@ -90,7 +90,8 @@ def compile_candidates(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     """A graph is saved before its kernels are tuned, so each winner needs a lock of its own."""
-    if tuner.inductor_meta.get("coordinate_descent_tuning"):  # it goes on from here, and stores that as final
+    # Coordinate descent first stores its starting point, which a waiting rank would take for the winner.
+    if tuner.inductor_meta.get("coordinate_descent_tuning"):
         return search(original, tuner, *args, **kwargs)
     _give_a_cache(tuner)
     request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
