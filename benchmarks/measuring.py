@@ -9,8 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +65,17 @@ def compare(arguments: str, baseline: str, runs: int, before: Callable[[], objec
     row = Row(statistics.median(seconds), statistics.median(theirs), max(megabytes), runs)
     print(f"{arguments}: {row}", file=sys.stderr)
     return row
+
+
+@contextmanager
+def work_directory(kept: Path | None) -> Iterator[Path]:
+    """A new directory, which is temporary unless `kept` names it."""
+    if kept:
+        kept.mkdir(parents=True)
+        yield kept.resolve()
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch).resolve()
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:

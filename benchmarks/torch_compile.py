@@ -1,6 +1,6 @@
 """A Llama's first training step under torch.compile: cold, warm, and on a machine that got its cache from elsewhere.
 
-    python benchmarks/torch_compile.py [--device cuda] [--layers 8] [--width 1024] [--rounds 3]
+    python benchmarks/torch_compile.py [--device cuda] [--layers 8] [--width 1024] [--rounds 3] [--work DIR]
 
 It needs transformers. The weights are random, so nothing is downloaded. Each step runs in a new process, and each new
 machine has another path, the original being gone. Exits 1 if a seeded machine takes over 1.2 times the warm time, or
@@ -11,13 +11,12 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from measuring import print_table
+from measuring import print_table, work_directory
 
 from cachectl import Selector, Store
 
@@ -55,7 +54,9 @@ def seconds_of_step(root, *arguments, hooks=None):
     done = subprocess.run([*prefix, *command], env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    return float(done.stdout.splitlines()[0])
+    seconds = float(done.stdout.splitlines()[0])
+    print(f"{root.name}: {seconds:.1f} s", file=sys.stderr, flush=True)
+    return seconds
 
 
 def measure(scratch, rounds):
@@ -82,14 +83,15 @@ def main():
     parser.add_argument("--device", default="cuda")
     for name, default in (("layers", 8), ("width", 1024), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--work", type=Path, help="keep the caches in this new directory")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     for name in ("--save", "--load"):
         parser.add_argument(name, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         return first_step(options)
-    with tempfile.TemporaryDirectory() as directory:
-        times = measure(Path(directory), options.rounds)
+    with work_directory(options.work) as work:
+        times = measure(work, options.rounds)
     rows = [[name, f"{seconds:.1f} s", f"{seconds / times[WARM]:.2f}"] for name, seconds in times.items()]
     print_table("The first step", ["Machine", "Time", "Ratio to warm"], rows)
     # On the CPU, only the hooks keep Inductor from building a header that nothing uses.

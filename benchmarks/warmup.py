@@ -13,9 +13,10 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+
+from measuring import work_directory
 
 from cachectl import Store
 from cachectl.bundle.writer import listing
@@ -175,10 +176,7 @@ def main():
     add("--logs", type=Path, help="keep the output of the runs in this directory")
     add("--work", type=Path, help="keep the caches in this new directory")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if options.work:
-            options.work.mkdir(parents=True)
-        options.work = (options.work or Path(scratch)).resolve()
+    with work_directory(options.work) as options.work:
         options.logs = options.logs or options.work
         # Whichever goes first would otherwise pay for reading the frameworks from a cold disk.
         Root("imports", options).run("pytest", *options.tests, *PYTEST_OPTIONS, "--collect-only")

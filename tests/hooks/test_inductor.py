@@ -1,9 +1,6 @@
 """The real torch.compile, under the hooks and without them. A process takes seconds, so each serves several checks."""
 
-import json
 import shutil
-import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +10,7 @@ import pytest
 from cachectl import Selector, Store
 from cachectl.machine.cpu import instruction_sets
 from tests import workloads
+from tests.hooks.compiled_runs import STRICT, is_idle, run
 from tests.hooks.support import PRELUDE, printed, read_only_copy, reasons, report, said, script
 from tests.support import COMMAND, cachectl
 
@@ -21,27 +19,6 @@ pytestmark = pytest.mark.frameworks
 RELU, SIN, COS = "triton_poi_fused_add_mul_relu_0", "triton_poi_fused_add_sin_1", "triton_poi_fused_cos_mul_0"
 GRAPH = ("inductor-graph", "model")
 SECRET = "it's\na-password"
-STRICT = [*COMMAND, "run", "--strict", "--"]
-
-
-def run(root, *arguments, mode="track", env=None, prefix=()):
-    """What each rank did, as the frameworks counted it."""
-    done = subprocess.run(
-        [*prefix, sys.executable, workloads.DIRECTORY / "compiled_model.py", *arguments],
-        env=workloads.environment(root, mode, env),
-        cwd=workloads.scratch(root),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    lines = [line.removeprefix("MODEL ") for line in done.stdout.splitlines() if line.startswith("MODEL ")]
-    assert lines, done.stderr
-    return [SimpleNamespace(**json.loads(line), code=done.returncode, stderr=done.stderr) for line in lines]
-
-
-def is_idle(work):
-    assert work.error is None, work.stderr
-    return not (work.graphs or work.traced or work.compiled or work.timed or work.built)
 
 
 @pytest.fixture(scope="module")

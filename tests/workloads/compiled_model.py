@@ -1,10 +1,10 @@
 """A small model under the real torch.compile. It prints what Inductor and Triton themselves say they did.
 
-python compiled_model.py [--cpu] [--train] [--size N] [--dynamic] [--choose] [--reduce]
+python compiled_model.py [--cpu | --gpu] [--train] [--size N] [--dynamic] [--choose] [--reduce]
     [--option NAME=VALUE] [--ranks N]
 
-With `--cpu` the kernels are C++, and really run. Otherwise Inductor generates Triton kernels for CPU tensors,
-and Triton compiles them for sm_90. Only loading, launching and timing those are fake.
+With `--cpu` the kernels are C++ and with `--gpu` Triton, and they really run. Otherwise Inductor generates Triton
+kernels for CPU tensors, and Triton compiles them for sm_90. Only loading, launching and timing those are fake.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import re
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import meter  # noqa: F401  (it slows the garbage collector down, which saves a second)
@@ -84,6 +85,14 @@ def install_stub_gpu():
     torch._C._StaticCudaLauncher, torch._C._FastCudaLauncher = StaticLauncher, None
 
 
+def count_real_timings():
+    def counted(tuner, *args, **keywords):
+        timed[tuner.inductor_meta["kernel_name"]] += 1
+        return real_bench(tuner, *args, **keywords)
+
+    real_bench, CachingAutotuner.bench = CachingAutotuner.bench, counted
+
+
 def count_work():
     def count_compile(*, src, cache_hit, **details):
         compiled.update([] if cache_hit else [src.name])
@@ -111,18 +120,21 @@ def choose_a_matmul(shape=64):
 
 
 def run(options):
-    error = None
+    error, random = None, partial(torch.rand, device="cuda" if options.gpu else "cpu")
     try:
         if options.choose:
             choose_a_matmul()
         for size in options.size or [64]:
-            x, weight = torch.rand(size, 4096), torch.rand(4096, 1024, requires_grad=options.train)
+            x, weight = random(size, 4096), random(4096, 1024, requires_grad=options.train)
             torch._dynamo.reset()
-            result = torch.compile(row_sums if options.reduce else model, dynamic=options.dynamic)(x, weight)
+            function = row_sums if options.reduce else model
+            result = torch.compile(function, dynamic=options.dynamic)(x, weight)
             if options.train:
                 result.sum().backward()
             if options.cpu:
-                torch.testing.assert_close(result, model(x, weight))
+                torch.testing.assert_close(result, function(x, weight))
+            elif options.gpu:  # a tuned matmul adds in another order, and its sums of 4,000 go into a sine
+                torch.testing.assert_close(result, function(x, weight), rtol=0.01, atol=0.05)
     except Exception as raised:
         traceback.print_exc()
         error = str(raised)
@@ -141,14 +153,16 @@ def run(options):
 
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--cpu", "--train", "--dynamic", "--choose", "--reduce"):
+    for flag in ("--cpu", "--gpu", "--train", "--dynamic", "--choose", "--reduce"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--size", type=int, action="append")
     parser.add_argument("--option", action="append", default=[])
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    if not options.cpu:
+    if options.gpu:
+        count_real_timings()
+    elif not options.cpu:
         install_stub_gpu()
     for name, value in (option.split("=") for option in options.option):
         setattr(config, name, ast.literal_eval(value))  # also a dotted name
