@@ -9,6 +9,7 @@ PATCH_POINTS = {
     "flag_gems.utils.libentry": ("flaggems", "patch"),
     "torch._dynamo.trace_rules": ("inductor", "keep_out_of_traces"),
     "torch._inductor.runtime.cache_dir_utils": ("inductor", "patch_directories"),
+    "torch._inductor.runtime.compile_tasks": ("inductor", "patch_ptxas_switch"),
     "torch._inductor.utils": ("inductor", "patch_fresh_cache"),
     "torch._inductor.codegen.multi_kernel": ("inductor", "patch_multi_kernel"),
     "torch._inductor.codecache": ("inductor", "patch"),
@@ -24,6 +25,8 @@ DIRECTORIES_IN_ROOT = {
     "FLAGGEMS_DB_URL": None,
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
 }
+# The path of the `ptxas` that torch, and not the user, has told Triton to use. Child processes inherit both.
+SWITCHED_PTXAS = "CACHECTL_SWITCHED_PTXAS"
 # Variables that limit how many threads a tuner compiles with.
 THREAD_LIMITS = ("TILELANG_AUTO_TUNING_MAX_CPU_COUNT",)
 # Functions of these packages count as part of the compiler, not of the kernel that calls them.

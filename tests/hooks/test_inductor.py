@@ -2,6 +2,7 @@
 
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -142,6 +143,50 @@ def test_a_kernel_that_inductor_would_tune_at_every_start_is_tuned_once(empty):
     (cold,) = run(empty, "--reduce", "--size=2048")
     (warm,) = run(empty, "--reduce", "--size=2048", prefix=STRICT)
     assert cold.timed == {"triton_red_fused_exp_sum_0": 2} and is_idle(warm) and warm.code == 0
+
+
+@pytest.mark.parametrize("program", [[], ["--reduce", "--size=2048"]], ids=["pointwise", "reduction"])
+def test_coordinate_descent_is_done_once(empty, program):
+    arguments = [*program, "--option=coordinate_descent_tuning=True"]
+    (cold,) = run(empty, *arguments)
+    (warm,) = run(empty, *arguments, prefix=STRICT)
+    assert min(cold.timed.values()) > 2  # the descent went beyond the first two configs
+    assert is_idle(warm) and warm.code == 0 and not said(cold) + said(warm)
+
+
+def test_a_kernel_hits_whether_a_worker_or_the_program_compiled_it(tmp_path):
+    """Only torch's wheels for CUDA hold a `ptxas`, so Triton's stands in, with another version."""
+    real = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
+    other, remote = tmp_path / "torch/bin/ptxas", tmp_path / "remote"
+    other.parent.mkdir(parents=True)
+    other.write_text(f'#!/bin/sh\n[ "$1" != --version ] || echo of torch\nexec {real} "$@"\n')
+    other.chmod(0o755)
+    depth = "_inductor/runtime" if version("torch") < "2.13" else "runtime"
+    code = f"""
+        import shortcuts, triton, triton.language as tl
+        from torch._inductor.runtime import compile_tasks
+
+        @triton.jit
+        def clear(out):
+            tl.store(out, 0)
+
+        shortcuts.reuse_triton_key()
+        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        if os.environ["ROLE"] == "program":
+            triton.compiler.make_backend(target).hash()
+        compile_tasks.__file__ = "{tmp_path}/torch/{depth}/compile_tasks.py"
+        compile_tasks._set_triton_ptxas_path()
+        print(json.dumps(triton.compile(triton.compiler.ASTSource(clear, {{"out": "*fp32"}}), target).hash))
+    """
+
+    def key(root, role, **variables):
+        return printed(script(tmp_path / root, code, PRELUDE, mode="track", env={"ROLE": role} | variables))
+
+    of_worker = key("first", "worker", CACHECTL_REMOTE=remote, CACHECTL_PUSH=1)
+    assert key("new", "program", CACHECTL_REMOTE=remote, CACHECTL_STRICT=1) == of_worker
+    of_program = key("second", "program")
+    assert key("second", "worker", CACHECTL_STRICT=1) == of_program != of_worker
+    assert key("second", "worker", TRITON_PTXAS_PATH=other) == of_worker  # the user's own choice holds
 
 
 def test_each_directory_is_used_as_the_program_means_it(empty, tmp_path):

@@ -63,6 +63,8 @@ class StaticLauncher:
 
 def bench(tuner, launcher, *args, **keywords):
     timed[tuner.inductor_meta["kernel_name"]] += 1
+    if tuner.inductor_meta.get("coordinate_descent_tuning"):  # which would climb to the largest block
+        return 1 if launcher.config.kwargs["XBLOCK"] in (2, 256) else 2
     return launcher.config.kwargs.get("R0_BLOCK", 1) / launcher.config.kwargs["XBLOCK"]
 
 

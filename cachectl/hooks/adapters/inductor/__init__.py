@@ -6,10 +6,12 @@ Triton, since that would turn Inductor's static launcher off.
 
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import suppress
 
 from cachectl.hooks.adapters.inductor import directories
+from cachectl.hooks.frameworks import SWITCHED_PTXAS
 from cachectl.hooks.patching import Hook, Patches, deferred
 
 _graphs, _tuner = deferred(f"{__name__}.graphs"), deferred(f"{__name__}.tuner")
@@ -31,6 +33,19 @@ def patch_directories(patches: Patches) -> None:
 def patch_fresh_cache(patches: Patches) -> None:
     for name in ("fresh_cache", "fresh_inductor_cache"):
         _wrap_if_present(patches, sys.modules["torch._inductor.utils"], name, directories.fresh_cache)
+
+
+def patch_ptxas_switch(patches: Patches) -> None:
+    tasks = sys.modules["torch._inductor.runtime.compile_tasks"]
+    if switch := getattr(tasks, "_set_triton_ptxas_path", None):
+        patches.wrap_everywhere("torch", switch, _note_ptxas_switch)
+
+
+def _note_ptxas_switch(original: Hook) -> None:
+    before = os.environ.get("TRITON_PTXAS_PATH")
+    original()
+    if (after := os.environ.get("TRITON_PTXAS_PATH")) and after != before:
+        os.environ[SWITCHED_PTXAS] = after
 
 
 def patch(patches: Patches) -> None:
@@ -63,7 +78,7 @@ def patch_tuner(patches: Patches) -> None:
     _wrap_if_present(patches, tuner, "recheck_autotune_cache", _tuner("follow_the_cache"))
     patches.wrap(tuner, "_precompile_worker", _tuner("compile_candidates"))
     patches.wrap(tuner, "autotune_to_one_config", _tuner("choose_winner"))
-    patches.wrap(tuner, "_coordinate_descent_tuning", _tuner("search"))
+    patches.wrap(tuner, "_coordinate_descent_tuning", _tuner("descend"))
     if static := getattr(heuristics, "StaticTritonCompileResult", None):
         patches.wrap(static, "reload_cubin_path", _tuner("load_binary"))
     _wrap_if_present(patches, tuner, "_combo_sequential_autotune", _tuner("search"))

@@ -21,7 +21,7 @@ from cachectl.hooks.adapters.inductor.requests import (
     record_needed,
 )
 from cachectl.hooks.fetching.tiers import fetch
-from cachectl.hooks.patching import Hook
+from cachectl.hooks.patching import Hook, as_framework_call
 from cachectl.hooks.request import gpu, tracking
 from cachectl.hooks.request.context import within
 from cachectl.hooks.request.hook_store import hook_store
@@ -90,8 +90,10 @@ def compile_candidates(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     """A graph is saved before its kernels are tuned, so each winner needs a lock of its own."""
-    # Coordinate descent first stores its starting point, which a waiting rank would take for the winner.
     if tuner.inductor_meta.get("coordinate_descent_tuning"):
+        if launcher := _result_of_earlier_descent(tuner):
+            tuner.launchers = [launcher]
+            return None
         return search(original, tuner, *args, **kwargs)
     _give_a_cache(tuner)
     request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
@@ -99,6 +101,11 @@ def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if request.id and _adopt_stored_winner(tuner, request):
             return None
         return search(original, tuner, *args, **kwargs)
+
+
+def descend(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.11 forgets that a winner is final if the graph holds its binary, and descends at every start."""
+    return _result_of_earlier_descent(tuner) or search(original, tuner, *args, **kwargs)
 
 
 def _give_a_cache(tuner: Any) -> None:
@@ -114,12 +121,31 @@ def _adopt_stored_winner(tuner: Any, request: Request) -> bool:
     entry = hook_store.look_up(request)[1]
     if entry is None or request.damage:
         return False
-    configs = [launcher.config for launcher in tuner.launchers]
-    best = _cache_of(tuner).read_best(tuner.inductor_meta, configs)
+    best = _read_winner(tuner)
     if winners := [launcher for launcher in tuner.launchers if launcher.config is best]:
         tuner.launchers = winners[:1]
         tracking.record_hit(request, request.places[0], entry)
     return bool(winners)
+
+
+def _read_winner(tuner: Any) -> Any:
+    return _cache_of(tuner).read_best(tuner.inductor_meta, [launcher.config for launcher in tuner.launchers])
+
+
+def _result_of_earlier_descent(tuner: Any) -> Any:
+    """A launcher, or None. A winner that appeared after the kernel was loaded may be only a starting point."""
+    was_stored = (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
+    best = _read_winner(tuner) if was_stored and _cache_of(tuner) else None
+    if not getattr(best, "found_by_coordesc", False):
+        return None
+    values_of = triton_heuristics.triton_config_to_hashable
+    for launcher in tuner.launchers:
+        if values_of(launcher.config) == values_of(best):
+            launcher.config.found_by_coordesc = True
+            return launcher
+    if tuner.fn.fn is None:  # a tuner that was pickled has lost its function
+        tuner.fn = tuner._reload_kernel().fn
+    return as_framework_call(tuner._precompile_config)(best).make_launcher()
 
 
 def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from functools import partial
 from typing import Any
@@ -10,10 +11,12 @@ import triton
 from triton.runtime import Autotuner, JITFunction, build
 from triton.runtime.cache import FileCacheManager
 
+from cachectl.hooks.frameworks import SWITCHED_PTXAS
 from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import session
 
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
+_two_ptxas = deferred(f"{__name__}.two_ptxas")
 
 
 def patch(patches: Patches) -> None:
@@ -27,6 +30,8 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "put", _kernels("put"))
     if asynchronous := sys.modules.get("triton.runtime._async_compile"):  # from 3.5
         patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))
+    if hasattr(triton.compiler.compiler, "get_cache_key"):  # from 3.5
+        patches.wrap(triton.compiler.compiler, "get_cache_key", _cache_key)
     patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
     patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
     patches.wrap(triton.testing, "do_bench", _tuner("do_bench"))
@@ -45,6 +50,13 @@ def forget_tunings() -> None:
         if isinstance(tuner.cache, dict):
             tuner.cache.clear()
         _watch_single_config(tuner)
+
+
+def _cache_key(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    switched = os.environ.get(SWITCHED_PTXAS)
+    if switched and switched == os.environ.get("TRITON_PTXAS_PATH"):
+        return _two_ptxas("cache_key")(original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _create_tuner(patches: Patches, original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> None:
