@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from cachectl.bundle.reader import Bundle
 from cachectl.entry import fingerprint
 from cachectl.errors import BadInput
+from cachectl.grouping import grouped
 from cachectl.remote.rows import Row, decode, encode
 
 _GROUP_ROWS = 1024
@@ -32,10 +33,17 @@ class Index:
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise BadInput(f"{listing.name} is not a readable index (its summary is damaged)") from None
         self._listing = listing
+        self._looked_up: dict[str, list[Row]] = {}  # by id
 
     def rows(self, ids: Collection[str] | None = None) -> list[Row]:
         if ids is None:
             return decode(self._listing)
+        unknown = {id for id in ids if id not in self._looked_up}
+        found = grouped(self._read(unknown), lambda row: row.entry.id)
+        self._looked_up |= {id: found.get(id, []) for id in unknown}
+        return [row for id in ids for row in self._looked_up[id]]
+
+    def _read(self, ids: Collection[str]) -> list[Row]:
         groups = {position // self._group_rows for id in ids for position in self._positions(id)}
         if len(ids) > _PICKED_PER_GROUP * len(groups) > 0:
             return [row for row in decode(self._listing, groups) if row.entry.id in ids]

@@ -21,6 +21,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any, TypedDict, cast
 
 from cachectl.cache import Cache
@@ -59,6 +60,7 @@ def whoami() -> dict[str, Any]:
     return {"user": _user_name(os.geteuid()), "host": os.uname().nodename}
 
 
+@cache  # on a cluster, the lookup can go over the network
 def _user_name(uid: int) -> str:
     import pwd
 

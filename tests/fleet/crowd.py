@@ -38,8 +38,9 @@ def reader(remote, directory, first):
     while True:
         number = random.choice(LASTING)
         answer = fetcher.answer(question("kept", number))
-        ((_, files),) = answer.contents
+        ((entry, files),) = answer.contents
         assert json.loads(files["kept.autotune.json"].data)["key"] == [number] and not answer.problem
+        fetcher.read_ahead(entry)
         assert fetcher.answer(question("bad", 1)).contents == []
 
         store = Store(directory / "pulled", notify=fail)

@@ -54,7 +54,10 @@ def _keep_fresh(fetcher: Fetcher) -> None:
 def _serve(fetcher: Fetcher, connection: socket.socket) -> None:
     with connection, connection.makefile("rb") as incoming:
         connection.sendall(READY)
-        connection.sendall(pickle.dumps(_answer(fetcher, pickle.load(incoming))))
+        answer = _answer(fetcher, pickle.load(incoming))
+        connection.sendall(pickle.dumps(answer))
+    if answer.contents:
+        fetcher.read_ahead(answer.contents[0][0])
 
 
 def _answer(fetcher: Fetcher, question: Question) -> Answer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from functools import cache
 
 from cachectl.entry import Entry
@@ -11,11 +12,13 @@ from cachectl.formats import TIMING_KINDS
 from cachectl.machine.target import Target
 from cachectl.operations.compatibility import CompatibilityCheck
 from cachectl.operations.team.messages import Answer, Question
+from cachectl.operations.team.read_ahead import ReadAhead
 from cachectl.remote.catalog import Catalog, despite_compaction
 from cachectl.remote.files import version_of
 from cachectl.remote.remote import Remote
+from cachectl.remote.rows import current
 from cachectl.remote.storage import Storage
-from cachectl.store.conflicts import rank
+from cachectl.store.conflicts import rank, slot_per_gpu
 
 
 class Fetcher:
@@ -24,6 +27,7 @@ class Fetcher:
     def __init__(self, url: str, may_be_new: bool = False) -> None:
         self._url, self._may_be_new = url, may_be_new
         self._listed: tuple[Storage, Catalog] | None = None
+        self._read_ahead = ReadAhead()
         self._first_listing = threading.Lock()
         self._check_for = cache(lambda target: CompatibilityCheck(target.or_this_machine()))
 
@@ -42,12 +46,22 @@ class Fetcher:
         remote = Remote(storage, problems.append, ids={*question.ids, *question.timing_ids}, catalog=catalog)
         offered = [entry for entry in remote.entries() if question.accepts(entry)]
         chosen, objection = self._choose(remote, offered, question) if offered else ([], None)
-        contents = list(remote.read(chosen))
+        contents = [(entry, files) for entry in chosen if (files := self._read_ahead.contents_of(entry))]
+        if len(contents) < len(chosen):
+            contents = list(remote.read(chosen))
         if remote.listing.catalog is not catalog:  # it was compacted meanwhile
             self._listed = storage, remote.listing.catalog
         is_whole = len(contents) == len(chosen)
         contents.sort(key=lambda pair: pair[0].id not in question.ids)
         return Answer(contents if is_whole else [], objection, next(iter(problems), None))
+
+    def read_ahead(self, fetched: Entry) -> None:
+        """For the time between two questions."""
+        assert self._listed
+        storage, catalog = self._listed
+        with suppress(Exception):  # a fetch that needs what could not be read reports it
+            if row := current(catalog.rows([fetched.id])).get(slot_per_gpu(fetched)):
+                self._read_ahead.after_fetch(catalog, row, is_in_bucket=not storage.is_local)
 
     def _choose(
         self, remote: Remote, offered: list[Entry], question: Question
