@@ -68,7 +68,7 @@ class Store:
     be. The plan's `failed` lists what could not be changed.
 
     Warnings are passed to `notify`. Without `notify` they are dropped, except that a root that seems
-    mistyped, or a mistyped name in `diff`, gives a Python warning.
+    mistyped, or a mistyped name in `diff`, `import_` or `seed`, gives a Python warning.
     """
 
     def __init__(
@@ -150,6 +150,15 @@ class Store:
         if not entries and selector:
             raise no_match(selector, everything)
         return entries
+
+    def _chosen_in(
+        self, states: Sequence[State], select: Selection, choose: Callable[[list[Entry]], list[Entry]]
+    ) -> list[tuple[State, list[Entry]]]:
+        """Only warns if nothing matches: a job that seeds must be able to go on cold."""
+        inputs = [(state, choose(state.entries())) for state in states]
+        if states and (selector := _selector(select)) and not any(entries for _, entries in inputs):
+            self._warn(str(no_match(selector, [entry for state in states for entry in state.entries()])))
+        return inputs
 
     def status(self, *, duplicates: bool = False, freeable: bool = False) -> Status:
         """The object that `cachectl status --json` prints. With `duplicates`, every kernel is read.
@@ -283,7 +292,7 @@ class Store:
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states = [open_state(spec, live, stack) for spec in specs]
-            inputs = [(state, choose(state.entries())) for state in states]
+            inputs = self._chosen_in(states, select, choose)
             return plan_import(
                 live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
             )
@@ -324,7 +333,8 @@ class Store:
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states, plan = seed.gather(live, specs, wanted, optional, stack)
-            return seed.plan_seed(live, states, choose, plan, on_conflict, target, take_all=take_all)
+            inputs = self._chosen_in(states, select, choose)
+            return seed.plan_seed(live, inputs, plan, on_conflict, target, take_all=take_all)
 
         return cast("SeedPlan", add_import_notes(self.locations, self.change(make_plan, dry_run, None)))
 
@@ -733,16 +743,10 @@ class Store:
         return Rows(logged_runs(self.locations.store))
 
     def report(self, run: str = "last") -> RunReport:
-        """The report of a run, by its id or a prefix of its id."""
+        """The report of a run, by its id, a prefix of its id, `last` or `last~1`."""
         from cachectl.runs.report import report_of
 
-        return report_of(self.locations.store, self._run_id(run))
-
-    def _run_id(self, run: str) -> str:
-        """A run may also be named as `diff` takes it, as in `run:last~1`."""
-        from cachectl.runs.references import PREFIX, run_named
-
-        return run_named(self.locations.store, run) if run.startswith((PREFIX, "last~")) else run
+        return report_of(self.locations.store, run)
 
     def stats(self, *, since: Age | None = None, remote: Path | None = None) -> Stats:
         """What the logged runs saved and spent. With `remote`, the runs that have noted their use there."""
@@ -762,7 +766,7 @@ class Store:
         """When each process of a run compiled, tuned, fetched and waited."""
         from cachectl.runs.timeline import timeline_of
 
-        return timeline_of(self.locations.store, self._run_id(run))
+        return timeline_of(self.locations.store, run)
 
     def warm_up(
         self,

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from cachectl import addresses
 from cachectl.addresses import ArtifactQuery
-from cachectl.entry import Entry
 from cachectl.errors import NotFound, Unavailable, UsageError
 from cachectl.machine.target import Target
 from cachectl.operations.compatibility import CompatibilityCheck
@@ -86,15 +85,13 @@ def _open(source: str, wanted: ArtifactQuery, stack: ExitStack, live: Live, hint
 
 def plan_seed(
     live: Live,
-    states: Sequence[State],
-    choose: Callable[[list[Entry]], list[Entry]],
+    inputs: Inputs,
     plan: SeedPlan,
     on_conflict: str,
     target: Target,
     *,
     take_all: bool = False,
 ) -> Plan:
-    inputs: Inputs = [(state, choose(state.entries())) for state in states]
     offered = [entry for _, entries in inputs for entry in entries]
     if not offered:
         return plan_import(live, inputs, plan, on_conflict)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cachectl.errors import BadInput, NoMatch
+from cachectl.errors import BadInput, NoMatch, UsageError
 from cachectl.filesystem import list_directory, retrying
 from cachectl.json_text import lines_of
 from cachectl.locations import Locations
@@ -31,6 +32,9 @@ from cachectl.runs.ids import (
     directory_variables,
 )
 from cachectl.settings.project import ProjectSettings
+from cachectl.units import count
+
+RUN_PREFIX = "run:"  # makes a run a state
 
 
 def child_environment(
@@ -74,18 +78,34 @@ def logged_runs(store: str) -> list[LoggedRun]:
     return sorted(map(LoggedRun._make, _last_written(store).items()), key=lambda run: -run.last_written)
 
 
-def resolve_run(store: str, run: str) -> str:
-    """The id of a run, given that id, a unique prefix of it, or "last"."""
-    if run != "last" and log_files(store, run):
-        return run
-    times = _last_written(store)
-    if not times:
-        raise NoMatch(f"no hooked run is logged in {store}; start one with `cachectl run -- CMD`")
-    newest_first = sorted(times, key=times.__getitem__, reverse=True)
-    matches = newest_first[:1] if run == "last" else [name for name in times if name.startswith(run)]
+def resolve_run(store: str, reference: str, ignoring: str | None = None) -> str:
+    """The id of a run, given that id, a unique prefix of it, `last`, or `last~1` for the one before that.
+
+    Each may follow `run:`, as in a state. `last` does not count the run `ignoring`.
+    """
+    name = reference.removeprefix(RUN_PREFIX)
+    if not name:
+        raise UsageError(f"name a run, as in {reference}last")
+    relative = re.fullmatch(r"last(?:~([0-9]{1,9}))?", name)
+    for whole_id in () if relative else (name, reference):
+        if log_files(store, whole_id):
+            return whole_id
+    runs = [run.id for run in logged_runs(store) if run.id != ignoring]
+    advice = "start one with `cachectl run -- CMD`"
+    if not runs:
+        raise NoMatch(f"no hooked run is logged in {store}; {advice}")
+    if not relative:
+        return _only_run_starting_with(name, runs)
+    if (back := int(relative[1] or 0)) >= len(runs):
+        raise NoMatch(f"there is no {reference}: {store} has the logs of {count(len(runs), 'run')}; {advice}")
+    return runs[back]
+
+
+def _only_run_starting_with(start: str, newest_first: Sequence[str]) -> str:
+    matches = [run for run in newest_first if run.startswith(start)]
     if len(matches) != 1:
         problem = "several runs start with" if matches else "no run is called"
-        raise NoMatch(f"{problem} {run!r}; the latest are {', '.join(newest_first[:3])}")
+        raise NoMatch(f"{problem} {start!r}; the latest are {', '.join(newest_first[:3])}")
     return matches[0]
 
 

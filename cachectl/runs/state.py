@@ -17,9 +17,8 @@ from cachectl.grouping import grouped
 from cachectl.runs.choices import TUNER_KIND, WINNER_KERNEL, Choice, choice_in, is_same_config
 from cachectl.runs.events import Event
 from cachectl.runs.ids import directory_of, group_of
-from cachectl.runs.logs import log_files, read_events
+from cachectl.runs.logs import RUN_PREFIX, log_files, read_events, resolve_run
 from cachectl.runs.past_entries import PastEntry, entries_as_used
-from cachectl.runs.references import PREFIX, run_named
 from cachectl.state import InMemory, State
 from cachectl.store.conflicts import slot_per_gpu
 from cachectl.store.history import History
@@ -39,7 +38,7 @@ class RunState(State):
     """
 
     def __init__(self, run: str, entries: Sequence[PastEntry], gone: list[str]) -> None:
-        self.name = PREFIX + run
+        self.name = RUN_PREFIX + run
         self.gone = gone  # the names of the entries that it used, and of which no copy is left
         self._entries = {slot_per_gpu(past.entry): past for past in entries}
 
@@ -59,7 +58,7 @@ class RunState(State):
 
 def open_run(reference: str, live: Live, history: History) -> RunState:
     store = live.locations.store
-    run = run_named(store, reference)
+    run = resolve_run(store, reference)
     events = read_events(log_files(store, run))
     uses = [event for event in events if event["event"] in _USES and event.get("id")]
     chosen = [(event, choice) for event in events if (choice := choice_in(event))]
@@ -91,12 +90,14 @@ def open_run(reference: str, live: Live, history: History) -> RunState:
     gone = sorted(names[id] for id in (last_use.keys() & names.keys()) - found.keys() - accounted_for)
     if gone:
         live.notify(
-            f"{PREFIX}{run} used {count(len(gone), 'entry')} that these caches no longer hold, such as {gone[0]}"
+            f"{RUN_PREFIX}{run} used {count(len(gone), 'entry')} that these caches no longer hold, such as {gone[0]}"
         )
     if not chosen and any(
         event["event"] in ("tuned", "pinned") and not event.get("failed") for event in events
     ):
-        live.notify(f"an earlier release logged {PREFIX}{run}, so it has only the winners that were stored")
+        live.notify(
+            f"an earlier release logged {RUN_PREFIX}{run}, so it has only the winners that were stored"
+        )
     return RunState(run, [*found.values(), *tunings], gone)
 
 

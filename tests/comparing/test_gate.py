@@ -46,6 +46,15 @@ def test_a_run_that_was_not_hooked_is_the_last_run_and_fails_the_gate(base):
     cachectl("diff", base, "run:last", "--root", base, "--fail-if-slower", "10%", code=125)
 
 
+@pytest.mark.parametrize("name", ["earlier", "ear", "last~1", "run:last~1", "run:earlier"])
+def test_a_run_has_the_same_names_in_every_command(base, name):
+    tuning = one(base, "triton-autotune")
+    write_log(base, "earlier", "process", (1, "hit", {"id": tuning.id, "kind": tuning.kind}))
+    cachectl("run", "--root", base, "--", "true")
+    assert cachectl("report", name, "--root", base, "--json").json["run"] == "earlier"
+    assert [e["id"] for e in cachectl("ls", "--used-by", name, "--root", base, "--json").json] == [tuning.id]
+
+
 def test_shapes_on_one_side_only_are_named(base, tmp_path):
     other = write_tuning(tmp_path / "b", "scale", 4096, {64: 1.01})
     write_tuning(other, "new_kernel", 4096, {64: 5.0})

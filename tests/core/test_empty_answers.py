@@ -64,6 +64,14 @@ def test_restore_points_out_a_mistyped_name(tmp_path):
     assert cachectl("restore", "saved", "scale", "--root", tmp_path).err == ""
 
 
+@pytest.mark.parametrize("command", [["import"], ["seed", "--all"]])
+def test_taking_entries_points_out_a_mistyped_name(tmp_path, command):
+    source, root = tuned(tmp_path / "source", 64), tmp_path / "root"
+    assert "did you mean scale?" in cachectl(*command, source, "--name", "scael", "--root", root).err
+    assert "nothing matches" not in cachectl(*command, source, "--name", "scale", "--root", root).err
+    assert len(Store(root).ls()) == len(Store(source).ls())
+
+
 def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
     for root, cause in ((tmp_path / "typo", "does not exist"), (bundle, "is not a root")):
         with pytest.warns(UserWarning, match=cause) as caught:

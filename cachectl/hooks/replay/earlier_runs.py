@@ -10,6 +10,6 @@ def before_this_run(state: str) -> str:
     """The state as it was named before this run began to log, and so became the last one itself."""
     if not state.startswith("run:"):
         return state
-    from cachectl.runs.references import PREFIX, run_named  # slow to import
+    from cachectl.runs.logs import RUN_PREFIX, resolve_run  # slow to import
 
-    return PREFIX + run_named(Locations.resolve().store, state, ignoring=session.run)
+    return RUN_PREFIX + resolve_run(Locations.resolve().store, state, ignoring=session.run)
