@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 from cachectl.machine.gpu_assignment import gpu_of_each_worker, listed_gpus
@@ -41,8 +40,8 @@ def _gpus() -> list[str]:
 
 
 def _torch_cuda() -> Any:
-    if find_spec("torch") is None:
+    try:
+        import torch
+    except ImportError:
         return None
-    import torch
-
-    return torch.cuda
+    return getattr(torch, "cuda", None)  # a conftest may have put a stand-in into `sys.modules`

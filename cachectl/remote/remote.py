@@ -141,11 +141,16 @@ class Remote(State):
             except Compacted:
                 del self.listing
 
+    @property
+    def note_of_creation(self) -> str:
+        """Every push that makes a remote says so, since the address may be mistyped."""
+        return f"made the new remote {self.name}"
+
     def upgrade(self, version: int) -> None:
         if self.version < version:
             files.write_marker(self.storage, version)
             if not self.version:
-                self._notify(f"{self.name} was no remote yet, so this push has made it one")
+                self._notify(self.note_of_creation)
             if version == files.WITH_REMOVALS:
                 self._notify(
                     f"{self.name} now has remote format {version}, which cachectl 0.1 refuses to use"

@@ -216,7 +216,7 @@ def test_a_lost_index_costs_no_pack(folder, tmp_path):
 def test_a_faster_tuning_of_an_earlier_program_does_not_come_back(tmp_path):
     old = Store(tuned(tmp_path / "old", 64, 1.0, constants={"K": "1"}, built_at=100))
     remote = tmp_path / "team"
-    assert "no remote yet" in cachectl("push", remote, "--root", tmp_path / "old").err
+    assert "made the new remote" in cachectl("push", remote, "--root", tmp_path / "old").err
     Store(tuned(tmp_path / "new", 128, 2.0, constants={"K": "2"}, built_at=200)).push(
         remote, on_conflict="replace"
     )

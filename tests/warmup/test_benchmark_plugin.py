@@ -3,7 +3,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -237,9 +237,19 @@ def test_a_small_gpu_is_shared_whole(monkeypatch):
         get_device_properties=lambda device: SimpleNamespace(total_memory=8 * 2**30),
         set_per_process_memory_fraction=shares.append,
     )
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, __spec__=object()))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     worker_gpus.limit_memory(2)
     assert shares == [0.5]
+
+
+@pytest.mark.parametrize("torch", [None, ModuleType("torch")], ids=["absent", "stand-in"])
+def test_workers_get_no_gpu_and_no_limit_without_a_real_torch(monkeypatch, torch):
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(worker_gpus, "listed_gpus", lambda: None)
+    worker = SimpleNamespace(popen=True, env={})
+    worker_gpus.spread_over_gpus([worker])
+    worker_gpus.limit_memory(2)
+    assert worker.env == {}
 
 
 @pytest.mark.frameworks

@@ -61,8 +61,8 @@ def _push(url: str, run: str, stored: list[Event], kernels: list[Any]) -> None:
 
     _announce("connecting")
     remote = Remote.at(url, lambda note: None, may_be_new=True, ids={entry.id for entry in entries})
-    if not remote.version:  # the address may be mistyped
-        notes.append(f"made the new remote {remote.name}")
+    if not remote.version:
+        notes.append(remote.note_of_creation)
     remote.upgrade(files.APPEND_ONLY)
     remote.entries()
     _announce("sending", size=sum(entry.size for entry in entries), entries=len(entries))
