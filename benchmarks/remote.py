@@ -5,6 +5,7 @@
 It fills a remote with copies of the fixtures' entries, compacts it, and lets one job push real kernels. Then new
 machines run that job under --strict. A remote at --url that already has entries is used as it is.
 Exits 1 if the first fetch takes over 2 s or 200 MB, or a later one over a tenth of its kernel's compile time.
+Each entry is judged by its median over the machines.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import caches
 from measuring import print_table
@@ -26,6 +28,17 @@ from cachectl.store import facts
 
 JOB = Path(__file__).with_name("remote_job.py")
 MAX_SECONDS, MAX_MEGABYTES, MAX_SHARE = 2, 200, 0.1
+
+
+class Fetch(NamedTuple):
+    kernel: str
+    id: str
+    seconds: float
+    compile_seconds: float
+
+    @property
+    def share(self):
+        return self.seconds / self.compile_seconds
 
 
 def fill(url, scratch, entries, pushes):
@@ -76,8 +89,15 @@ def measure(url, scratch, runs):
         fetches = [event for event in events if event["event"] == "fetched"]
         first.append(fetches[0]["seconds"])
         megabytes.append(helper + max(0, job - warm_job))
-        later += [(f"{e['kind']} {e['name']}", e["seconds"], compiles[e["id"]]) for e in fetches[1:]]
-    return median(first), max(megabytes), grouped(later, lambda row: row[0])
+        later += [
+            Fetch(f"{e['kind']} {e['name']}", e["id"], e["seconds"], compiles[e["id"]]) for e in fetches[1:]
+        ]
+    return median(first), max(megabytes), later
+
+
+def share_of_worst_entry(fetches):
+    by_entry = grouped(fetches, lambda fetch: fetch.id)
+    return max(median(fetch.share for fetch in own) for own in by_entry.values())
 
 
 def main():
@@ -96,22 +116,19 @@ def main():
         seconds, megabytes, later = measure(url, scratch, options.runs)
         entries = store.remote_status(url)["entries"]
 
-    shares = {kernel: [fetch / build for _, fetch, build in rows] for kernel, rows in later.items()}
     print(f"The first fetch from {entries:,} entries: {seconds:.2f} s and {megabytes:.0f} MB")
     rows = [
         [
             kernel,
-            f"{median(row[1] for row in later[kernel]) * 1000:.0f} ms",
-            f"{median(row[2] for row in later[kernel]):.2f} s",
-            f"{median(own):.3f}",
-            f"{max(own):.3f}",
+            f"{median(fetch.seconds for fetch in own) * 1000:.0f} ms",
+            f"{median(fetch.compile_seconds for fetch in own):.2f} s",
+            f"{share_of_worst_entry(own):.3f}",
+            f"{max(fetch.share for fetch in own):.3f}",
         ]
-        for kernel, own in shares.items()
+        for kernel, own in grouped(later, lambda fetch: fetch.kernel).items()
     ]
-    print_table("Later fetches", ["Kernel", "Fetch", "Compile", "Median ratio", "Worst ratio"], rows)
-    sys.exit(
-        seconds > MAX_SECONDS or megabytes > MAX_MEGABYTES or max(map(median, shares.values())) > MAX_SHARE
-    )
+    print_table("Later fetches", ["Kernel", "Fetch", "Compile", "Worst entry", "Worst single fetch"], rows)
+    sys.exit(seconds > MAX_SECONDS or megabytes > MAX_MEGABYTES or share_of_worst_entry(later) > MAX_SHARE)
 
 
 if __name__ == "__main__":

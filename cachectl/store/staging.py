@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from cachectl.cache import Cache
-from cachectl.filesystem import delete, list_directory, make_directories, shared_access, unique_name
+from cachectl.filesystem import delete, list_directory, make_directories, open_or_create, unique_name
 
 _LOCK = ".lock"
-
-
-def _owner_lock(directory: str) -> Any:
-    from filelock import FileLock
-
-    return FileLock(
-        directory + _LOCK, timeout=0, mode=(shared_access(os.path.dirname(directory)) or 0o644) & 0o666
-    )
 
 
 @contextmanager
@@ -30,14 +22,23 @@ def staging_directory(cache: Cache) -> Iterator[str]:
     directory = cache.shared("staging", unique_name())
     with ExitStack() as stack:
         created = make_directories(os.path.dirname(directory))
-        stack.callback(_remove_unused, created)
-        stack.callback(_discard, directory + _LOCK)
-        # Without a lock, only `prune --leftovers` cleans up after a kill.
-        with suppress(OSError, NotImplementedError):
-            stack.enter_context(_owner_lock(directory).acquire())
+        if len(created) > 1:  # in an existing cache, the staging area stays for the next fetch
+            stack.callback(_remove_unused, created)
+        _lock_as_owner(directory + _LOCK, stack)
         stack.callback(_discard, directory)
         make_directories(directory)
         yield directory
+
+
+def _lock_as_owner(path: str, stack: ExitStack) -> None:
+    """If this fails, only `prune --leftovers` cleans up after a kill."""
+    stack.callback(_discard, path)
+    try:
+        descriptor = open_or_create(path, os.O_RDWR | os.O_NOFOLLOW)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        _discard(path)  # a host whose locks do work would take the unlocked file for a dead owner's
 
 
 def _remove_unused(created: list[str]) -> None:
@@ -62,18 +63,18 @@ def contents(cache: Cache) -> list[str]:
 
 def in_use(path: str) -> bool | None:
     """Whether the owner of a staging directory or its lock file still runs; None if that cannot be told."""
-    directory = path.removesuffix(_LOCK)
-    if not os.path.exists(directory + _LOCK):
-        return None
-    from filelock import Timeout
-
     try:
-        with _owner_lock(directory):
-            return False
-    except Timeout:
+        with open(path.removesuffix(_LOCK) + _LOCK, "rb", opener=_open_without_waiting) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
-    except (OSError, NotImplementedError):
+    except OSError:
         return None
+    return False
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def sweep(cache: Cache) -> None:

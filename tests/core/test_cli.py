@@ -284,7 +284,6 @@ def test_looking_loads_no_framework_and_no_pyarrow(root):
         "triton",
         "pyarrow",
         "requests",
-        "filelock",
         "pickle",
         "pydantic",
     }

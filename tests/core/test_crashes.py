@@ -4,11 +4,13 @@ Every eleventh step is tried by default, and every one with `pytest --every-step
 """
 
 import errno
+import fcntl
 import itertools
 import os
 import shutil
 import sqlite3
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ import pytest
 from cachectl import Selector, Store
 from cachectl.bundle import writer
 from cachectl.formats.common import publishing
+from cachectl.store import staging
 from tests.support import cachectl, digests, in_child, one, tree
 
 pytestmark = pytest.mark.slow
@@ -181,3 +184,19 @@ def test_staging_is_beside_the_target_and_a_killed_imports_is_swept(material, tm
     assert list(tmp_path.glob("*/.cachectl/staging/*/*")) and Store(tmp_path).ls() == []
     cachectl(*command)
     assert not [name for name in tree(tmp_path, own_files=True) if "staging/" in name]
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_running_imports_staging_is_not_swept(material, tmp_path, monkeypatch, has_locks):
+    def unavailable(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    with ExitStack() as running:
+        with monkeypatch.context() as owners_host:
+            if not has_locks:
+                owners_host.setattr(fcntl, "flock", unavailable)
+            cache = Store(tmp_path).locations.cache("triton")
+            directory = running.enter_context(staging.staging_directory(cache))
+        cachectl("import", material / "base.parquet", "--root", tmp_path)
+        assert os.path.isdir(directory)
+    assert staging.contents(cache) == []

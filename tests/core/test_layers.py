@@ -37,7 +37,7 @@ ONLY_IN = {
     "triton": ("hooks.adapters.triton",),
     "flag_gems": ("hooks.adapters.flaggems",),
 }
-NEVER_AT_START_UP = {"pyarrow", "filelock"}
+NEVER_AT_START_UP = {"pyarrow"}
 FRAMEWORK_FOLDERS = [
     f"{parent}.{name}" for parent in ("formats", "hooks.adapters") for name in formats.frameworks()
 ]

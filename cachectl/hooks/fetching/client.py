@@ -67,12 +67,11 @@ class RemoteClient:
 
     def _exchange(self, url: str, question: Question) -> Answer:
         try:
-            connection = _connect(url)
+            connection = _send(url, question)
         except ConnectionError:  # the server was just ending
-            connection = _connect(url)
+            connection = _send(url, question)
         with connection:
             started = time.monotonic()
-            connection.sendall(pickle.dumps(question))
             answer: Answer = pickle.loads(_receive(connection, started + PATIENCE_SECONDS - self._lag))
         waited = max(0.0, time.monotonic() - started - _FREE_SECONDS)
         saved = sum(entry.build_seconds or _ASSUMED_BUILD_SECONDS for entry, _ in answer.contents[:1])
@@ -98,8 +97,11 @@ def _receive(connection: socket.socket, deadline: float) -> bytes:
         chunks.append(chunk)
 
 
-def _connect(url: str) -> socket.socket:
-    """A connection for each request, so that a program may fork, or close all descriptors, between them."""
+def _send(url: str, question: Question) -> socket.socket:
+    """Returns once the server has started.
+
+    Each question has its own connection, so that a program may fork, or close all descriptors, between them.
+    """
     sharers = repr([os.geteuid(), session.run, url, session.project.push, sys.executable])
     address = f"\0cachectl-{text_digest(sharers)[:32]}"
     _start_server_if_absent(address, url)
@@ -110,6 +112,7 @@ def _connect(url: str) -> socket.socket:
         if peer_of(connection)[1] != os.geteuid():
             raise PermissionError("another user's process has taken the helper's socket")
         connection.settimeout(_START_SECONDS)
+        connection.sendall(pickle.dumps(question))
         if connection.recv(1) != READY:
             raise ConnectionResetError("its helper process ended")
     except BaseException:

@@ -49,7 +49,7 @@ def _fetch(request: Request, timings: TimingPlaces) -> bool:
     if not (contents and _install(request, contents)):
         return False
     request.change_key(contents[0][0].key)
-    seconds, size = round(time.monotonic() - started, 3), sum(entry.size for entry, _ in contents)
+    seconds, size = round(time.monotonic() - started, 4), sum(entry.size for entry, _ in contents)
     session.log("fetched", **request.fields(), tier=tier, size=size, seconds=seconds)
     return True
 

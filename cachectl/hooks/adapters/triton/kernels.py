@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import triton
@@ -58,6 +58,11 @@ def require_file_cache() -> None:
         raise NotImplementedError(f"its cache is kept by {manager.__name__}")
 
 
+@cache
+def _loaded_build() -> str | None:
+    return installed_build("triton")
+
+
 def compiler(target: Any) -> dict[str, Any]:
     target = target or triton.runtime.driver.active.get_current_target()
     triton_key = getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key
@@ -68,7 +73,7 @@ def compiler(target: Any) -> dict[str, Any]:
     return {
         "target": arch_name(target.backend, target.arch),
         "producer": f"triton {triton.__version__}",
-        "build": installed_build("triton"),
+        "build": _loaded_build(),
         "toolchain": short_hash(triton_key(), backend, variables),
         "variables": dict(variables) | tools,
     }
