@@ -20,7 +20,7 @@ test: test-setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 -m "not frameworks and not gpu and not slow"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not frameworks and not gpu and not slow"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +33,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     """No test can reach the user's own caches, store or CI tokens."""
-    home = tmp_path_factory.mktemp("home")
+    # `mktemp` would list every earlier test's directory to number this one.
+    home = Path(tempfile.mkdtemp(prefix="home", dir=tmp_path_factory.getbasetemp()))
     for name in [name for name in os.environ if name.startswith(_OUR_VARIABLES)]:
         monkeypatch.delenv(name)
     monkeypatch.delenv("COLUMNS", raising=False)

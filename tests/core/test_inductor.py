@@ -147,6 +147,7 @@ def test_repair_moves_the_paths_and_undo_moves_them_back(compiled):
     assert pickles.paths_in(pickle_of(graph(compiled)).read_bytes())[0][0] == "/ci/gpu-nested/inductor"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["function", "graph", "code", "autotune"])
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: b"x" + data[1:]])
 def test_damage_is_found_and_set_aside(compiled, tmp_path, kind, damage):
