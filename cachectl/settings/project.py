@@ -136,7 +136,16 @@ def _root(value: object) -> str:
         raise UsageError(
             f"only ~ and {gpu_root.PLACEHOLDER} are expanded; set CACHECTL_ROOT for anything else"
         )
-    return value
+    return _spellable(value)
+
+
+def _spellable(path: str) -> str:
+    """The settings file is UTF-8, but Python encodes file names by the locale."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        raise UsageError(f"the locale's {error.encoding} cannot spell this path; set PYTHONUTF8=1") from None
+    return path
 
 
 def _remote(value: object, base: str) -> str | None:
@@ -147,7 +156,7 @@ def _remote(value: object, base: str) -> str | None:
         if set("{}$") & set(address) and "://" not in address:
             raise UsageError("only ~ is expanded here; one remote serves all GPU models")
         if ":" not in address.partition("/")[0]:  # else it is another scheme, or `host:path`
-            return _absolute(address, base)
+            return _absolute(_spellable(address), base)
     raise UsageError("write a directory, s3://BUCKET/PATH or gs://BUCKET/PATH")
 
 

@@ -8,7 +8,7 @@ from cachectl import Store
 from cachectl.machine import gpus
 from cachectl.settings.project import ProjectSettings
 from tests.fleet.roots import H100, H200, tuned, winner
-from tests.support import cachectl
+from tests.support import cachectl, spawn
 
 TABLE = 'root = "cache"\nremote = "../team"\npush = true\nmax-size = "2GB"\n'
 
@@ -58,6 +58,15 @@ def test_a_flag_beats_a_variable_which_beats_the_file(project, monkeypatch):
     assert (found["root"], found["remote"]) == (("/variable", "CACHECTL_ROOT"), (None, "CACHECTL_REMOTE"))
     assert found["push"] == (False, "CACHECTL_PUSH")
     assert settings("--root", "/flag")["root"] == ("/flag", "--root")
+
+
+@pytest.mark.parametrize("key", ["root", "remote"])
+def test_a_path_that_the_locale_cannot_spell_is_one_error(project, key):
+    (project / "cachectl.toml").write_text(f'{key} = "käse"', encoding="utf-8")
+    only_ascii = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = spawn("status", env=os.environ | only_ascii)
+    [error] = command.communicate()[1].splitlines()
+    assert command.returncode == 2 and error.startswith(f"error: {key} in ") and "PYTHONUTF8=1" in error
 
 
 @pytest.mark.parametrize(
