@@ -94,6 +94,13 @@ def _explaining_read_errors(path: str) -> Iterator[None]:
         ) from None
 
 
+def notes_on_later_release(cache: Cache) -> list[str]:
+    with suppress(OSError):  # `Reader` explains a file that cannot be read
+        if journal.is_of_a_later_release(path := cache.shared(FACTS)):
+            return [f"{path} is from a later release, so names, GPUs and uses are missing; upgrade cachectl"]
+    return []
+
+
 def place_in(values: Mapping[str, Any]) -> tuple[str, str] | None:
     """The kind and key of the entry that these facts describe, if they were recorded."""
     place = values.get(_PLACE)

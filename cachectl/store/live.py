@@ -82,6 +82,8 @@ class Live(State):
             scan.leave_to(cache, self._moved_paths)
         if scan.entries and (known := self._facts(cache)):
             scan.entries = [facts.with_facts(entry, known) for entry in scan.entries]
+        elif scan.count():
+            scan.notes += facts.notes_on_later_release(cache)
         if cache.label:
             scan.entries = [entry._replace(cache=cache.label) for entry in scan.entries]
         return scan

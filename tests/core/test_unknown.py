@@ -246,6 +246,16 @@ def test_a_parent_called_staging_does_not_make_a_users_files_leftovers(small, tm
     assert theirs.exists()
 
 
+@pytest.mark.parametrize("command", [["status"], ["ls"], ["prune", "--max-size", "1kB", "--dry-run"]])
+def test_facts_of_a_later_release_are_named_as_not_read(small_bundle, tmp_path, command):
+    Store(tmp_path).import_(small_bundle)
+    file = tmp_path / "triton/.cachectl/facts.jsonl"
+    assert "later release" not in cachectl(*command, "--root", tmp_path).err
+    file.write_bytes(later := file.read_bytes().replace(b'"version": 1', b'"version": 2'))
+    assert cachectl(*command, "--root", tmp_path).err.count(f"{file} is from a later release") == 1
+    assert file.read_bytes() == later
+
+
 @pytest.mark.parametrize("selector", [[], ["vector_add"]])
 def test_checksums_of_a_later_release_are_named_as_not_checked(small_bundle, tmp_path, selector):
     Store(tmp_path).import_(small_bundle)
