@@ -64,4 +64,7 @@ def read_table(path: str) -> dict[str, object]:
     table = tools.get("cachectl", {}) if isinstance(tools, dict) else None
     if not isinstance(table, dict):
         raise UsageError(f"tool.cachectl in {path} must be a table")
-    return table if os.path.basename(path) == PROJECT_FILE else document | table
+    if os.path.basename(path) == PROJECT_FILE:
+        return table
+    misspelt = {} if "cachectl" in tools else {f"tool.{name}": own for name, own in tools.items()}
+    return document | table | misspelt

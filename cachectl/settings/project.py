@@ -82,6 +82,13 @@ class ProjectSettings:
             raise UsageError(f"name a remote, or {advice}")
         raise NoMatch(f"no remote is set, and nothing else is called remote; give an address, or {advice}")
 
+    def is_directory_of_remote(self, path: str | os.PathLike[str]) -> bool:
+        from cachectl.addresses import local_path  # a hooked interpreter starts without it
+
+        own = self.remote and local_path(self.remote)
+        given = local_path(os.fspath(path))
+        return bool(own and given and os.path.isdir(own) and os.path.abspath(given) == os.path.abspath(own))
+
     def variables(self, env: Mapping[str, str] = os.environ) -> dict[str, str]:
         """With these, a child has the same settings in any working directory."""
         variables = {FILE_VARIABLE: self.file} if self.file else {}
@@ -118,7 +125,7 @@ class ProjectSettings:
             elif key == "push":
                 self.push = _switch(value)
             else:
-                self.max_size = _size(value)
+                self.max_size = _size(value, is_in_file)
         except UsageError as error:
             self.problems.append(f"{f'{key} in {source}' if is_in_file else source}: {error}")
         else:
@@ -166,9 +173,11 @@ def _switch(value: object) -> bool:
     return SWITCH[text]
 
 
-def _size(value: object) -> int | None:
+def _size(value: object, is_in_file: bool) -> int | None:
     from cachectl.units import parse_size
 
-    if isinstance(value, int | float) and value < _SMALLEST_BARE_SIZE:
-        raise UsageError(f'write the size with a unit, such as "{value}GB"')
-    return parse_size(str(value)) if str(value).strip() else None
+    text = str(value).strip()
+    size = parse_size(text) if text else None
+    if is_in_file and size is not None and size < _SMALLEST_BARE_SIZE and not text[-1].isalpha():
+        raise UsageError(f'write the size with a unit, such as "{text}GB"')
+    return size

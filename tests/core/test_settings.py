@@ -60,6 +60,11 @@ def test_a_flag_beats_a_variable_which_beats_the_file(project, monkeypatch):
     assert settings("--root", "/flag")["root"] == ("/flag", "--root")
 
 
+def test_a_misspelt_heading_in_our_own_file_is_an_error(project):
+    (project / "cachectl.toml").write_text(f"[tool.cachctl]\n{TABLE}")
+    assert "unknown key 'tool.cachctl'" in cachectl("status", code=2).err
+
+
 @pytest.mark.parametrize("key", ["root", "remote"])
 def test_a_path_that_the_locale_cannot_spell_is_one_error(project, key):
     (project / "cachectl.toml").write_text(f'{key} = "käse"', encoding="utf-8")
@@ -75,6 +80,8 @@ def test_a_path_that_the_locale_cannot_spell_is_one_error(project, key):
         ("max_size = '1GB'", "unknown key 'max_size'; use root, remote, push, max-size"),
         ("push = 'maybe'", "write true or false"),
         ("max-size = 'large'", "cannot read the size"),
+        ("max-size = '20'", 'with a unit, such as "20GB"'),
+        ("max-size = true", "cannot read the size"),
         ("root = 3", "write a directory"),
         ("root = '$SCRATCH/{host}'", "only ~ and {gpu} are expanded"),
         ("remote = 'https://me:secret@example.com/x'", "s3://BUCKET/PATH"),
