@@ -105,6 +105,19 @@ def test_an_empty_root_fetches_graphs_and_winners_once(cold, empty):
     assert found["fetched"] == 5 and 0 < found["seconds_saved"] <= report(cold.copy)["seconds_spent"] + 0.01
 
 
+def test_a_withdrawn_function_is_built_anew_and_accepted_whole(cold, empty, tmp_path):
+    """At the first run's path, so that the graphs' wrappers are the withdrawn ones to the byte."""
+    remote = shutil.copytree(cold.remote, tmp_path / "remote")
+    before = {entry.id for entry in Store().ls(state=remote)}
+    Store().invalidate_remote("model", remote)
+    team = {"CACHECTL_REMOTE": remote, "CACHECTL_PUSH": 1}
+    for root, graphs in ((cold.root, 2), (empty, 0)):
+        (work,) = run(root, "--train", env=team, prefix=[*COMMAND, "run", "--"])
+        shutil.rmtree(root)
+        assert work.graphs == graphs and "withdrawn, such as" not in work.stderr
+    assert {entry.id for entry in Store().ls(state=remote)} == before
+
+
 def test_invalidate_has_that_kernel_alone_built_again(seeded):
     cachectl("invalidate", SIN, "--root", seeded, "-y")
     (work,) = run(seeded, "--train")

@@ -132,11 +132,15 @@ def record_build(request: Request, overrules: bool = False, **facts: Any) -> Non
         _record_origin(request, request.places[0], cost | facts, overrules)
 
 
-def record_use(request: Request, place: Place) -> None:
-    """For a further entry that the request has used, such as a kernel's device binary."""
+def record_use(request: Request, place: Place, built_at: float | None = None) -> None:
+    """For a further entry that the request has used, such as a kernel's device binary.
+
+    `built_at` is that of a build which produces this entry too. A withdrawal from before then spares it.
+    """
     with session.warn_on_failure():
         if entry := hook_store.find(place):
-            _record_use_of(request, place, entry, {})
+            is_newer = (built_at or 0) > (entry.built_at or 0)
+            _record_use_of(request, place, entry, {"built_at": built_at} if is_newer else {})
 
 
 def record_tuning(tuning: Tuning, winner: Winner, conditions: dict[str, Any]) -> None:

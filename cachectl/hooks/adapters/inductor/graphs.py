@@ -140,9 +140,11 @@ def _record_sources(graph: Request, entry: Entry | None = None) -> None:
     """Record the graph's Python files as needed: a read-only cache needs the wrapper, and winners their names."""
     with session.warn_on_failure():
         entry = entry or (hook_store.find(graph.places[0]) if graph.id else None)
-        for key in map(source_key, entry.links if entry else ()):
+        if entry is None:
+            return
+        for key in map(source_key, entry.links):
             if kind_at(key) == CODE:
-                record_needed(new_request(CODE, None, graph.places[0]._replace(key=key)))
+                record_needed(new_request(CODE, None, graph.places[0]._replace(key=key)), entry.built_at)
 
 
 def compile_graph(original: Hook, *args: Any, **kwargs: Any) -> Any:

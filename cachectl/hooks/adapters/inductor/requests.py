@@ -72,7 +72,7 @@ def find_or_fetch(request: Request) -> Entry | None:
     return entry
 
 
-def record_needed(request: Request) -> None:
+def record_needed(request: Request, built_at: float | None = None) -> None:
     """For an entry that a warm start uses, but whose absence costs no compile of its own."""
     session.log("needed", id=request.id)
-    tracking.record_use(request, request.places[0])
+    tracking.record_use(request, request.places[0], built_at)
