@@ -121,8 +121,17 @@ class Store:
             yield opened
 
     def _open_state(self, state: Path, stack: ExitStack) -> State:
-        is_snapshot = state == "remote" and any(record.name == state for record in self.history.records())
-        return open_state(state if is_snapshot else self._address(state), self.live(), stack)
+        def is_snapshot() -> bool:
+            return any(record.name == state for record in self.history.records())
+
+        address = state if state == "remote" and is_snapshot() else self._address(state)
+        if state != "live" and self.settings.is_directory_of_remote(address) and not is_snapshot():
+            from cachectl.remote.remote import Remote
+            from cachectl.remote.storage import Storage
+
+            # An unmounted share would otherwise read as an empty directory of caches.
+            return Remote(Storage(os.fspath(address)), self.notify)
+        return open_state(address, self.live(), stack)
 
     def _address(self, given: Path | None, may_be_new: bool = False) -> Path:
         address, configured = self.settings.address(given, may_be_new), self.settings.remote
@@ -417,6 +426,7 @@ class Store:
 
         selector, remote = invalidate.require_selection(_selector(select)), self._remote(url)
         remote.include_uses()
+        remote.require_uses_within(selector.unused_for)
         matched = self._selected(remote, selector)
         plan = invalidate.require_removal(plan_withdrawal(remote, matched, selector, only_tuning))
         if not dry_run:
@@ -755,9 +765,11 @@ class Store:
         earliest = 0 if since is None else time.time() - parse_age(since)
         if remote is None:
             return stats_in_store(self.locations.store, earliest)
-        from cachectl.remote.uses import read_notes
-
-        notes = [note for note in read_notes(self._remote(remote).storage) if note.time > earliest]
+        notes = [
+            note
+            for note in self._remote(remote).include_uses()
+            if note.time > earliest and not note.is_damaged
+        ]
         return stats_of(
             len({note.run for note in notes}), (kernel for note in notes for kernel in note.kernels)
         )

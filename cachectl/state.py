@@ -63,6 +63,10 @@ class State(ABC):
         """The paths of this state's files that could not be read, each with the problem."""
         return []
 
+    def require_readable(self) -> object:
+        """Raise if the state has files but none that can be read, so that it is not mistaken for empty."""
+        return None
+
     @property
     def has_contents(self) -> bool:
         return True

@@ -38,6 +38,8 @@ class EmptinessCheck:
             raise NewerFormat(
                 f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
             )
+        if not state.unreadable_parts():  # those have been named already
+            state.require_readable()
         if self._is_live_and_empty(state):
             if cause := _unrecognised(state):
                 raise BadInput(cause)

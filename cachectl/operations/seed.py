@@ -17,7 +17,6 @@ from cachectl.machine.target import Target
 from cachectl.operations.compatibility import CompatibilityCheck
 from cachectl.operations.merge import Inputs, plan_import
 from cachectl.operations.mounts import mount_warnings
-from cachectl.remote.remote import Remote
 from cachectl.sources.local import Unrecognised
 from cachectl.sources.resolve import Found, open_source
 from cachectl.state import State
@@ -78,8 +77,7 @@ def _open(source: str, wanted: ArtifactQuery, stack: ExitStack, live: Live, hint
     if not found.states:
         raise NotFound(f"{found.origin} holds no bundle or cache{hint}")
     for state in found.states:
-        if isinstance(state, Remote):  # list it now, so that `--optional` can still skip it if that fails
-            state.require_readable()
+        state.require_readable()  # now, so that `--optional` can still skip a remote that cannot be listed
     return found
 
 

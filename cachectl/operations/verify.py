@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,13 +11,18 @@ from cachectl.entry import Entry, Files
 from cachectl.errors import BadInput
 from cachectl.formats import FORMATS
 from cachectl.formats.common.changes import CHANGED
+from cachectl.grouping import grouped
 from cachectl.operations.unchecked import unchecked
+from cachectl.remote import uses
+from cachectl.remote.remote import Remote
 from cachectl.reprs import short_repr
 from cachectl.state import Progress, State
 from cachectl.store import facts
 from cachectl.store.live import Live
 from cachectl.store.plan import Plan
 from cachectl.unknown_kinds import UNKNOWN_KIND
+
+_UNLISTED = "is listed by no manifest: its push is under way or was killed, or the manifest is lost"
 
 
 class Problem(NamedTuple):
@@ -109,18 +114,23 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         return entry.problem or moved, not covered
 
     read: dict[str, str | None] = {}  # by id, why the entry is unknown
-    try:
-        for entry, (problem, structure_only) in progress(
-            state.each(inspect, entries), "Verifying", len(entries)
-        ):
-            read[entry.copy_id] = entry.unknown
-            if problem:
-                result.problems.append(Problem(entry, entry.path, problem))
-            if problem or not entry.unknown:
-                result.checked += 1
-                result.structure_only += structure_only
-    except BadInput as error:
-        result.problems.append(Problem(None, state.name, str(error)))
+
+    def inspected() -> Iterator[tuple[Entry, tuple[str | None, bool]]]:
+        for path, own in _by_file(state, entries).items():
+            try:
+                yield from state.each(inspect, own)
+            except BadInput as error:
+                result.problems.append(Problem(None, path, str(error)))
+
+    for entry, (problem, structure_only) in progress(inspected(), "Verifying", len(entries)):
+        read[entry.copy_id] = entry.unknown
+        if problem:
+            result.problems.append(Problem(entry, entry.path, problem))
+        if problem or not entry.unknown:
+            result.checked += 1
+            result.structure_only += structure_only
+    if whole and isinstance(state, Remote):
+        _check_other_files(state, result)
     result.problems += [Problem(None, path, problem) for path, problem in state.unreadable_parts()]
     asked = [
         e._replace(unknown=read[e.copy_id]) if read.get(e.copy_id, e.unknown) != e.unknown else e
@@ -132,6 +142,18 @@ def verify(state: State, entries: list[Entry], progress: Progress, *, whole: boo
         else:
             result.unknown.append(Problem(each.entry, each.path, each.reason))
     return result
+
+
+def _by_file(state: State, entries: list[Entry]) -> Mapping[str, list[Entry]]:
+    """Reading stops at a damaged file, which must not hide a remote's other packs."""
+    return grouped(entries, lambda entry: entry.path) if isinstance(state, Remote) else {state.name: entries}
+
+
+def _check_other_files(remote: Remote, result: Verification) -> None:
+    for note in remote.damaged_notes:
+        result.problems.append(Problem(None, f"{remote.name}/{note.path}", f"{uses.DAMAGED}; delete it"))
+    for path in remote.listing.catalog.unlisted_packs():
+        result.unknown.append(Problem(None, f"{remote.name}/{path}", _UNLISTED))
 
 
 def plan_repair(live: Live, problems: list[Problem]) -> Plan:

@@ -114,6 +114,11 @@ class Catalog:
         listed = dict(sizes) | {n: size for i in self.indexes.values() for n, size in i.pack_sizes.items()}
         return {name: size for name, size in listed.items() if name and self._has_pack(name)}
 
+    def unlisted_packs(self) -> list[str]:
+        """Of a push that is under way or was killed, or whose manifest is lost."""
+        listed = {*self.pack_sizes(), *(path.rpartition("/")[2] for path in self.in_use(MANIFESTS))}
+        return [path for path in self.in_use(PACKS) if path.rpartition("/")[2] not in listed]
+
     def _in_parts(self, path: str) -> Bundle:
         """The file, of which only the parts that are needed will be downloaded."""
         opener, is_in_bucket = partial(self._storage.open, path), not self._storage.is_local

@@ -14,7 +14,7 @@ from cachectl.formats import KINDS
 from cachectl.grouping import grouped
 from cachectl.remote import files, packs
 from cachectl.remote.catalog import Catalog, Compacted, despite_compaction
-from cachectl.remote.files import INDEXES, MANIFESTS, PACKS, WITHDRAWALS
+from cachectl.remote.files import INDEXES, PACKS, WITHDRAWALS
 from cachectl.remote.index import encode_index
 from cachectl.remote.remote import Remote
 from cachectl.remote.rows import Row, standing
@@ -173,12 +173,10 @@ def retired_files(catalog: Catalog, retired: Mapping[str, float], grace: float) 
 def abandoned_files(catalog: Catalog, grace: float) -> dict[str, int]:
     """What killed pushes and compactions have left: temporary files, and packs that nothing lists."""
     _require_indexes(catalog)
-    listed = {*catalog.pack_sizes(), *(path.rpartition("/")[2] for path in catalog.in_use(MANIFESTS))}
-    unlisted = [path for path in catalog.in_use(PACKS) if path.rpartition("/")[2] not in listed]
     temporary = [path for path in catalog.files if f"/{TEMPORARY_PREFIX}" in path]
     cutoff = catalog.listed_at - max(grace, LONGEST_WRITE)
     return {
         path: catalog.files[path].size
-        for path in unlisted + temporary
+        for path in catalog.unlisted_packs() + temporary
         if catalog.files[path].written < cutoff
     }

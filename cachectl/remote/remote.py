@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cachectl.bundle.writer import packing_order
 from cachectl.entry import Entry, Files
-from cachectl.errors import NotFound, UsageError
+from cachectl.errors import BadInput, NotFound, UsageError
 from cachectl.formats import KINDS
 from cachectl.grouping import grouped
 from cachectl.machine.elf import Needs, needs_from_json, needs_of
@@ -22,6 +22,7 @@ from cachectl.remote.storage import Storage
 from cachectl.state import BATCH_ENTRIES, Batch, Notify, Progress, State, by_entry, code_digest
 from cachectl.store.conflicts import Slot, rank, slot_per_gpu
 from cachectl.store.content_check import ContentCheck
+from cachectl.units import Age, parse_age
 
 
 class Listing(NamedTuple):
@@ -47,6 +48,7 @@ class Remote(State):
         self.name, self.storage, self._notify = storage.name, storage, notify
         self._ids, self._earlier = ids, catalog
         self._last_uses: dict[Slot, float] = {}
+        self.damaged_notes: list[uses.UseNote] = []  # known after `include_uses`
         self.version = files.APPEND_ONLY if catalog else files.version_of(storage, may_be_new)
 
     @classmethod
@@ -82,7 +84,6 @@ class Remote(State):
         return Listing(catalog, rows, current(rows))
 
     def require_readable(self) -> None:
-        """Raise if the remote has files but no readable push, so that it is not mistaken for empty."""
         catalog = self.listing.catalog
         if self.listing.current or (not catalog.problems and (self.listing.rows or catalog.indexes)):
             return
@@ -95,7 +96,19 @@ class Remote(State):
         """Bring the entries' times of last use up to date. That takes a request for each recent run."""
         notes = uses.read_notes(self.storage)
         self._last_uses = uses.last_uses(notes)
+        self.damaged_notes = [note for note in notes if note.is_damaged]
+        for note in self.damaged_notes:
+            self._notify(f"{self.name}/{note.path} {uses.DAMAGED}; delete that file")
         return notes
+
+    def require_uses_within(self, age: Age | None) -> None:
+        """Raise if a run of that period may have used entries that seem unused. Call `include_uses` first."""
+        for note in self.damaged_notes:
+            if age is not None and note.time > time.time() - parse_age(age):
+                raise BadInput(
+                    f"{self.name}/{note.path} {uses.DAMAGED}",
+                    advice="delete that file to go by the other runs' uses",
+                )
 
     def with_last_use(self, entry: Entry) -> Entry:
         noted = self._last_uses.get(slot_per_gpu(entry), 0)

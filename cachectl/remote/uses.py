@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cachectl.entry import LATEST_TIME, measured
@@ -17,6 +18,7 @@ from cachectl.remote.storage import Storage
 from cachectl.store.conflicts import Slot
 
 KEPT_SECONDS = 30 * 86400  # after that, only the entries' times of last use remain
+DAMAGED = "is damaged, so what that run used is unknown"
 _SUFFIX = ".json"
 
 
@@ -27,6 +29,7 @@ class UseNote(NamedTuple):
     time: float
     used: list[Slot]
     kernels: list[Any]  # as in the run's `stats`, but not yet checked
+    is_damaged: bool = False  # then `time` is the file's, and what the run used is unknown
 
 
 def write_note(storage: Storage, run: str, used: Iterable[Slot], kernels: list[Any]) -> None:
@@ -37,28 +40,25 @@ def write_note(storage: Storage, run: str, used: Iterable[Slot], kernels: list[A
 def read_notes(storage: Storage) -> list[UseNote]:
     def read(path: str) -> UseNote | None:
         try:
-            return _parsed(path, storage.read(path).to_pybytes())
+            return _parsed(path, storage.read(path).to_pybytes(), listed[path].written)
         except Unavailable:
             if path in storage.files(USES):
                 raise
             return None  # it has just expired
 
+    listed = storage.files(USES)
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        paths = [path for path in storage.files(USES) if is_own_name(path, _SUFFIX)]
+        paths = [path for path in listed if is_own_name(path, _SUFFIX)]
         return list(filter(None, pool.map(read, paths)))
 
 
-def _parsed(path: str, data: bytes) -> UseNote:
-    """A damaged note says nothing, and counts as expired."""
-    try:
+def _parsed(path: str, data: bytes, written: float) -> UseNote:
+    with suppress(ValueError, LookupError, TypeError):
         note = parse_json(data)
-        at = measured(note["time"]) or 0
         used = [(str(id), gpu and str(gpu)) for id, gpu in note["used"]]
-        return UseNote(
-            path, len(data), str(note["run"]), at if 0 < at < LATEST_TIME else 0, used, list(note["kernels"])
-        )
-    except (ValueError, LookupError, TypeError):
-        return UseNote(path, len(data), "", 0, [], [])
+        if 0 < (at := measured(note["time"]) or 0) < LATEST_TIME:
+            return UseNote(path, len(data), str(note["run"]), at, used, list(note["kernels"]))
+    return UseNote(path, len(data), "", written, [], [], is_damaged=True)
 
 
 def last_uses(notes: Iterable[UseNote]) -> dict[Slot, float]:

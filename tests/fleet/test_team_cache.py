@@ -111,6 +111,27 @@ def test_a_program_with_a_cache_directory_of_its_own_starts_warm_from_the_root(f
     assert Store(tmp_path / "root").report()["fetched"] == 4 and tree(tmp_path / "root") == before
 
 
+def test_a_push_says_what_a_temporary_cache_took_with_it(team, tmp_path):
+    code = f"""
+    import shutil
+    os.environ["TRITON_CACHE_DIR"] = {str(tmp_path / "own")!r}
+    steps("fill")
+    shutil.rmtree(os.environ["TRITON_CACHE_DIR"])
+    """
+
+    def lines_of_push(root, remote):
+        return script(
+            root, code, TRITON_PRELUDE, "track", {"CACHECTL_REMOTE": remote, "CACHECTL_PUSH": 1}
+        ).stderr
+
+    assert f"not pushed: 2 entries that were gone from {tmp_path / 'own'}" in lines_of_push(
+        tmp_path / "first", tmp_path / "new"
+    )
+    (before,) = Store().ls("fill", state=team)
+    assert "not pushed" not in lines_of_push(tmp_path / "second", team)  # it fetched them
+    assert Store().ls("fill", state=team)[0].last_used > before.last_used
+
+
 def test_run_prunes_to_max_size_but_never_what_it_used(team, tmp_path):
     Store(tmp_path / "root").pull(team)
     result = job(tmp_path / "root", "", "scale", mode=None, prefix=RUN, env={"CACHECTL_MAX_SIZE": "1kB"})

@@ -74,6 +74,8 @@ def test_a_withdrawn_entry_comes_back_only_once_it_is_built_anew(remote, tmp_pat
     observe(fast, "triton-autotune", built_at=time.time())
     Store(fast).push(remote)
     assert blocks(remote) == [64]
+    same = Store(copied).push(remote)
+    assert same.reasons == {"already there": 1} and not same.notes
 
 
 def test_a_push_that_crosses_a_withdrawal_stays_withdrawn(folder, tmp_path):
@@ -134,6 +136,7 @@ def test_size_and_last_use_go_by_the_teams_notes(folder, monkeypatch):
             patch.setattr(time, "time", lambda days=days: now - days * DAY)
             uses.write_note(Storage(str(folder)), f"run {block}", [(by_block[block].id, None)], [])
     (folder / "uses/torn.json").write_text('{"time": ')
+    age(folder / "uses/torn.json", 40 * DAY)
 
     Store().prune_remote(url=folder)
     assert len(stored(folder, "uses")) == 2  # the index now holds the oldest one's time
@@ -141,6 +144,59 @@ def test_size_and_last_use_go_by_the_teams_notes(folder, monkeypatch):
     assert blocks(folder) == [1, 3]
     Store().prune_remote(url=folder, max_size=by_block[1].size)
     assert blocks(folder) == [1]
+
+
+@pytest.mark.parametrize("text", ['{"time": ', "", '{"run": "a", "time": null, "used": [], "kernels": []}'])
+def test_a_damaged_note_of_use_never_makes_an_entry_look_unused(folder, monkeypatch, text):
+    slots, now = [(entry.id, None) for entry in Store().ls(state=folder)], time.time()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now - 10 * DAY)
+        uses.write_note(Storage(str(folder)), "old", slots, [])
+    (note := folder / "uses/recent.json").write_text(text)
+    age(note, 2 * DAY)
+
+    for command in (["status"], ["stats"], ["ls"], ["prune", "--max-size", "1GB"], ["prune", "--compact"]):
+        assert cachectl(*command, "--in", folder).err.count(f"{note} is damaged") == 1
+    assert Store().remote_status(folder)["damaged_files"] == 1
+    assert [problem.path for problem in Store().verify(state=folder).problems] == [str(note)]
+    for command in ("prune", "invalidate"):
+        refused = cachectl(command, "--unused-for", "5d", "-y", "--in", folder, code=1)
+        assert f"error: {note} is damaged" in refused.err and blocks(folder) == [1, 2, 3]
+    cachectl("prune", "--unused-for", "1d", "-y", "--in", folder)  # the note is too old to matter
+    assert blocks(folder) == []
+
+
+@pytest.mark.parametrize("command", ["verify --in", "export -o out.parquet --in", "diff --check live"])
+def test_a_remote_that_is_absent_or_lists_nothing_passes_no_check(folder, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (unmounted := tmp_path / "share").mkdir()
+    monkeypatch.setenv("CACHECTL_REMOTE", str(unmounted))
+    for address in ("remote", "share"):
+        assert "is no remote" in cachectl(*command.split(), address, code=1).err
+    shutil.rmtree(folder / "manifests")
+    assert "no manifest lists" in cachectl(*command.split(), folder, code=1).err
+
+
+def test_verify_names_every_damaged_pack_and_checks_the_rest(folder):
+    packs = sorted((folder / "packs").iterdir())
+    for pack in packs[:2]:
+        pack.write_bytes(pack.read_bytes()[:500])
+    result = Store().verify(state=folder)
+    assert result.checked == 1 and sorted(Path(problem.path) for problem in result.problems) == packs[:2]
+
+
+@pytest.mark.parametrize("directory", ["manifests", "packs"])
+def test_a_withdrawal_that_could_not_see_a_push_says_so(folder, directory):
+    path = folder / stored(folder, directory)[0]
+    path.write_bytes(b"PAR1") if directory == "manifests" else path.unlink()
+    error = cachectl("invalidate", "scale", "--in", folder, code=1).err.splitlines()[-1]
+    assert path.name in error and "invalidate again" in error and blocks(folder) == []
+
+
+def test_a_miss_on_a_withdrawn_entry_says_so(folder):
+    cachectl("invalidate", "--config", "BLOCK=1", "--in", folder)
+    objections = [Fetcher(str(folder)).answer(question("scale", number)).objection for number in (1, 2, 9)]
+    assert objections == ["the team has withdrawn it", None, None]
 
 
 def test_a_reader_outlives_the_files_that_it_listed(remote, tmp_path):
@@ -170,6 +226,8 @@ def test_an_unlisted_pack_goes_only_as_an_old_leftover(folder):
     manifest = stored(folder, "manifests")[0]
     (folder / manifest).unlink()
     pack = folder / manifest.replace("manifests", "packs")
+    result = Store().verify(state=folder)
+    assert not result.problems and [each.path for each in result.unknown] == [str(pack)]
     Store().prune_remote(url=folder, leftovers=True, grace=0)
     age(pack, 2 * DAY)  # until now, its manifest might have been on its way
     Store().prune_remote(url=folder, grace=0)

@@ -96,9 +96,9 @@ def diff(
 
 def _explain_a_word_that_is_no_state(store: Store, a: str, b: str, source: bool) -> None:
     def is_state(word: str) -> bool:
-        return (
-            word == "live" or os.path.exists(word) or any(word in (r.name, r.short_id) for r in store.log())
-        )
+        if word in ("live", "remote") or os.path.exists(word):
+            return True
+        return any(word in (record.name, record.short_id) for record in store.log())
 
     if is_id(a) != is_id(b):
         word = a if is_id(a) else b

@@ -46,6 +46,9 @@ class Fetcher:
         remote = Remote(storage, problems.append, ids={*question.ids, *question.timing_ids}, catalog=catalog)
         offered = [entry for entry in remote.entries() if question.accepts(entry)]
         chosen, objection = self._choose(remote, offered, question) if offered else ([], None)
+        held = {entry.id for entry in remote.entries()}
+        if held.isdisjoint(question.ids) and any(map(remote.withdrawals.has_id, question.ids)):
+            objection = "the team has withdrawn it"
         contents = [(entry, files) for entry in chosen if (files := self._read_ahead.contents_of(entry))]
         if len(contents) < len(chosen):
             contents = list(remote.read(chosen))

@@ -59,7 +59,7 @@ def status_of_remote(remote: Remote) -> RemoteStatus:
         "retired_size": sum(compaction.retired_files(catalog, catalog.retired, 0).due.values()),
         "unmerged": len(catalog.unmerged),
         "withdrawn": len({row.entry.id for row in rows if row.withdrawn_at}),
-        "damaged_files": len(catalog.problems),
+        "damaged_files": len(catalog.problems) + len(remote.damaged_notes),
         "last_used": iso_time(max(filter(None, (entry.last_used for entry in entries)), default=None)),
         "kinds": shares(lambda entry: entry.kind),
         "gpus": shares(lambda entry: entry.gpu or entry.arch),

@@ -19,6 +19,8 @@ from cachectl.store.conflicts import slot_per_gpu
 from cachectl.store.plan import Plan
 from cachectl.units import format_age, format_size
 
+_NOT_SEEN = "what it holds could not be seen, and is not withdrawn; mend the remote, then invalidate again"
+
 
 def plan_withdrawal(remote: Remote, matched: list[Entry], selector: Selector, only_tuning: bool) -> Plan:
     plan = Plan("invalidate", f"{selector} --in {remote.name}", keeps_copy=False)
@@ -26,6 +28,8 @@ def plan_withdrawal(remote: Remote, matched: list[Entry], selector: Selector, on
     models = {slot_per_gpu(entry)[1] for entry in matched}
     others = [e for e in remote.entries() if None in models or slot_per_gpu(e)[1] in (None, *models)]
     plan.remove = invalidate.layers_of(matched, others, selector, only_tuning, plan)
+    # Another machine could push back what these files list.
+    plan.failed = [(path, _NOT_SEEN) for path, _ in remote.unreadable_parts()]
     if plan.remove:
         plan.notes.append("machines keep the copies that they have; `cachectl invalidate` removes those")
     return plan
@@ -59,6 +63,7 @@ class RemotePrune:
         self._remote, self._grace = remote, grace
         self.plan = plan = RemotePrunePlan("prune", f"{request} --in {remote.name}".strip(), keeps_copy=False)
         notes, catalog = remote.include_uses(), remote.listing.catalog
+        remote.require_uses_within(request.selector.unused_for)
         if request.is_about_entries:
             everything = remote.entries()
             prune.plan_entries(plan, request, choose(everything), everything)
