@@ -161,11 +161,11 @@ class Store:
         return entries
 
     def _chosen_in(
-        self, states: Sequence[State], select: Selection, choose: Callable[[list[Entry]], list[Entry]]
+        self, states: Sequence[State], selector: Selector, choose: Callable[[list[Entry]], list[Entry]]
     ) -> list[tuple[State, list[Entry]]]:
         """Only warns if nothing matches: a job that seeds must be able to go on cold."""
         inputs = [(state, choose(state.entries())) for state in states]
-        if states and (selector := _selector(select)) and not any(entries for _, entries in inputs):
+        if states and selector and not any(entries for _, entries in inputs):
             self._warn(str(no_match(selector, [entry for state in states for entry in state.entries()])))
         return inputs
 
@@ -297,11 +297,12 @@ class Store:
         from cachectl.operations.advice import add_import_notes
         from cachectl.operations.merge import plan_import
 
-        specs, choose = _paths(files), self.chooser(select)
+        selector = _selector(select)
+        specs, choose = _paths(files), self.chooser(selector)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states = [open_state(spec, live, stack) for spec in specs]
-            inputs = self._chosen_in(states, select, choose)
+            inputs = self._chosen_in(states, selector, choose)
             return plan_import(
                 live, inputs, Plan("import", " ".join(shown(os.fspath(spec)) for spec in specs)), on_conflict
             )
@@ -335,14 +336,15 @@ class Store:
         from cachectl.operations.advice import add_import_notes
 
         given = [None] if sources is None else _paths(sources)
-        specs, choose = [os.fspath(self._address(source)) for source in given], self.chooser(select)
+        specs, selector = [os.fspath(self._address(source)) for source in given], _selector(select)
+        choose = self.chooser(selector)
         wanted = ArtifactQuery(artifact or "", branch or None, run, sha256)
         target = Target.described(arch, gpu, sm_count, accept_gpu)
         seed.check_request(specs, wanted)
 
         def make_plan(live: Live, stack: ExitStack) -> Plan:
             states, plan = seed.gather(live, specs, wanted, optional, stack)
-            inputs = self._chosen_in(states, select, choose)
+            inputs = self._chosen_in(states, selector, choose)
             return seed.plan_seed(live, inputs, plan, on_conflict, target, take_all=take_all)
 
         return cast("SeedPlan", add_import_notes(self.locations, self.change(make_plan, dry_run, None)))

@@ -72,6 +72,12 @@ def test_taking_entries_points_out_a_mistyped_name(tmp_path, command):
     assert len(Store(root).ls()) == len(Store(source).ls())
 
 
+@pytest.mark.parametrize("method", [Store.import_, Store.seed])
+def test_a_mistyped_name_in_an_iterator_is_pointed_out_too(tmp_path, method):
+    with pytest.warns(UserWarning, match="did you mean scale?"):
+        method(Store(tmp_path / "root"), tuned(tmp_path / "source", 64), iter(["scael"]))
+
+
 def test_python_warns_of_a_mistyped_root(bundle, tmp_path):
     for root, cause in ((tmp_path / "typo", "does not exist"), (bundle, "is not a root")):
         with pytest.warns(UserWarning, match=cause) as caught:
