@@ -38,7 +38,7 @@ class EmptinessCheck:
             raise NewerFormat(
                 f"{state.name} holds only {describe_unknown_kinds(unknown)}", advice="upgrade cachectl"
             )
-        if not state.unreadable_parts():  # those have been named already
+        if not state.unreadable_parts():  # a warning has named each damaged file, and `verify` lists them
             state.require_readable()
         if self._is_live_and_empty(state):
             if cause := _unrecognised(state):

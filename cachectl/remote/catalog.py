@@ -115,7 +115,7 @@ class Catalog:
         return {name: size for name, size in listed.items() if name and self._has_pack(name)}
 
     def unlisted_packs(self) -> list[str]:
-        """Of a push that is under way or was killed, or whose manifest is lost."""
+        """The packs of pushes that are under way, were killed, or have lost their manifests."""
         listed = {*self.pack_sizes(), *(path.rpartition("/")[2] for path in self.in_use(MANIFESTS))}
         return [path for path in self.in_use(PACKS) if path.rpartition("/")[2] not in listed]
 

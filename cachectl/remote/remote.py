@@ -131,6 +131,11 @@ class Remote(State):
     def withdrawals(self) -> Withdrawals:
         return Withdrawals(self.listing.rows)
 
+    def holds(self, entry: Entry) -> bool:
+        """Whether the current version has exactly these contents."""
+        row = self.listing.current.get(slot_per_gpu(entry))
+        return row is not None and row.entry.digest == entry.digest
+
     def needs(self, entry: Entry) -> list[Needs]:
         row = self.listing.current.get(slot_per_gpu(entry))
         return needs_from_json(row.needs if row else ())
@@ -139,11 +144,7 @@ class Remote(State):
         unread = {slot_per_gpu(entry): entry for entry in entries}
         while True:
             catalog, _, held = self.listing
-            rows = [
-                held[slot]._replace(entry=entry)
-                for slot, entry in unread.items()
-                if slot in held and held[slot].entry.digest == entry.digest
-            ]
+            rows = [held[slot]._replace(entry=entry) for slot, entry in unread.items() if self.holds(entry)]
             try:
                 for name, own in grouped(rows, lambda row: row.pack).items():
                     with catalog.noticing_compaction():

@@ -135,7 +135,8 @@ def record_build(request: Request, overrules: bool = False, **facts: Any) -> Non
 def record_use(request: Request, place: Place, built_at: float | None = None) -> None:
     """For a further entry that the request has used, such as a kernel's device binary.
 
-    `built_at` is that of a build which produces this entry too. A withdrawal from before then spares it.
+    If another entry's build wrote this one, `built_at` is the time of that build. Without it, a remote would
+    take the entry for a copy of one that it withdrew earlier.
     """
     with session.warn_on_failure():
         if entry := hook_store.find(place):

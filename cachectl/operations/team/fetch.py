@@ -44,10 +44,11 @@ class Fetcher:
             storage, catalog = self._listed or self.refresh()
         problems: list[str] = []
         remote = Remote(storage, problems.append, ids={*question.ids, *question.timing_ids}, catalog=catalog)
-        offered = [entry for entry in remote.entries() if question.accepts(entry)]
+        held = remote.entries()
+        offered = [entry for entry in held if question.accepts(entry)]
         chosen, objection = self._choose(remote, offered, question) if offered else ([], None)
-        held = {entry.id for entry in remote.entries()}
-        if held.isdisjoint(question.ids) and any(map(remote.withdrawals.has_id, question.ids)):
+        is_absent = not any(entry.id in question.ids for entry in held)
+        if is_absent and any(map(remote.withdrawals.has_id, question.ids)):
             objection = "the team has withdrawn it"
         contents = [(entry, files) for entry in chosen if (files := self._read_ahead.contents_of(entry))]
         if len(contents) < len(chosen):

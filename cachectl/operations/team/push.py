@@ -10,7 +10,6 @@ from cachectl.operations.merge import plan_push
 from cachectl.remote import compaction
 from cachectl.remote.remote import Remote
 from cachectl.state import Notify, State
-from cachectl.store.conflicts import slot_per_gpu
 from cachectl.store.plan import Plan
 from cachectl.units import count
 
@@ -19,12 +18,7 @@ WITHDRAWN = "withdrawn from the remote"
 
 def plan_sending(state: State, entries: Sequence[Entry], remote: Remote, on_conflict: str) -> Plan:
     suspects = state.with_digests([entry for entry in entries if remote.withdrawals.has_id(entry.id)])
-    accepted_again = {(slot, row.entry.digest) for slot, row in remote.listing.current.items()}
-    withdrawn = [
-        entry
-        for entry in suspects
-        if entry in remote.withdrawals and (slot_per_gpu(entry), entry.digest) not in accepted_again
-    ]
+    withdrawn = [entry for entry in suspects if entry in remote.withdrawals and not remote.holds(entry)]
     left_out = {(entry.id, entry.gpu) for entry in withdrawn}
     plan = plan_push(state, [e for e in entries if (e.id, e.gpu) not in left_out], remote, on_conflict)
     plan.skipped += [(entry, WITHDRAWN) for entry in withdrawn]

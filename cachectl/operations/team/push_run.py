@@ -56,21 +56,22 @@ def _push(url: str, run: str, stored: list[Event], kernels: list[Any]) -> None:
         [_RunEntries(cache, {e["key"] for e in own}) for cache, own in by_cache.items()], run
     )
     entries, notes = state.entries(), list[str]()
-    directories = {entry_id(event["kind"], event["key"]): event["cache"] for event in stored}  # by id
+    directory_by_id = {entry_id(event["kind"], event["key"]): event["cache"] for event in stored}
     overruling = {entry_id(event["kind"], event["key"]) for event in stored if event.get("overrules")}
     arrow.load("fs"), arrow.load("parquet")
 
     _announce("connecting")
-    remote = Remote.at(url, lambda note: None, may_be_new=True, ids={*directories, *(e.id for e in entries)})
+    remote = Remote.at(url, lambda note: None, may_be_new=True, ids=directory_by_id.keys())
     if not remote.version:
         notes.append(remote.note_of_creation)
     remote.upgrade(files.APPEND_ONLY)
-    gone = directories.keys() - {entry.id for entry in entries}  # as from a temporary directory
-    only_there = [entry for entry in remote.entries() if entry.id in gone]
-    if lost := gone - {entry.id for entry in only_there}:
+    # The program may have deleted its cache, as it would a temporary one.
+    gone = directory_by_id.keys() - {entry.id for entry in entries}
+    only_in_remote = [entry for entry in remote.entries() if entry.id in gone]
+    if lost := gone - {entry.id for entry in only_in_remote}:
         notes.append(
             f"not pushed: {count(len(lost), 'entry')} that {'were' if len(lost) > 1 else 'was'} gone from "
-            f"{min(directories[id] for id in lost)} when the run ended"
+            f"{min(directory_by_id[id] for id in lost)} when the run ended"
         )
     _announce("sending", size=sum(entry.size for entry in entries), entries=len(entries))
     sent: list[Entry] = []
@@ -80,7 +81,7 @@ def _push(url: str, run: str, stored: list[Event], kernels: list[Any]) -> None:
         )
         sent += outcome.incoming
         notes += outcome.notes
-    uses.write_note(remote.storage, run, map(slot_per_gpu, entries + only_there), kernels)
+    uses.write_note(remote.storage, run, map(slot_per_gpu, entries + only_in_remote), kernels)
     if sent:
         size = format_size(sum(entry.size for entry in sent))
         notes.append(f"pushed {count(len(sent), 'entry')} ({size}) to {remote.name}")
