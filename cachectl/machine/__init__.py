@@ -1,4 +1,4 @@
-"""What this machine has: GPUs, shared libraries and mounts."""
+"""What this machine has: GPUs, memory, shared libraries and mounts."""
 
 from __future__ import annotations
 

@@ -17,6 +17,8 @@ from cachectl.util.units import format_latency, format_size, plain, shortened
 LATEST_TIME = 253_370_764_800  # the year 9999; later times cannot be printed
 # Facts about an entry's program.
 PROGRAM_ID = "program_id"  # tells apart the programs that share a key
+# The fact by which an entry is found under another key, after an edit that may leave its program as it was.
+ALIAS = "alias"
 NEEDS_HOOKS = "needs_hooks"  # true if it is known to depend on more than its key
 # The fact with the `withdrawn_at` of each withdrawal that the remote listed when the entry was built.
 SEEN_WITHDRAWALS = "seen_withdrawals"

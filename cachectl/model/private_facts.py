@@ -17,11 +17,11 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 # Names, numbers, digests, and what the compiler was given. A fact that is not listed here stays in its cache.
 _TRAVELLING_BY_TOPIC = {
     "which kernel and call it is": "module qualname location twin series call replay public",
-    "its source": "source functions program program_id needs_hooks headers options instructions",
+    "its source": "source text functions alias program program_id needs_hooks headers options instructions",
     "its specialisation": "variant alignment aligned operators operator_signatures libraries cpp_program",
     "what built it, and for what": "producer build toolchain variables target sm_count instruction_sets vector_bits",
     "a tuning's results": "candidates timings untimed shortlisted latency_ms ref_latency_ms timing_key",
-    "a tuning's kernels": "winner_kernel winner_program tuner_kind candidate_of needed",
+    "a tuning's kernels": "winner_kernel winner_program candidate_programs tuner_kind candidate_of needed",
     "how far a timing can be trusted": "contended validated validating provisional checked",
     "when it was built and used": "built_at build_seconds built_for used_in measured_in recorded_in projects",
     "its place in a remote": "revision needs replaces seen_withdrawals",

@@ -15,6 +15,7 @@ class Question(NamedTuple):
     timing_ids: list[str]  # these come along with it
     target: Target
     program_id: str | None = None  # if the process knows it already
+    alias: str | None = None  # failing those ids, an entry with this fact may do
     passed_over: frozenset[tuple[str | None, str | None]] = frozenset()  # by digest and program
 
     def accepts(self, entry: Entry) -> bool:

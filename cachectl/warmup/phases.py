@@ -27,12 +27,10 @@ from cachectl.runs.settings import GPU_TURNS
 from cachectl.states.state import State
 from cachectl.store.history.operations import fold
 from cachectl.util.filesystem import make_directories, write_file
-from cachectl.util.parallel import usable_cores
 from cachectl.util.reprs import short_repr
 from cachectl.util.scratch import scratch_directory
 from cachectl.warmup import plugin, progress
 from cachectl.warmup.child import run_child
-from cachectl.warmup.slots import create_slots
 from cachectl.warmup.suite import Suite
 
 # A test that fails, or runs out of memory, has still compiled its kernel.
@@ -121,7 +119,7 @@ class WarmUpRun:
         outcome = WarmUpResult(job.files if isinstance(job, Suite) else [], self._report())
         self._exit_file.create()
         with scratch_directory() as scratch:
-            variables = create_slots(os.path.join(scratch, "slots"), usable_cores()) | {
+            variables = {
                 **settings,
                 "CACHECTL_FROM": os.path.join(scratch, "from.parquet") if from_state else "",
                 plugin.PASSED: os.path.join(scratch, "passed"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -32,7 +33,7 @@ from cachectl.formats.triton import (
     contents,
 )
 from cachectl.model.cache import Cache
-from cachectl.model.entry import NEEDS_HOOKS, PROGRAM_ID, Candidate, Entry, Files, entry_id, fingerprint
+from cachectl.model.entry import NEEDS_HOOKS, PROGRAM_ID, Candidate, Entry, File, Files, entry_id, fingerprint
 from cachectl.model.program_keys import native_key
 from cachectl.util.filesystem import list_directory
 
@@ -234,6 +235,19 @@ def program_digest(module: str) -> str:
     helpers = {name: f"@{number}" for number, name in enumerate(_HELPER.findall(module))}
     parts = filter(None, _TOKEN.split(f"\n{module}"))
     return fingerprint("".join([helpers.get(part, part) for part in parts]).strip().encode(errors="replace"))
+
+
+def locations_digest(module: str) -> str:
+    """Of the lines and columns in such a module, and of its files' names without their directories."""
+    return fingerprint(
+        re.sub(r'"[^"\n]*/', '"', "".join(re.findall(r"loc\(.*", module))).encode(errors="replace")
+    )
+
+
+def under_key(key: str, files: Files) -> Files:
+    """A kernel's files, with the metadata that Triton would have written under this key."""
+    metadata = contents.metadata_in(files) | {"hash": _hexadecimal(native_key(key))}
+    return {**files, contents.metadata_name(files): File.of(json.dumps(metadata).encode())}
 
 
 def _producer_by_key(kind: str, key: str) -> str | None:

@@ -70,7 +70,7 @@ def closure_text(function: Any) -> str:
     for name, value in closure_of(function).items():
         if _is_constant(value):
             named[name] = stable_repr(value)
-        elif (inner := function_in(value)) and not _is_library(inner.__module__):
+        elif (inner := function_in(value)) and not is_library(inner.__module__):
             named[name] = inner.__qualname__
     return ", ".join(f"{name}={text}" for name, text in named.items())
 
@@ -104,11 +104,7 @@ def _reached(function: Any) -> Iterator[tuple[Any, list[tuple[str, Any]]]]:
     for each in reached:  # which grows
         yield each, (references := list(_references(each)))
         for _, value in references:
-            if (
-                not _is_constant(value)
-                and (inner := function_in(value))
-                and not _is_library(inner.__module__)
-            ):
+            if not _is_constant(value) and (inner := function_in(value)) and not is_library(inner.__module__):
                 reached += [inner] if inner not in reached and len(reached) < _MAX_FUNCTIONS else []
 
 
@@ -147,7 +143,7 @@ def _references(function: Any) -> Iterator[tuple[str, Any]]:
                 break
             if isinstance(value, ModuleType):
                 name = value.__name__
-                value = _ABSENT if _is_library(name) else vars(value).get(attribute, _ABSENT)
+                value = _ABSENT if is_library(name) else vars(value).get(attribute, _ABSENT)
             else:
                 value = inspect.getattr_static(value, attribute, _ABSENT)
             name += f".{attribute}"
@@ -172,7 +168,7 @@ def _read_names(code: CodeType) -> list[tuple[Any, ...]]:
     return list(dict.fromkeys(chains))
 
 
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 

@@ -24,9 +24,13 @@ def stable_repr(value: object) -> str:
         items = ", ".join(map(stable_repr, value))  # type: ignore[call-overload]
         return f"({items})" if type(value) is tuple else f"[{items}]"
     try:
-        return repr(value) if isinstance(value, str) else re.sub(" at 0x[0-9a-f]+", "", repr(value))
+        return repr(value) if isinstance(value, str) else without_addresses(repr(value))
     except Exception:  # the job's own method, which it may never call itself
         return f"<{type(value).__qualname__}>"
+
+
+def without_addresses(text: str) -> str:
+    return re.sub(" at 0x[0-9a-f]+", "", text)
 
 
 def call_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""After a miss in the framework's own directory: look in the root, then in the remote, and install what is proved."""
+"""After a miss: look under other keys, in the root and then in the remote, and install what is proved."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial
 
 from cachectl.errors import BadInput
 from cachectl.hooks.explain.related import live_view, related
+from cachectl.hooks.fetching import equivalents
 from cachectl.hooks.serve import changes, hook_store
 from cachectl.hooks.serve.directory_marks import COLD, is_marked
 from cachectl.hooks.serve.moved import locations_at_start
@@ -30,11 +31,12 @@ def fetch(request: Request, timings: Callable[[], TimingPlaces] = list) -> bool:
     """Whether the cache now has an entry to look up again. The caller holds the key's lock."""
     if request.id and not request.places[0].cache.unreachable:
         with session.warn_on_failure():
-            return _fetch(request, timings())
+            alias = equivalents.alias_to_ask_for(request)
+            return equivalents.use_own_equivalent(request, alias) or _fetch(request, timings(), alias)
     return False
 
 
-def _fetch(request: Request, timings: TimingPlaces) -> bool:
+def _fetch(request: Request, timings: TimingPlaces, alias: str | None) -> bool:
     (cache, key), url, started = request.places[0], session.project.remote, time.monotonic()
     root, program_id = _cache_in_root(cache), program_in(key)
     if not ((root or url) and cache.writable and can_create(cache.path)) or is_marked(cache.path, COLD):
@@ -48,14 +50,13 @@ def _fetch(request: Request, timings: TimingPlaces) -> bool:
 
     timing_ids = [entry_id(kind, place.key) for kind, place in timings]
     question = Question(
-        [entry_id(request.kind, each) for each in keys], timing_ids, _target(request), program_id
+        [entry_id(request.kind, each) for each in keys], timing_ids, _target(request), program_id, alias
     )
     tiers = {"root": partial(_from_root, request, root, keys, timings)} if root else {}
     tiers |= {"remote": partial(_from_remote, request, url)} if url else {}
     for tier, ask in tiers.items():
         if contents := _proved(request, ask, question, [cache, root or cache]):
-            request.change_key(key_for_program(contents[0][0].key, program_id))
-            if not _install(request, contents):
+            if not _install(request, contents, question):
                 request.change_key(key)
                 return False
             seconds, size = round(time.monotonic() - started, 4), sum(entry.size for entry, _ in contents)
@@ -72,6 +73,10 @@ def _proved(
         offered = answer.contents[0][0]
         question = question.without(offered)
         if _was_invalidated(offered, answer, caches):
+            continue
+        if offered.native_id not in question.ids:
+            if equivalents.is_equivalent(request, *answer.contents[0]):
+                return answer.contents
             continue
         judged, cause = request.judge(*answer.contents[0])
         if cause is None:
@@ -113,7 +118,8 @@ def _from_root(
 
     has_several = request.needs_hooks or any(proofs.is_key_shared(root, id) for id in question.ids)
     own_keys = [key_for_program(key, request.program_id()) for key in keys] if has_several else []
-    main = next(filter(None, map(read, [*own_keys, *keys])), [])
+    aliased = [entry.key for entry in equivalents.equivalents_in(Place(root, keys[0]), question.alias)]
+    main = next(filter(None, map(read, [*own_keys, *keys, *aliased])), [])
     others = (pair for _, place in timings if place.key not in keys for pair in read(place.key))
     return Answer(main and [*main, *others])
 
@@ -126,8 +132,12 @@ def _from_remote(request: Request, url: str, question: Question) -> Answer:
     return answer
 
 
-def _install(request: Request, contents: Batch) -> bool:
+def _install(request: Request, contents: Batch, question: Question) -> bool:
     try:
+        if contents[0][0].native_id not in question.ids:
+            equivalents.install_equivalent(request, *contents[0])
+            return True
+        request.change_key(key_for_program(contents[0][0].key, program_in(request.places[0].key)))
         return changes.install(request, contents)
     except BadInput as error:
         session.warn("remote", f"the job builds what it cannot fetch: {error}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,14 +20,31 @@ class Sweep(NamedTuple):
     tuning_id: str | None = None
 
 
+class SharedWork:
+    """What the compiler has done for the candidates of one tuning, and need not do again."""
+
+    def __init__(self) -> None:
+        self.programs: dict[str, str] = {}  # by entry id
+        # What the front end has made, by its input and by the digest of all else that it reads, where that is known.
+        self.modules: dict[tuple[str, str | None], list[Any]] = {}
+        self.compiles: dict[
+            str, Callable[[], Any]
+        ] = {}  # each ends a compile that was begun ahead of the sweep
+
+    def after_callback(self) -> None:
+        """The program's callback may have changed anything that a kernel reads."""
+        self.modules = {given: made for given, made in self.modules.items() if given[1]}
+
+
 class _Context(threading.local):
     call: Any = None  # the adapter's own note of the framework call that is under way
     sweep: Sweep | None = None
     enclosing_build: str | None = None  # the kind of the entry whose build time includes what is built now
     probe: Any = None  # the `Probe` that `ask_for` is running
-    programs: dict[str, str] | None = None  # by entry id, what the front end has made during one tuning
+    shared_work: SharedWork | None = None  # set while a tuning is served
     compile_permit: Any = nullcontext()  # held while compiling, to limit one sweep's compiles at a time
-    precise_timing = False  # whether the framework's default timer is replaced by `timing.device_timer`
+    has_slot = False  # whether this thread holds one of `timing.slots`
+    timer: Any = None  # what replaces the framework's default timer, given that one and its arguments
     reservation: Any = None  # set while the GPU is reserved for timing
 
 

@@ -101,8 +101,17 @@ def key_lock(request: Request) -> AbstractContextManager[object]:
             f"waiting for {holder}, which is {'tuning' if is_tuning else 'compiling'} {request.label}",
         )
 
-    directory, name = request.places[0].cache.shared(), f"{request.kind} {request.native_id[:16]}"
-    return holding_lock(directory, name, request.label, announce, partial(_build_in_step, request))
+    return holding_lock(*_lock_of(request), request.label, announce, partial(_build_in_step, request))
+
+
+def is_being_built(request: Request) -> bool:
+    with suppress(OSError, CachectlError):
+        return session.settings.wait and locks.is_held(*_lock_of(request))
+    return False
+
+
+def _lock_of(request: Request) -> tuple[str, str]:
+    return request.places[0].cache.shared(), f"{request.kind} {request.native_id[:16]}"
 
 
 def _in_step_name(request: Request) -> str:

@@ -19,9 +19,8 @@ from cachectl.hooks.serve.locking import key_lock
 from cachectl.hooks.serve.request import Request
 from cachectl.hooks.session import StrictMiss, session, summary
 from cachectl.hooks.strict.outer_run import log_in_strict_outer_runs
-from cachectl.hooks.timing import turns
+from cachectl.hooks.timing import slots, turns
 from cachectl.model.entry import iso_time
-from cachectl.warmup.slots import compile_slot
 
 T = TypeVar("T")
 
@@ -57,10 +56,11 @@ def taking_turn(
 def compiling(request: Request) -> Iterator[None]:
     """For a block inside `serve` in which the framework compiles the entry and saves it."""
     # A compile inside a compile, such as of a driver's module, needs no permission of its own.
+    shares_cores = (context.sweep or "warmup" in session.settings.modes) and not context.has_slot
     with (
         context.compile_permit,
-        compile_slot(),
-        within(compile_permit=nullcontext()),
+        slots.take_slot() if shares_cores else nullcontext(),
+        within(compile_permit=nullcontext(), has_slot=True),
         recording_miss(request) as miss,
     ):
         changes.set_aside_unusable(request)
@@ -100,7 +100,7 @@ def recording_miss(request: Request) -> Iterator[Miss]:
         fields |= {"failed": summary(error), "id": None}
         raise
     finally:
-        request.build_seconds = round(time.monotonic() - started, 3)
+        request.build_seconds = round(time.monotonic() - started + request.front_end_seconds, 3)
         session.log("tuned" if tuning else "compiled", **fields, seconds=request.build_seconds)
 
 

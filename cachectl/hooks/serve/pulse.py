@@ -25,7 +25,7 @@ from cachectl.util.processes import cpu_seconds_of_descendants
 STALL_SECONDS = 10
 _SAMPLE_SECONDS, _BEAT_SECONDS = 0.1, 1.0
 _BUSY_SHARE = 0.02  # of one core
-_COMPILE_SLOTS = "cachectl.warmup.slots"
+_COMPILE_SLOTS = "cachectl.hooks.timing.slots"
 _WAITS_THAT_END = (
     "cachectl.store.locks",
     "cachectl.hooks.fetching.remote_tier",

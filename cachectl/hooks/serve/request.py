@@ -55,7 +55,12 @@ class Request:
     needs_hooks: bool = False  # it is known to depend on more than its key, so it never gets that key
     # Makes the reason for a miss more precise, from the files of the entry that it was compared with.
     refine: Callable[[Cause], Cause] = lambda cause: cause
-    is_key_fixed: bool = False  # another process has chosen it
+    # The same for the entries under other keys that may be what it would build. It may run the front end.
+    alias: Callable[[], str | None] = lambda: None
+    is_equivalent: Callable[[Entry], bool] = lambda entry: True  # for one of those, once it is proved
+    # The files of such an entry, as they must be under this request's key.
+    copy_of: Callable[[Files], Files] = lambda files: files
+    is_key_fixed: bool = False  # another process has chosen it, or an equivalent entry lies there
     other_keys: list[str] = field(default_factory=list)  # another process may have stored it under these
     enclosing_build: str | None = field(default_factory=lambda: context.enclosing_build)
 
@@ -69,6 +74,7 @@ class Request:
     facts_from_remote: Mapping[str, Any] = field(default_factory=dict)  # to record with a build
     overrules_remote: bool = False  # the remote has an outdated version in the slot that a build will take
     proof_seconds: float = 0.0
+    front_end_seconds: float = 0.0  # spent before the build on work that it goes on from
     build_seconds: float | None = None  # set once it has been compiled or tuned
 
     @property
@@ -125,6 +131,11 @@ class Request:
             return entry, Cause(UNPROVED, summary(error), entry)
         finally:
             self.proof_seconds += time.monotonic() - started
+
+    def has_text_of(self, entry: Entry) -> bool:
+        """Whether the kernel and its helpers read as they did for the entry, though they may have moved."""
+        now = self.source_traits()
+        return all(now.get(name) == entry.fact(name) for name in ("functions", "text"))
 
     def traits(self) -> dict[str, Any]:
         return self.compiler_traits() | self.source_traits()

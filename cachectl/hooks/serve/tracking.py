@@ -14,7 +14,7 @@ from cachectl.hooks.serve import hook_store
 from cachectl.hooks.serve.context import context
 from cachectl.hooks.serve.request import Place, Request
 from cachectl.hooks.session import session
-from cachectl.model.entry import NEEDS_HOOKS, PROGRAM_ID, Entry
+from cachectl.model.entry import ALIAS, NEEDS_HOOKS, PROGRAM_ID, Entry
 
 T = TypeVar("T")
 
@@ -51,6 +51,8 @@ def record_build(request: Request, overrules: bool = False, **facts: Any) -> Non
             "built_for": request.enclosing_build or (sweep and sweep.cause and sweep.tuning_id),
         }
         program = {} if PROGRAM_ID in facts else _program_facts(request)
+        with session.warn_on_failure():
+            program |= {ALIAS: alias} if (alias := request.alias()) else {}
         seen = {**request.facts_from_remote, **program, **cost, **facts}
         record_origin(request, request.places[0], seen, overrules or request.overrules_remote)
 

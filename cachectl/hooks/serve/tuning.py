@@ -84,7 +84,7 @@ class Tuning(ABC):
 
     @abstractmethod
     def compile(self, candidates: list[Winner]) -> None:
-        """Compile these in parallel, ahead of their sweep. The sweep does not try a failed one again."""
+        """Compile these in parallel, ahead of their sweep."""
 
     @abstractmethod
     def uncompilable(self) -> list[Winner]:
@@ -129,6 +129,14 @@ class Tuning(ABC):
     @abstractmethod
     def after_timing(self, winner: Winner) -> None:
         """Undo what timed launches did to the program's arguments, and free what they needed."""
+
+    @abstractmethod
+    def key_without_source(self) -> object:
+        """All that the key holds besides the kernel's text and its place."""
+
+    @abstractmethod
+    def candidate_programs(self) -> list[str | None]:
+        """The program that the source gives now for each candidate. It may run the front end for each."""
 
     def add_to_sweep(self, candidate: Winner) -> None:  # noqa: B027  only FlagGems' sweep can pass one over
         """After a precise sweep: time a candidate that it did not try."""

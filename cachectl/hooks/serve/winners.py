@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from cachectl.formats.candidates import UNTIMED
+from cachectl.hooks.explain.texts import short_hash
 from cachectl.hooks.serve import schedule, tracking
 from cachectl.hooks.serve.choices import log_choice
-from cachectl.hooks.serve.context import within
+from cachectl.hooks.serve.context import SharedWork, within
 from cachectl.hooks.serve.request import Place
 from cachectl.hooks.serve.serving import find_proved, load_or_bypass, serve
 from cachectl.hooks.serve.tuning import Tuning, Winner, is_candidate_failure
 from cachectl.hooks.session import session, summary
 from cachectl.model.entry import PROGRAM_ID, SEEN_WITHDRAWALS, Entry, entry_id
+
+_PROGRAMS = "candidate_programs"  # a fact
 
 
 def serve_tuning(tuning: Tuning) -> Winner:
@@ -25,6 +29,7 @@ def serve_tuning(tuning: Tuning) -> Winner:
             return pinned
 
     stored, conditions = None, None
+    request.alias, request.is_equivalent = partial(_alias, tuning), partial(_has_same_candidates, tuning)
 
     def load() -> Winner | None:
         nonlocal stored
@@ -35,7 +40,7 @@ def serve_tuning(tuning: Tuning) -> Winner:
         return stored is None or bool(request.outdated)
 
     with (
-        within(programs={}),
+        within(shared_work=SharedWork()),
         serve(request, load, may_fetch=is_missing, timings=tuning.timing_entries) as winner,
     ):
         if winner is None:
@@ -49,6 +54,20 @@ def serve_tuning(tuning: Tuning) -> Winner:
             request, tuning.name, winner, tuning.record_of(winner), _sweep_facts(tuning, conditions)
         )
     return winner
+
+
+def _alias(tuning: Tuning) -> str:
+    request, gpu = tuning.request, tuning.request.gpu()
+    return short_hash(
+        request.name_facts(request.kind).get("call"), gpu and gpu.name, tuning.key_without_source()
+    )
+
+
+def _has_same_candidates(tuning: Tuning, entry: Entry) -> bool:
+    """An edit may have made a loser faster. If the text has only moved, the winner's proof is enough."""
+    return tuning.request.has_text_of(entry) or entry.fact(_PROGRAMS) == short_hash(
+        tuning.candidate_programs()
+    )
 
 
 class _Stored(NamedTuple):
@@ -125,7 +144,11 @@ def _record_tuning(tuning: Tuning, winner: Winner, conditions: dict[str, Any]) -
         }
         kept["built_at"] = old.built_at or old.created
     cost = {"build_seconds": old.build_seconds} if old and kept else {}
-    tracking.record_build(request, is_corrected, **_winner_facts(tuning, winner) | conditions | kept | cost)
+    facts = _winner_facts(tuning, winner)
+    if request.id and not conditions["shortlisted"]:  # what it has not compiled would have to be traced
+        with session.warn_on_failure():
+            facts[_PROGRAMS] = short_hash(tuning.candidate_programs())
+    tracking.record_build(request, is_corrected, **facts | conditions | kept | cost)
     record_timings_built(
         tuning, conditions | {n: v for n, v in kept.items() if n != PROGRAM_ID}, is_corrected
     )

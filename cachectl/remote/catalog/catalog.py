@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import TypeVar
 
 from cachectl.bundle import arrow
 from cachectl.bundle.reader import Bundle, by_digest
 from cachectl.errors import BadInput, NewerFormat, Unavailable
-from cachectl.model.entry import Entry, Files
+from cachectl.model.entry import ALIAS, Entry, Files
 from cachectl.remote.catalog import files
 from cachectl.remote.catalog.files import INDEXES, MANIFESTS, PACKS, WITHDRAWALS
 from cachectl.remote.catalog.index import Index
@@ -97,6 +97,18 @@ class Catalog:
                 raise BadInput(_with_advice(error)) from None
         readable = {pack for pack in {row.pack for row in rows} if not pack or self._has_pack(pack)}
         return [row for row in rows if row.pack in readable]
+
+    def ids_with_alias(self, alias: str) -> set[str]:
+        with self._noticing_compaction():
+            return self._ids_by_alias.get(alias, set()).union(
+                *(i.ids_with_alias(alias) for i in self.indexes.values())
+            )
+
+    @cached_property
+    def _ids_by_alias(self) -> dict[str, set[str]]:
+        entries = (row.entry for rows in self.unmerged.values() for row in rows)
+        by_alias = grouped(entries, lambda entry: str(entry.fact(ALIAS)))
+        return {alias: {entry.id for entry in own} for alias, own in by_alias.items()}
 
     def pack_sizes(self) -> dict[str, int]:
         """By name, the unpacked size of each pack that is in use and listed."""

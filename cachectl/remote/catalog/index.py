@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 
 from cachectl.bundle.reader import Bundle
 from cachectl.errors import BadInput
-from cachectl.model.entry import fingerprint
+from cachectl.model.entry import ALIAS, fingerprint
 from cachectl.remote.catalog.rows import Row, decode, encode
 from cachectl.util.grouping import grouped
 
@@ -30,6 +31,7 @@ class Index:
             # By name, the unpacked size of each pack, including what is no longer listed.
             self.pack_sizes = {str(name): int(size) for name, size in summary["packs"].items()}
             self._prefixes, self._group_rows = str(summary["ids"]), max(1, int(summary["group_rows"]))
+            self._aliases = str(summary.get("aliases", ""))  # for each row, a prefix and a space
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise BadInput(f"{listing.name} is not a readable index (its summary is damaged)") from None
         self._listing = listing
@@ -42,6 +44,12 @@ class Index:
         found = grouped(self._read(unknown), lambda row: row.entry.id)
         self._looked_up |= {id: found.get(id, []) for id in unknown}
         return [row for id in ids for row in self._looked_up[id]]
+
+    def ids_with_alias(self, alias: str) -> set[str]:
+        matches = re.finditer(re.escape(f"{alias[:_PREFIX]} "), self._aliases)
+        groups = {match.start() // (_PREFIX + 1) // self._group_rows for match in matches}
+        rows = decode(self._listing, groups) if groups else ()
+        return {row.entry.id for row in rows if row.entry.fact(ALIAS) == alias}
 
     def _read(self, ids: Collection[str]) -> list[Row]:
         groups = {position // self._group_rows for id in ids for position in self._positions(id)}
@@ -62,7 +70,13 @@ class Index:
 def encode_index(rows: Sequence[Row], retires: Mapping[str, float], pack_sizes: Mapping[str, int]) -> bytes:
     ordered = sorted(rows, key=lambda row: row.entry.id)
     ids = "".join([row.entry.id[:_PREFIX] for row in ordered])
-    text = json.dumps(
-        {"retires": retires, "packs": pack_sizes, "group_rows": _GROUP_ROWS, "ids": ids}
-    ).encode()
+    aliases = "".join([f"{row.entry.fact(ALIAS) or ''!s:{_PREFIX}.{_PREFIX}} " for row in ordered])
+    summary = {
+        "retires": retires,
+        "packs": pack_sizes,
+        "group_rows": _GROUP_ROWS,
+        "ids": ids,
+        "aliases": aliases,
+    }
+    text = json.dumps(summary).encode()
     return encode(ordered, _GROUP_ROWS, {_SUMMARY: text, _CHECKSUM: fingerprint(text).encode()})

@@ -11,7 +11,7 @@ from functools import cache
 from cachectl.bundle.reader import by_digest
 from cachectl.formats import TIMING_KINDS
 from cachectl.model.entry import SEEN_WITHDRAWALS, Entry, Files
-from cachectl.remote.catalog.catalog import PARALLEL_REQUESTS, Catalog, despite_compaction
+from cachectl.remote.catalog.catalog import PARALLEL_REQUESTS, Catalog, Compacted, despite_compaction
 from cachectl.remote.catalog.files import version_of
 from cachectl.remote.catalog.rows import Row, current
 from cachectl.remote.remote import Remote
@@ -46,6 +46,38 @@ class Fetcher:
     def answer(self, question: Question) -> Answer:
         with self._first_listing:
             catalog = self._catalog or self.refresh()
+        answer = self._answer_by_id(catalog, question)
+        # What the team has withdrawn must not come back under another key.
+        if (
+            answer.contents
+            or answer.problem
+            or answer.facts_for_build[SEEN_WITHDRAWALS]
+            or not question.alias
+        ):
+            return answer
+        if not (ids := self._equivalents(question)):
+            return answer
+        other = self._answer_by_id(self._catalog or catalog, question._replace(ids=ids, timing_ids=[]))
+        return other._replace(facts_for_build=answer.facts_for_build) if other.contents else answer
+
+    def _equivalents(self, question: Question) -> list[str]:
+        """The ids of the entries with the question's alias, the latest first."""
+
+        def look_up() -> list[Row]:
+            assert self._catalog and question.alias
+            try:
+                return self._catalog.rows(self._catalog.ids_with_alias(question.alias) - {*question.ids})
+            except Compacted:
+                self.refresh()
+                raise
+
+        assert self._catalog
+        rows = despite_compaction(self._catalog.storage, look_up)
+        return list(
+            dict.fromkeys(row.entry.id for row in sorted(rows, key=lambda row: -(row.pushed_at or 0)))
+        )
+
+    def _answer_by_id(self, catalog: Catalog, question: Question) -> Answer:
         problems: list[str] = []
         ids = {*question.ids, *question.timing_ids}
         remote = Remote(catalog.storage, problems.append, ids=ids, catalog=catalog)

@@ -47,7 +47,7 @@ _subject = itemgetter(SUBJECT)
 
 # The fields by whose values keys can be looked up. An index line is `["VALUE/KEY", null]`, which has no
 # effect on a reader that does not know about the index.
-INDEXED = ("series", "call")
+INDEXED = ("series", "call", "alias")
 KEYS_PER_VALUE = 16
 
 Values = dict[str, Any]

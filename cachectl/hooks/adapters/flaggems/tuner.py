@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import math
 import os
+import re
 import sys
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -14,9 +15,10 @@ from typing import Any
 
 from cachectl.formats.base.database import Failure, failure_of
 from cachectl.formats.flaggems import CONFIG, TIMINGS
-from cachectl.formats.flaggems.tables import dump_values, table_for_program, unpack
+from cachectl.formats.flaggems.tables import Table, dump_values, table_for_program, unpack
 from cachectl.hooks.adapters.flaggems import TableWithWinners, library
 from cachectl.hooks.adapters.triton.config_tuning import ConfigTuning, as_winner, key_of, named_arguments
+from cachectl.hooks.explain.texts import stable_repr
 from cachectl.hooks.fetching.tiers import fetch
 from cachectl.hooks.interruptions import as_framework_call
 from cachectl.hooks.patching import Hook
@@ -126,6 +128,8 @@ class _TableTuning(ConfigTuning):
         self.timing_table: Any = None  # where it would have written them otherwise
         self._cache, self._file = _database(self._model.engine.url)
         self.request.places = [self._place(self._table.table_name, key)]
+        self.request.copy_of = self._in_own_table
+        self._pruned: list[Any] | None = None
         self.before_timing: Any = lambda: None
         self.fetch_timings: Any = lambda: False
         self.counters: dict[str, int] = {}  # what FlagGems counted in the sweep
@@ -147,6 +151,13 @@ class _TableTuning(ConfigTuning):
         traits, gpu = super().compiler_traits(), self.request.gpu()
         release = ".".join(traits["producer"].split(".")[:2])
         return {"producer": release, "target": gpu and gpu.name}
+
+    def key_without_source(self) -> object:
+        return self._file, self.name.candidates, stable_repr(self.key)
+
+    def _in_own_table(self, files: Files) -> Files:
+        table, rows = unpack(files)
+        return Table(self.request.places[0].key.split("/")[1], table.columns).pack(rows)
 
     def guarded(self, query: Hook, *args: Any) -> Any:
         """FlagGems would end the job on a database that is read-only, full, busy or damaged."""
@@ -191,7 +202,8 @@ class _TableTuning(ConfigTuning):
         return facts | {"latency_ms": winner.latency_ms, "timing_key": made_with or own}
 
     def _table_of_program(self) -> Any:
-        name = table_for_program(self._table.table_name, program_in(self.request.places[0].key))
+        key = self.request.places[0].key  # it may be an equivalent entry's, in another table
+        name = table_for_program(re.sub("-[0-9a-f]{32}$", "", key.split("/")[1]), program_in(key))
         return self._table if name == self._table.table_name else type(self._table)(name, self._model)
 
     def load(self) -> Winner | None:
@@ -200,9 +212,11 @@ class _TableTuning(ConfigTuning):
         return config and self.decode(as_winner(config).config)[0]
 
     def to_sweep(self) -> list[Winner]:
-        probe = copy.copy(self.tuner)
-        probe.nargs = self.named_positionals()
-        return list(map(as_winner, as_framework_call(probe.prune_configs)(self.kwargs)))
+        if self._pruned is None:
+            probe = copy.copy(self.tuner)
+            probe.nargs = self.named_positionals()
+            self._pruned = list(as_framework_call(probe.prune_configs)(self.kwargs))
+        return list(map(as_winner, self._pruned))
 
     def compile(self, candidates: list[Winner]) -> None:
         if isinstance(self.tuner, library().LibTuner.get("default")):  # another policy may time only a few
@@ -213,10 +227,19 @@ class _TableTuning(ConfigTuning):
             self._model.engine.dispose()  # its connections may be to a file that was set aside
         probe = copy.copy(self.tuner)
         probe.cache, self.storing, self.timings = _EmptyTable(), reuse and not self.request.not_cacheable, {}
+        configs = [each.native for each in candidates or self.to_sweep()]
+        probe.prune_configs = lambda *args, **kwargs: list(configs)
         if candidates is not None:
-            probe.prune_configs = lambda *args, **kwargs: [each.native for each in candidates]
             probe._bench = lambda *args, config, **kwargs: self.bench(config, precise)
-        with within(call=self), self.resetting_on_error(as_winner(self.tuner.configs[0])):
+        if not precise:  # no sooner, since FlagGems may have stored the timings
+            self.before_timing = cache(
+                lambda: self.compile_unless_alone(c for c in configs if c not in self.timings)
+            )
+        with (
+            within(call=self),
+            self.quick_timing(),
+            self.resetting_on_error(as_winner(self.tuner.configs[0])),
+        ):
             config = probe.cache.run(lambda: self._run(probe, *self.args, **self.kwargs))
         self.after_timing(as_winner(config))
         self.tuner.bench_time = getattr(probe, "bench_time", 0.0)

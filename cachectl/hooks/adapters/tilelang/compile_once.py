@@ -15,6 +15,7 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from cachectl.bundle.reader import Bundle
 from cachectl.errors import CachectlError
 from cachectl.hooks.adapters.tilelang.places import places
+from cachectl.hooks.adapters.tilelang.sweep import CALLBACKS, ROOTS_CALLBACKS, callbacks_of
 from cachectl.hooks.distributed.protocol import Offer, build_once, part_of_a_round
 from cachectl.hooks.explain.arguments import as_json
 from cachectl.hooks.interruptions import as_hook
@@ -145,8 +146,11 @@ class _SharedTuning(_SharedEntry):
     def build(self, offer: Offer | None) -> Any:
         # The tuner calls these on threads of its own, and only where it really tunes.
         tuner, profiling = self._tuner, self._tuner.profile_args
+        setattr(
+            tuner, ROOTS_CALLBACKS, (offer or {}).get("callbacks") or callbacks_of(tuner)
+        )  # may read the rank
         vars(tuner).update(_inside_the_round(tuner, "jit_compile", "jit_elaborate"))
-        callbacks = _inside_the_round(profiling, "ref_prog", "supply_prog", "manual_check_prog")
+        callbacks = _inside_the_round(profiling, *CALLBACKS)
         tuner.profile_args = dataclasses.replace(profiling, **callbacks)
         if offer and offer.get("winner"):
             tuner.configs = partial(_only, offer["winner"], tuner.configs)
@@ -156,8 +160,8 @@ class _SharedTuning(_SharedEntry):
         keys = (key for key, known in list(self._tuner._memory_cache.items()) if key and known is result)
         entry = next((_find(places("autotuner", key)[0].key) for key in keys), None)
         if entry and entry.config == as_json(result.config):
-            return _offer(entry)
-        # tilelang stores no tuning that has a `ref_prog`, so the winner's kernel goes, and its config.
+            return _offer(entry) | {"callbacks": callbacks_of(self._tuner)}
+        # Without hooks, a tuning with a `ref_prog` is not stored. So the winner's kernel goes, and its config.
         return _kernel_offer(result.kernel) | {"winner": result.config and repr(result.config)}
 
 

@@ -20,6 +20,17 @@ from cachectl.hooks.timing import device_timer
 from cachectl.hooks.timing.parallel_compile import compile_all
 from cachectl.model.entry import measured
 
+CALLBACKS = ("ref_prog", "supply_prog", "manual_check_prog")
+ROOTS_CALLBACKS = "_cachectl_callbacks"  # set on the tuner of a rank that takes the root's tuning
+
+
+def callbacks_of(tuner: Any) -> str:
+    """Their digest. Inputs that the program gives are in a `supply_prog` that tilelang has made."""
+    from cachectl.hooks.serve.callbacks import digest_of_callbacks
+
+    callbacks = (getattr(tuner.profile_args, name) for name in CALLBACKS)
+    return getattr(tuner, ROOTS_CALLBACKS, None) or digest_of_callbacks(callbacks)
+
 
 def _link_host_code(kernel: Any) -> None:
     """A new kernel runs a C compiler at its first launch, which takes longer than all of its timings."""

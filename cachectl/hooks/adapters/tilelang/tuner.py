@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 import json
 import os
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +27,14 @@ from cachectl.hooks.adapters.tilelang.programs import (
     other_build,
     program_of,
 )
-from cachectl.hooks.adapters.tilelang.sweep import SweptTuning, as_arguments, as_winner, with_result
+from cachectl.hooks.adapters.tilelang.sweep import (
+    CALLBACKS,
+    SweptTuning,
+    as_arguments,
+    as_winner,
+    callbacks_of,
+    with_result,
+)
 from cachectl.hooks.explain import SOURCE_CHANGED, UNPROVED, Cause
 from cachectl.hooks.explain.arguments import as_json
 from cachectl.hooks.explain.texts import short_hash, stable_repr
@@ -72,6 +81,10 @@ def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _no_kernel() -> None:
+    pass
+
+
 def _gpu_to_tune_on() -> Gpu | None:
     """Unlike a compile, a tuning may start CUDA, since it is about to launch."""
     cuda = sys.modules["torch"].cuda
@@ -90,8 +103,13 @@ class _TilelangTuning(SweptTuning):
         super().__init__(tuner, run)
         self._programs: dict[str, Program] = {}  # by config
         self._program: Program | None = None  # the winner's
-        key_parts = self._find_key_parts()
-        self._own_key = as_framework_call(tuner.generate_cache_key)(*key_parts)
+        self._key_parts = self._find_key_parts()
+        self._own_key: Any = as_framework_call(tuner.generate_cache_key)(*self._key_parts)
+        self._callbacks: str | None = None  # their digest, if they keep tilelang from storing the tuning
+        if self._own_key is None:
+            with suppress(TypeError, ValueError, OSError):  # only tilelang's key needs JSON, and the source
+                self._callbacks = callbacks_of(tuner)
+                self._own_key = self._key_with()
         args, keywords = tuner._kernel_parameters or ((), ())
         self._call = call = Call.of(tuner.fn, _readable(args), {k: _readable(v) for k, v in keywords})
         given = call.named()
@@ -108,7 +126,7 @@ class _TilelangTuning(SweptTuning):
         request.compiler_traits = partial(compiler, tuner.compile_args.target)
         request.not_cacheable = self._why_not_stored()
         if not (request.not_cacheable or self.is_given_a_config):
-            others = self._other_keys(key_parts)
+            others = self._other_keys()
             stored = (key for key in others if is_stored("autotuner", key))
             request.places = places("autotuner", next(stored, self._own_key))
             request.other_keys = [places("autotuner", key)[0].key for key in others]
@@ -127,19 +145,32 @@ class _TilelangTuning(SweptTuning):
         self._tuner.configs = tuner.configs  # `run` has called it, if it was a function
         return parts
 
-    def _other_keys(self, key_parts: tuple[Any, ...]) -> list[str]:
+    def _key_with(self, **changed: Any) -> str:
+        """The key of a tuner with other attributes. tilelang gives none to one with callbacks, so the hooks do."""
+        probe = copy.copy(self._tuner)
+        vars(probe).update(changed)
+        if self._callbacks:
+            probe.profile_args = dataclasses.replace(probe.profile_args, **dict.fromkeys(CALLBACKS))
+        key: str = type(probe).generate_cache_key(probe, *self._key_parts)
+        return hashlib.sha256(f"{key} {self._callbacks}".encode()).hexdigest() if self._callbacks else key
+
+    def _other_keys(self) -> list[str]:
         """The keys for the other spellings of `out_idx`. None are needed if tilelang's own key is stored."""
 
-        def key_with(out_idx: Any) -> Any:
-            probe = copy.copy(self._tuner)
-            probe.compile_args = dataclasses.replace(probe.compile_args, out_idx=out_idx)
-            return type(probe).generate_cache_key(probe, *key_parts)
+        def key_with(out_idx: Any) -> str:
+            return self._key_with(compile_args=dataclasses.replace(self._tuner.compile_args, out_idx=out_idx))
 
         out_idx = self._tuner.compile_args.out_idx
         if type(out_idx) is not list or is_stored("autotuner", self.key) or key_with(None) == self.key:
             return []
         program = self._trace(self._tuner.configs[0])
         return list(map(key_with, program.other_spellings(out_idx) if isinstance(program, Program) else ()))
+
+    def key_without_source(self) -> object:
+        return self._key_with(fn=_no_kernel), os.path.dirname(self.request.places[0].key)
+
+    def candidate_programs(self) -> list[str | None]:
+        return [getattr(self._trace(config), "digest", None) for config in self._tuner.configs]
 
     def _why_not_stored(self) -> str | None:
         env = module().env
@@ -150,7 +181,7 @@ class _TilelangTuning(SweptTuning):
         if problem := code_changing_callback():
             return problem
         if self.key is None:
-            return "tilelang saves no tuning that has ref_prog, supply_prog or given inputs"
+            return "tilelang cannot make a key of its arguments, configs and source"
         return None
 
     def _traits(self) -> dict[str, Any]:

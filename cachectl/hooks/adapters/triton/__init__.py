@@ -17,8 +17,12 @@ from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import session
 
 STORED_BY_HOOKS = "_cachectl_stores_results"  # set on a tuner that would store nothing by itself
+FRONT_END, KERNEL_KEY = (
+    "the module that the front end makes",
+    "the key of a kernel",
+)  # what a probe may ask for
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
-_two_ptxas = deferred(f"{__name__}.two_ptxas")
+_timers, _two_ptxas = deferred(f"{__name__}.timers"), deferred(f"{__name__}.two_ptxas")
 
 
 def patch(patches: Patches) -> None:
@@ -30,6 +34,7 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "get_group", _kernels("get_group"))
     patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
     patches.wrap(FileCacheManager, "put", _kernels("put"))
+    patches.wrap(JITFunction, "_call_hook", _kernels("call_jit_hook"))
     if asynchronous := sys.modules.get("triton.runtime._async_compile"):  # from 3.5
         patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))
     if hasattr(triton.compiler.compiler, "get_cache_key"):  # from 3.5
@@ -40,7 +45,7 @@ def patch(patches: Patches) -> None:
         patches.set(triton.compiler.compiler, "hashlib", hashlib)
     patches.wrap(Autotuner, "__init__", partial(_create_tuner, patches))
     patches.wrap(Autotuner, "check_disk_cache", _tuner("check_disk_cache"))
-    patches.wrap(triton.testing, "do_bench", _tuner("do_bench"))
+    patches.wrap(triton.testing, "do_bench", _timers("do_bench"))
 
 
 def adopt_existing(patches: Patches) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -22,13 +22,12 @@ from cachectl.hooks.adapters.triton.kernels import (
     current_gpu,
     describe,
     mark_needed,
-    why_not_cacheable,
 )
 from cachectl.hooks.adapters.triton.programs import debugging_switch
 from cachectl.hooks.explain import Cause
 from cachectl.hooks.explain.arguments import as_json
 from cachectl.hooks.explain.definitions import closure_text
-from cachectl.hooks.explain.texts import short_hash, stable_repr
+from cachectl.hooks.explain.texts import short_hash, stable_repr, without_addresses
 from cachectl.hooks.interruptions import as_framework_call
 from cachectl.hooks.serve import tracking
 from cachectl.hooks.serve.context import context, within
@@ -45,7 +44,7 @@ from cachectl.hooks.serve.tuning import (
     record_key,
     with_occurrence,
 )
-from cachectl.hooks.session import StrictMiss
+from cachectl.hooks.session import StrictMiss, session
 from cachectl.model.entry import Entry, Files, measured
 from cachectl.model.private_texts import screened_value
 
@@ -65,8 +64,12 @@ def describe_tuning(kind: str, tuner: Any, key: Any) -> tuple[Request, RecordNam
     describe(request, function, join_values(as_json(key)), key)
     request.arguments = join_values(screened_key(key, request.public))
     short = f"{tuner.fn.__module__}::{name_of(tuner)}"
-    candidates = short_hash(*map(str, tuner.configs))
+    candidates = digest_of_configs(tuner.configs)
     return request, RecordName.of(request, short, record_key(key), candidates, closure_text(function.fn))
+
+
+def digest_of_configs(configs: Iterable[Any]) -> str:
+    return short_hash(*(without_addresses(str(config)) for config in configs))
 
 
 def screened_key(key: Any, public: tuple[str, ...]) -> list[Any]:
@@ -110,7 +113,7 @@ class ConfigTuning(Tuning):
         self.tuner, self.key, self.args, self.kwargs = tuner, key, args, kwargs
         self.timings: dict[Any, Any] = {}  # of this process's sweep
         self.stored_timings: dict[Any, Any] = {}
-        self._compile_errors: dict[Any, Exception] = {}
+        self._failed_ahead: list[Any] = []
         self.request, self.name = describe_tuning(kind, tuner, key)
         self.signature = join_values(as_json(key))
         named = named_arguments(tuner, args, kwargs)
@@ -131,8 +134,6 @@ class ConfigTuning(Tuning):
 
     def _program_of(self, config: Any) -> str | None:
         """The program that the source gives now for this config. None if it gives none."""
-        if config in self._compile_errors:
-            return getattr(self._compile_errors[config], PROGRAM, None)
         try:
             found = self._ask_for_compile(config)
             return found.program_id() if isinstance(found, KernelCall) else getattr(found, PROGRAM, None)
@@ -140,6 +141,9 @@ class ConfigTuning(Tuning):
             raise
         except Exception:
             return None
+
+    def candidate_programs(self) -> list[str | None]:
+        return [self._program_of(each.native) for each in self.to_sweep()]
 
     def _ask_for_compile(self, config: Any) -> Any:
         """The compile that a launch with this config asks for, or the kernel if that is in Triton's memory."""
@@ -166,30 +170,34 @@ class ConfigTuning(Tuning):
         return winner
 
     def compile(self, candidates: list[Winner]) -> None:
-        """Triton's launch code is not made for threads, so only the compiles that it asks for go to others."""
-        from cachectl.hooks.timing.parallel_compile import compile_all
+        from cachectl.hooks.adapters.triton.compile_ahead import compile_ahead
 
-        prepare = self._ask_for_compile if context.sweep and not why_not_cacheable() else self._warm_up
-        compiles: dict[Any, Callable[[], Any]] = {}
-        for config in (each.native for each in candidates if each.native not in self._compile_errors):
-            # The sweep meets any error here again, and Triton decides there whether it ends the tuning.
-            with suppress(Exception):
-                if isinstance(call := prepare(config), KernelCall):
-                    compiles[config] = call.compile
-        outcomes = zip(compiles, compile_all(list(compiles.values())), strict=True)
-        self._compile_errors |= {config: error for config, error in outcomes if isinstance(error, Exception)}
+        with session.warn_on_failure():
+            self._failed_ahead = compile_ahead([each.native for each in candidates], self._ask_for_compile)
 
     def uncompilable(self) -> list[Winner]:
-        return list(map(as_winner, self._compile_errors))
+        return [as_winner(each) for each in self._failed_ahead if median(self.timings.get(each)) is None]
 
     def bench(self, config: Any, precise: bool) -> Any:
         """Time one candidate through the tuner, which runs its hooks and knows which errors are failures."""
+        from cachectl.hooks.adapters.triton.timers import precise_timer
+
         probe = copy.copy(self.tuner)
         probe.nargs = self.named_positionals()
-        if config in self._compile_errors:
-            probe.do_bench = partial(_raise, self._compile_errors[config])
-        with within(precise_timing=precise):
+        with within(timer=precise_timer if precise else context.timer):
             return as_framework_call(probe._bench)(*self.args, config=config, **self.kwargs)
+
+    def quick_timing(self) -> AbstractContextManager[None]:
+        from cachectl.hooks.adapters.triton.timers import QuickTimer
+
+        return within(timer=QuickTimer() if session.settings.max_workers > 1 else None)
+
+    def compile_unless_alone(self, configs: Iterable[Any]) -> None:
+        """On one core, compiling ahead would only add work."""
+        from cachectl.hooks.timing.parallel_compile import compiles_at_once
+
+        if compiles_at_once() > 1:
+            self.compile(list(map(as_winner, configs)))
 
     def named_positionals(self) -> dict[str, Any]:
         return dict(zip(self.tuner.arg_names, self.args, strict=False))
@@ -258,6 +266,8 @@ class ConfigTuning(Tuning):
         keywords = self.kwargs | config.all_kwargs()
         if config.pre_hook:  # it may shape the arguments, such as a tensor descriptor's block
             config.pre_hook(self.named_positionals() | keywords)
+            if context.shared_work:
+                context.shared_work.after_callback()
         return self.tuner.fn.run(*self.args, **keywords | {"warmup": True})
 
     def prepare(self, winner: Winner) -> Winner:
@@ -278,10 +288,6 @@ def _load(kernel: Any) -> None:
     launcher = kernel.run
     if isinstance(launcher, partial) and launcher.func.__name__ == "_raise_error":  # it has failed before
         launcher()
-
-
-def _raise(error: Exception, *args: Any, **kwargs: Any) -> None:
-    raise error
 
 
 def _scaled(timing: Any, latency: float | None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -15,10 +16,11 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.formats.base.values import join_values
 from cachectl.formats.triton.contents import arch_name
-from cachectl.hooks.adapters.triton.programs import FRONT_END, KernelProgram, debugging_switch
+from cachectl.hooks.adapters.triton import FRONT_END, KERNEL_KEY
+from cachectl.hooks.adapters.triton.programs import KernelProgram, debugging_switch
 from cachectl.hooks.explain.arguments import public_texts
 from cachectl.hooks.explain.definitions import closure_of, closure_text, kernel_name, parts_of
-from cachectl.hooks.explain.texts import call_text, cut, short_hash
+from cachectl.hooks.explain.texts import call_text, cut, short_hash, stable_repr
 from cachectl.hooks.frameworks import GENERATED_PACKAGES
 from cachectl.hooks.interruptions import as_hook
 from cachectl.hooks.patching import Hook
@@ -32,9 +34,10 @@ from cachectl.machine import Gpu
 from cachectl.model.cache import Cache, absolute
 from cachectl.model.names import KernelName
 from cachectl.model.private_texts import is_plain, screened
+from cachectl.model.program_keys import native_key
 from cachectl.util.filesystem import with_one_retry
 
-PROGRAM = "_cachectl_program_id"  # an attribute of each compiled kernel, and of the error of a failed compile
+PROGRAM = "_cachectl_program_id"  # an attribute of each compiled kernel
 _KERNEL_PATH, TUNING_PATH = "the path of a kernel", "the path of a tuning"  # what a probe may ask for
 CONFIG_OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}  # with their defaults
 _NAMED_OPTIONS = (*CONFIG_OPTIONS, "debug", "enable_fp_fusion", "ir_override")
@@ -84,7 +87,14 @@ def describe(request: Request, function: Any, arguments: str, values: Iterable[A
     """Name the request after a `JITFunction`. `arguments` are not screened yet, and `values` are what they show."""
     request.kernel, request.call = kernel_name(function.fn), f"{arguments} {closure_text(function.fn)}"
     request.public = public_texts([*values, *closure_of(function.fn).values()], function.fn)
-    request.source_traits = lambda: {"source": short_hash(function.cache_key)} | parts_of(function.fn)
+    request.source_traits = partial(_source_traits, function)
+
+
+def _source_traits(function: Any) -> dict[str, Any]:
+    """`text` is as `source`, without what changes when nothing was edited: line numbers and addresses."""
+    source, values = short_hash(function.cache_key), function.used_global_vals.values()
+    constants = [stable_repr(value) for value, _ in values if isinstance(value, triton.language.constexpr)]
+    return {"source": source, "text": short_hash(function.src, constants)} | parts_of(function.fn)
 
 
 class CacheCall:
@@ -141,6 +151,8 @@ class KernelCall(CacheCall):
     def __init__(self, src: Any, target: Any, options: Any, compile: Callable[[Any], Any]) -> None:
         """`compile` is Triton's own function, with all arguments but the source."""
         request = Request("triton-kernel", getattr(src, "name", None) or os.path.basename(str(src)))
+        self.src, self._options = src, options
+        src = copy.copy(src)  # it may get a module that the front end has made ahead
         super().__init__(request, partial(compile, src))
         self.program: KernelProgram | None = None
         request.compiler_traits, request.not_cacheable = partial(compiler, target), why_not_cacheable()
@@ -154,22 +166,27 @@ class KernelCall(CacheCall):
                 self.program = KernelProgram(request, src, options, compile)
 
     def compile(self) -> Any:
-        request, program = self.request, self.program
-        try:
-            kernel = self.run()
-        except Exception as error:
-            has_program = program and program.built_module and request.places
-            setattr(error, PROGRAM, request.program_id() if has_program else None)
-            raise
+        request, kernel = self.request, self.run()
+        if isinstance(self.src, ASTSource):
+            kernel.src = self.src
         setattr(kernel, PROGRAM, request.program_id() if request.places else None)
-        if request.other_keys:  # it may have been fetched under one of those, and Inductor finds it by this
+        if (
+            request.other_keys or request.is_key_fixed
+        ):  # it may lie under another key, and Inductor finds it by this
             kernel.hash = kernel.metadata.hash
         return kernel
+
+    @property
+    def name_in_tuning(self) -> str:
+        return short_hash(self.src.hash(), self._options)
+
+    def find_place(self) -> None:
+        self.request.places = [place(ask_for(_KERNEL_PATH, self._call_triton))]
 
     def program_id(self) -> str | None:
         """Without a lookup or a compile."""
         if self.program:
-            self.request.places = [place(ask_for(_KERNEL_PATH, self._call_triton))]
+            self.find_place()
         return self.request.program_id()
 
 
@@ -184,7 +201,8 @@ def compile_kernel(
     require_file_cache()
     call = KernelCall(src, target, options, lambda source: original(source, target, options, *args, **kwargs))
     answer(call.request.kernel, call)  # a tuning may want its candidate's program, or to compile it elsewhere
-    kernel = call.compile()
+    begun = context.shared_work.compiles if context.shared_work and call.program else None
+    kernel = (begun.pop(call.name_in_tuning, call.compile) if begun else call.compile)()
     if call.request.sweep:
         kernel.launch_metadata = partial(_notice_launch, kernel, call.request.kernel)
     return kernel
@@ -200,6 +218,11 @@ def _notice_launch(kernel: Any, name: KernelName, /, *args: Any, **kwargs: Any) 
 def mark_needed(kernel: Any) -> None:
     vars(kernel).pop("launch_metadata", None)
     tracking.record_needed(kernel)
+
+
+def call_jit_hook(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """The program's `jit_cache_hook` is for the compiles that it asks for, and a probe is none."""
+    return None if context.probe else original(*args, **kwargs)
 
 
 def submit_compile(original: Hook, mode: Any, key: Any, compile: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -283,6 +306,9 @@ def get_group(original: Hook, manager: Any, filename: str) -> Any:
 def point_at(manager: Any, where: Place) -> None:
     """Make a cache manager use the key that the lookup has chosen, which may name the program."""
     if manager.key != where.key:
+        if native_key(where.key) != native_key(manager.key):
+            with suppress(OSError):  # a key that differs in every process would leave one each time
+                os.rmdir(manager.cache_dir)
         FileCacheManager.__init__(manager, where.key)
 
 
@@ -308,6 +334,7 @@ def _write_elsewhere(manager: Any, error: OSError) -> None:
 
 
 def open_directory(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
+    answer(KERNEL_KEY, (args, kwargs))
     try:
         with_one_retry(original, manager, *args, **kwargs)
     except OSError as error:
@@ -320,7 +347,7 @@ def put(original: Hook, manager: Any, data: Any, filename: str, *args: Any, **kw
         unloadable(call.request, "Triton could not import it")
         call.begin_build()
     if isinstance(context.call, KernelCall) and context.call.program and filename.endswith(".source"):
-        context.call.program.built_module = data = str(data)
+        context.call.program.text = data = str(data)
     with suppress(OSError):  # the directory has left with an unusable entry, if one was set aside
         os.makedirs(manager.cache_dir, exist_ok=True)
     try:
