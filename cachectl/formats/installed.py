@@ -6,8 +6,10 @@ import glob
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from importlib.util import find_spec
 
 from cachectl.formats import MANAGED
@@ -70,26 +72,58 @@ def _numbers(version: str) -> list[int]:
 def installed_build(compiler: str) -> str | None:
     """A hash of the compiler's native library, which tells two builds with the same version apart."""
     with suppress(OSError, ImportError, ValueError):
-        patterns = MANAGED[compiler].native_libraries
-        spec = find_spec(compiler) if patterns else None
-        for package in (spec and spec.submodule_search_locations) or ():
-            for pattern in patterns:
-                for path in sorted(glob.glob(os.path.join(glob.escape(package), pattern))):
-                    return _remembered_hash(path)
+        path = _native_library(compiler)
+        return path and (_remembered_hash(path) or _new_hash(path))
     return None
 
 
-def _remembered_hash(path: str) -> str:
+def start_finding_build(compiler: str) -> Callable[[], str | None]:
+    """Returns a function that waits for `installed_build`. If the library must be read, a thread does that."""
+    find = cache(partial(installed_build, compiler))
+    thread = threading.Thread(target=find, name="cachectl-hash", daemon=True)
+    with suppress(OSError, ImportError, ValueError, RuntimeError):
+        if (path := _native_library(compiler)) and not _remembered_hash(path):
+            thread.start()
+
+    def wait() -> str | None:
+        if thread.is_alive():
+            thread.join()
+        return find()
+
+    return wait
+
+
+def _native_library(compiler: str) -> str | None:
+    patterns = MANAGED[compiler].native_libraries
+    spec = find_spec(compiler) if patterns else None
+    packages = (spec and spec.submodule_search_locations) or ()
+    found = (
+        sorted(glob.glob(os.path.join(glob.escape(package), each)))
+        for package in packages
+        for each in patterns
+    )
+    return next((paths[0] for paths in found if paths), None)
+
+
+def _note_of(path: str) -> str:
     """The library can be hundreds of megabytes, so its hash is cached until the file changes."""
     status = os.stat(path)
     look = f"{path} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    note = os.path.join(index_directory(), f"build-{text_digest(look)[:_DIGITS]}")
+    return os.path.join(index_directory(), f"build-{text_digest(look)[:_DIGITS]}")
+
+
+def _remembered_hash(path: str) -> str | None:
     with suppress(OSError, ValueError):
-        if len(known := read_file(note).decode()) == _DIGITS:
+        if len(known := read_file(_note_of(path)).decode()) == _DIGITS:
             return known
+    return None
+
+
+def _new_hash(path: str) -> str:
+    note = _note_of(path)
     digest = hashlib.sha256()
     with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
+        while chunk := file.read(16 << 20):
             digest.update(chunk)
     build = digest.hexdigest()[:_DIGITS]
     with suppress(OSError):

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from cachectl.formats.base.binaries import check_structure
@@ -227,6 +228,7 @@ class Triton(DirectoryFormat):
         ]
 
 
+@lru_cache(maxsize=4)  # candidates often share a module
 def program_digest(module: str) -> str:
     """Of the module that Triton's front end made, which Triton keeps as `NAME.source`.
 
@@ -237,6 +239,7 @@ def program_digest(module: str) -> str:
     return fingerprint("".join([helpers.get(part, part) for part in parts]).strip().encode(errors="replace"))
 
 
+@lru_cache(maxsize=4)
 def locations_digest(module: str) -> str:
     """Of the lines and columns in such a module, and of its files' names without their directories."""
     return fingerprint(

@@ -30,6 +30,11 @@ class SharedWork:
         self.compiles: dict[
             str, Callable[[], Any]
         ] = {}  # each ends a compile that was begun ahead of the sweep
+        self.excerpts: dict[
+            tuple[str, ...], str | None
+        ] = {}  # of a library, by its path and the functions called
+        self.traits: dict[str, dict[str, Any]] = {}  # of a source, by its key
+        self.lock = threading.Lock()
 
     def after_callback(self) -> None:
         """The program's callback may have changed anything that a kernel reads."""

@@ -151,7 +151,9 @@ def _cause(request: Request) -> Cause:
             return Cause(
                 "invalidated", f"{record.user} ran {record.operation} at {iso_time(record.time_ns / 1e9)}"
             )
-        sweep, cause = request.sweep, request.refine(reasons.explain(request))
+        if (sweep := request.sweep) and sweep.cause == reasons.FIRST_TIME:
+            return reasons.FIRST_TIME
+        cause = request.refine(reasons.explain(request))
         if not (sweep or request.enclosing_build) or (cause.nearest and cause.reason != "new shape"):
             return cause
         if sweep and sweep.cause and sweep.cause.reason in _SHARED_WITH_CANDIDATES:

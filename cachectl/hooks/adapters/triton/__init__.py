@@ -35,6 +35,10 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
     patches.wrap(FileCacheManager, "put", _kernels("put"))
     patches.wrap(JITFunction, "_call_hook", _kernels("call_jit_hook"))
+    if hasattr(
+        llvm := getattr(triton._C.libtriton, "llvm", None), "link_extern_libs"
+    ):  # a fork may have none
+        patches.wrap(llvm, "link_extern_libs", deferred(f"{__name__}.libdevice")("link"))
     if asynchronous := sys.modules.get("triton.runtime._async_compile"):  # from 3.5
         patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))
     if hasattr(triton.compiler.compiler, "get_cache_key"):  # from 3.5

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import triton
 from cachectl.hooks.adapters.triton import FRONT_END
 from cachectl.hooks.serve.context import context
 from cachectl.hooks.serve.probes import answer, ask_for
-
+from cachectl.util.filesystem import write_all
 
 _INVALID = "cachectl_template"  # a module's attribute must name a dialect
 
@@ -42,11 +42,12 @@ def run_front_end(src: Any, compile: Callable[[Any], Any], bindings: str | None)
             raise
 
     def make_and_stop(*args: Any, **kwargs: Any) -> None:
-        module = (
-            make(*args, **kwargs) if earlier is None or kwargs else _copy_or_make(src, make, args, earlier)
-        )
+        if earlier is None or kwargs:
+            module, text = make(*args, **kwargs), None
+        else:
+            module, text = _copy_or_make(src, make, args, earlier)
         _set_next_result(src, lambda: module)
-        answer(FRONT_END, str(module))
+        answer(FRONT_END, text or str(module))
 
     probe = copy.copy(src)
     probe.make_ir = make_and_stop
@@ -56,8 +57,13 @@ def run_front_end(src: Any, compile: Callable[[Any], Any], bindings: str | None)
     return text
 
 
-def _copy_or_make(src: Any, make: Callable[..., Any], args: tuple[Any, ...], earlier: list[_Template]) -> Any:
-    """A tuning's candidates often differ only in options, such as `num_warps`, that the front end never reads."""
+def _copy_or_make(
+    src: Any, make: Callable[..., Any], args: tuple[Any, ...], earlier: list[_Template]
+) -> tuple[Any, str | None]:
+    """A tuning's candidates often differ only in options, such as `num_warps`, that the front end never reads.
+
+    A compile changes its module, so each needs a copy. Returns the module, and its text if that is known.
+    """
     options, ir_context = next((each for each in args if hasattr(each, "num_warps")), None), args[-1]
     template = next((each for each in earlier if _fits(each, src, options)), None)
     if template is None and options:
@@ -66,10 +72,10 @@ def _copy_or_make(src: Any, make: Callable[..., Any], args: tuple[Any, ...], ear
         earlier.append(template := _Template(str(module), _generic_text(module), src.constants, read))
     if template and template.generic_text:
         with suppress(Exception):
-            if str(module := _parse(template.generic_text, ir_context)) == template.text:
-                return module
+            if str(module := parse_module(template.generic_text, ir_context)) == template.text:
+                return module, template.text
         earlier[earlier.index(template)] = template._replace(generic_text=None)
-    return make(*args)
+    return make(*args), None
 
 
 def _fits(template: _Template, src: Any, options: Any) -> bool:
@@ -96,14 +102,19 @@ def _watched(options: Any, read: dict[str, Any]) -> Any:
     return Watched()
 
 
-def _parse(text: str, ir_context: Any) -> Any:
-    """A compile changes its module, so each needs a copy. Parsing takes a fraction of the front end's time."""
-    with tempfile.NamedTemporaryFile(suffix=".ttir") as file:
-        file.write(text.encode())
-        file.flush()
-        module = triton._C.libtriton.ir.parse_mlir_module(file.name, ir_context)
+def parse_module(text: str, ir_context: Any) -> Any:
+    with file_with(text) as path:
+        module = triton._C.libtriton.ir.parse_mlir_module(path, ir_context)
     module.context = ir_context
     return module
+
+
+@contextmanager
+def file_with(text: str) -> Iterator[str]:
+    """Triton's parsers take only paths."""
+    with open(os.memfd_create("cachectl"), "wb", buffering=0) as file:
+        write_all(file.fileno(), text.encode())
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _set_next_result(src: Any, result: Callable[[], Any]) -> None:

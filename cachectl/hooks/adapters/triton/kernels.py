@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import triton
@@ -15,6 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import FileCacheManager
 
 from cachectl.formats.base.values import join_values
+from cachectl.formats.installed import start_finding_build
 from cachectl.formats.triton.contents import arch_name
 from cachectl.hooks.adapters.triton import FRONT_END, KERNEL_KEY
 from cachectl.hooks.adapters.triton.programs import KernelProgram, debugging_switch
@@ -40,6 +41,8 @@ from cachectl.util.filesystem import with_one_retry
 PROGRAM = "_cachectl_program_id"  # an attribute of each compiled kernel
 _KERNEL_PATH, TUNING_PATH = "the path of a kernel", "the path of a tuning"  # what a probe may ask for
 CONFIG_OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}  # with their defaults
+# Triton hashes its library before its first lookup, so a new machine does both at once.
+_loaded_build = start_finding_build("triton")
 _NAMED_OPTIONS = (*CONFIG_OPTIONS, "debug", "enable_fp_fusion", "ir_override")
 
 
@@ -58,13 +61,6 @@ def require_file_cache() -> None:
     manager = triton.knobs.cache.manager_class
     if manager and not issubclass(manager, FileCacheManager):
         raise NotImplementedError(f"its cache is kept by {manager.__name__}")
-
-
-@cache
-def _loaded_build() -> str | None:
-    from cachectl.formats.installed import installed_build  # a hit does not describe the compiler
-
-    return installed_build("triton")
 
 
 def compiler(target: Any) -> dict[str, Any]:
@@ -92,9 +88,13 @@ def describe(request: Request, function: Any, arguments: str, values: Iterable[A
 
 def _source_traits(function: Any) -> dict[str, Any]:
     """`text` is as `source`, without what changes when nothing was edited: line numbers and addresses."""
-    source, values = short_hash(function.cache_key), function.used_global_vals.values()
-    constants = [stable_repr(value) for value, _ in values if isinstance(value, triton.language.constexpr)]
-    return {"source": source, "text": short_hash(function.src, constants)} | parts_of(function.fn)
+    known = context.shared_work.traits if context.shared_work else {}
+    if function.cache_key not in known:
+        constants = (value for value, _ in function.used_global_vals.values())
+        texts = [stable_repr(value) for value in constants if isinstance(value, triton.language.constexpr)]
+        own = {"source": short_hash(function.cache_key), "text": short_hash(function.src, texts)}
+        known[function.cache_key] = own | parts_of(function.fn)
+    return known[function.cache_key]
 
 
 class CacheCall:
@@ -347,7 +347,7 @@ def put(original: Hook, manager: Any, data: Any, filename: str, *args: Any, **kw
         unloadable(call.request, "Triton could not import it")
         call.begin_build()
     if isinstance(context.call, KernelCall) and context.call.program and filename.endswith(".source"):
-        context.call.program.text = data = str(data)
+        context.call.program.text = data = context.call.program.text or str(data)
     with suppress(OSError):  # the directory has left with an unusable entry, if one was set aside
         os.makedirs(manager.cache_dir, exist_ok=True)
     try:
