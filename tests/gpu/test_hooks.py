@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.frameworks, pytest.mark.usefixtures("
 
 SIZE = 1 << 24
 TUNED = ("double", "scale", "gems_copy", "gems_square")
-NEVER_STORED = ("offset", "clear")
+WITH_CALLBACKS = ("offset", "clear")
 STRICT = [*COMMAND, "run", "--strict", "--"]
 HOG = """
 import torch
@@ -53,7 +53,7 @@ def busy_gpu():
 def contended(real_gpu, tmp_path_factory):
     root = tmp_path_factory.mktemp("contended") / "root"
     with busy_gpu():
-        names = (*TUNED, *NEVER_STORED, "increment", "fill")
+        names = (*TUNED, *WITH_CALLBACKS, "increment", "fill")
         result = run(root, *names, mode="warmup,record", fastest=64, env={"CACHECTL_RUN": "cold"})
     assert set(result.winners.values()) == {64} and not said(result)
     assert report(root)["compiles"] == sum(result.compiled.values()) + result.modules
@@ -81,10 +81,10 @@ def test_validate_corrects_what_contention_stored(contended, validated):
 def test_record_then_replay(validated, tmp_path):
     root = clone(validated[0], tmp_path / "root")
     database = database_of(root).read_bytes()
-    result = run(root, *TUNED, *NEVER_STORED, mode="replay", env={"CACHECTL_STRICT": "1"})
-    assert result.idle and result.winners == dict.fromkeys(steps(*TUNED, *NEVER_STORED), 64)
+    result = run(root, *TUNED, *WITH_CALLBACKS, mode="replay", env={"CACHECTL_STRICT": "1"})
+    assert result.idle and result.winners == dict.fromkeys(steps(*TUNED, *WITH_CALLBACKS), 64)
     assert database_of(root).read_bytes() == database
-    # Only these were validated. Before 0.1.13 tilelang also stores `offset`, whose winner is still 64.
+    # Only these were validated.
     assert 64 not in [block(tunings(root)[name]) for name in TUNED]
 
 
@@ -132,7 +132,7 @@ def test_a_library_computes_the_same_from_a_used_only_seed_and_under_replay(tmp_
     Store(tmp_path / "cold").export(tmp_path / "needed.parquet", Selector(used_by="last"))
     Store(tmp_path / "seeded").seed(tmp_path / "needed.parquet")
     seeded, result = outputs("seeded", mode="track")
-    assert seeded == cold and not result.compiled and set(result.timed) <= {"supplied"}
+    assert seeded == cold and result.idle
     assert outputs("empty", mode="replay", env={"CACHECTL_REPLAY": tmp_path / "needed.parquet"})[0] == cold
 
 

@@ -33,7 +33,7 @@ from tests.support import COMMAND, cachectl, database_of, digests, one, tree
 pytestmark = pytest.mark.frameworks
 
 TUNED = ("double", "scale", "gems_copy", "gems_square")
-STORED = (*TUNED, "increment", "fill", "unchecked")
+STORED = (*TUNED, "increment", "fill", "unchecked")  # also without the hooks
 EVERYTHING = (*STORED, "clear", "offset", "single")
 WITH_WINNERS = (*TUNED, "unchecked", "clear", "offset")
 
@@ -76,9 +76,7 @@ def test_the_report_agrees_with_the_frameworks_own_counts(cold):
     assert seen["compiles"] == sum(result.compiled.values()) + result.modules
     assert seen["tunes"] == len(result.timed) == len(WITH_WINNERS)
     assert seen["seconds"]["compiling"] > 0 and seen["seconds"]["tuning"] > 0
-    unusual = {(miss["name"], miss["reason"]) for miss in seen["misses"] if miss["reason"] != "first time"}
-    never_stored = ("clear", "offset") if tilelang_is_at_least("0.1.13") else ("clear",)
-    assert unusual == {(name, "not cacheable") for name in never_stored}
+    assert {miss["reason"] for miss in seen["misses"]} == {"first time"}
 
 
 def test_names_and_the_gpu_survive_export_and_import(root, tmp_path):
@@ -101,8 +99,7 @@ def test_names_and_the_gpu_survive_export_and_import(root, tmp_path):
 def test_losers_are_the_kernels_that_a_cold_run_does_not_need(cold):
     losers = Store(cold[0]).prune(losers=True, dry_run=True).remove
     # `unchecked` builds the same programs as `double`, so the two share their candidates.
-    stored = TUNED if tilelang_is_at_least("0.1.13") else (*TUNED, "offset")  # it has a `supply_prog`
-    assert sorted(entry.function for entry in losers) == sorted(stored * 2)
+    assert sorted(entry.function for entry in losers) == sorted((*TUNED, "clear", "offset") * 2)
     assert not [entry for entry in losers if entry.arguments.endswith("=64")]
 
 
@@ -110,12 +107,12 @@ def test_what_a_cold_run_needs_is_all_that_a_strict_run_needs(cold, empty, tmp_p
     Store(cold[0]).export(tmp_path / "needed.parquet", Selector(used_by="cold"))
     Store(empty).seed(tmp_path / "needed.parquet")
     kernels = [entry.function for entry in Store(empty).ls(Selector(kind=["triton-kernel"]))]
-    assert [kernels.count(name) for name in ("scale", "gems_copy", "clear")] == [1, 1, 3]
-    result = workloads.run(empty, *STORED, prefix=[*COMMAND, "run", "--strict", "--"])
+    assert [kernels.count(name) for name in ("scale", "gems_copy", "clear")] == [1, 1, 1]
+    result = workloads.run(empty, *EVERYTHING, prefix=[*COMMAND, "run", "--strict", "--"])
     assert result.idle and set(result.winners.values()) == {64} and not said(result)
     needed_warm = logs.needed_by(str(empty / ".cachectl"), "last")
     unused = {entry.function or entry.kind for entry in Store(empty).ls() if entry.id not in needed_warm}
-    assert unused == {"clear", "offset", "single", "recorded-config"}
+    assert unused == {"recorded-config"}
 
 
 def test_validate_corrects_the_winner_on_disk_without_compiling(cold, validated):

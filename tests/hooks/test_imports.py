@@ -42,11 +42,10 @@ def test_starting_the_hooks_imports_none_of_pythons_slow_modules(empty):
     assert not (hooked - plain) & {"typing", "collections", "functools", "contextlib", "enum", "re", "json"}
 
 
-def test_a_miss_calls_tritons_compile_once(empty):
+def test_a_miss_runs_tritons_front_end_once(empty):
     code = """
-        import stub_gpu, triton
-        calls, open_cache = [], triton.compiler.compiler.get_cache_manager
-        triton.compiler.compiler.get_cache_manager = lambda key: calls.append(key) or open_cache(key)
+        calls = []
+        meter.before_compile = calls.append
         steps("fill")
         print(len(calls))
     """

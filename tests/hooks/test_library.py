@@ -1,9 +1,7 @@
 """A program in the styles of real libraries sees under every mode what it sees without the hooks."""
 
-from importlib.metadata import version
 
 import pytest
-from packaging.version import Version
 
 from cachectl import Selector, Store
 from tests import workloads
@@ -29,8 +27,7 @@ def test_every_mode_seed_and_fetch_gives_the_results_of_an_unhooked_run(cold, tm
     team = {"CACHECTL_REMOTE": tmp_path / "remote"}
     for name, env in (("seeded", {}), ("fetched", team)):
         results[name] = workloads.run(tmp_path / name, "library", mode="track", env=env)
-        assert not results[name].compiled and set(results[name].timed) <= {"supplied"}
-        assert {miss["reason"] for miss in report(tmp_path / name)["misses"]} <= {"not cacheable"}
+        assert results[name].idle and not report(tmp_path / name)["misses"]
     results["validate"] = workloads.run(tmp_path / "fetched", "library", mode="validate", env=team)
     assert not results["validate"].compiled and report(tmp_path / "fetched")["validated"] >= 7
     # The file alone, as from a repository; and the stored tunings alone, which lack the one with supply_prog.
@@ -62,10 +59,8 @@ def test_a_used_only_bundle_has_the_candidates_that_were_asked_for_again_and_no_
 
 def test_losers_are_the_candidates_that_neither_won_nor_were_asked_for_again(cold):
     losers = Store(cold[0]).prune(losers=True, dry_run=True).remove
-    # Before 0.1.13 tilelang stores a tuning with `supply_prog` too, so `supplied` has a loser.
-    supplied = ["block=64"] if Version(version("tilelang")) < Version("0.1.13") else []
     blocks = sorted(entry.arguments.rpartition(", ")[2] for entry in losers)
-    assert blocks == ["BLOCK=64", "block=256", *supplied]
+    assert blocks == ["BLOCK=64", "block=256", "block=64"]
     assert not [entry for entry in Store(cold[0]).ls(Selector(used_by="cold")) if entry in losers]
 
 

@@ -151,7 +151,7 @@ def test_two_branches_share_a_root_and_a_remote(empty, tmp_path):
 def test_a_stale_entry_from_before_the_hooks_is_run_by_nobody(empty, tmp_path):
     job(empty, 2, mode=None)
     Store(empty).push(tmp_path / "remote")
-    assert job(tmp_path / "right", 30, **team(tmp_path)) == did(30, 1, 2)
+    assert job(tmp_path / "right", 30, **team(tmp_path)) == did(30, 1, 1)
     (miss,) = (miss for miss in report(tmp_path / "right")["misses"] if miss["kind"] == "triton-kernel")
     assert miss["reason"] == "source changed"
     assert job(tmp_path / "next", 30, CACHECTL_STRICT=1, **team(tmp_path))["results"] == [30]

@@ -64,7 +64,7 @@ def test_records_merge_whatever_their_order(empty, tmp_path):
     files = []
     for order in (ranks, ranks[::-1]):
         op = f"op{len(files)}"
-        env = {"CACHECTL_RUN": op, "CACHECTL_OP": op}
+        env = {"CACHECTL_RUN": op, "CACHECTL_OP": op, "TRITON_CACHE_AUTOTUNING": "0"}
         results = [workloads.run(empty, *steps, mode="record", env=env, fastest=won) for steps, won in order]
         (conflict,) = said(results[1])
         assert "processes disagree on clear(4096" in conflict and report(empty)["warnings"]

@@ -16,7 +16,7 @@ STORED = ("double", "scale", "gems_copy")
 TUNED = (
     *STORED,
     "offset",
-)  # from 0.1.13 tilelang never stores this one, so its timings lie beside its record
+)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_if_no_shortlisted_candidate_works_all_are_swept(earlier, empty):
 
 
 def test_after_an_edit_the_cache_itself_is_the_earlier_state(warm, tmp_path):
-    edited = edited_workloads(tmp_path, "kernels_triton.py", "import stub_gpu\n", "import stub_gpu\n\n")
+    edited = edited_workloads(tmp_path, "kernels_triton.py", "* 3.0", "* 4.0")
     assert run_from("live", warm, "scale", "scale:64", top=1, directory=edited).timed == {"scale": 1 + 3}
 
 

@@ -170,7 +170,7 @@ def test_a_bad_winner_is_invalidated_by_its_config(warm):
     assert reasons(warm) == {TUNING: {"invalidated"}}
 
 
-def test_values_that_json_cannot_hold_are_tuned_recorded_and_replayed(empty):
+def test_values_that_json_cannot_hold_are_stored_recorded_and_replayed(empty):
     code = """
         import stub_gpu, triton, triton.language as tl
 
@@ -183,8 +183,9 @@ def test_values_that_json_cannot_hold_are_tuned_recorded_and_replayed(empty):
     """
     done = script(empty, code, TRITON_PRELUDE, mode="record")
     assert (printed(done), said(done)) == ([128, 2], [])
-    assert reasons(empty)["triton-autotune", "odd"] == {"not cacheable"}
-    assert printed(script(empty, code, TRITON_PRELUDE, mode="replay")) == [128, 0]
+    assert reasons(empty)["triton-autotune", "odd"] == {"first time"}
+    for mode in ("track", "replay"):
+        assert printed(script(empty, code, TRITON_PRELUDE, mode=mode)) == [128, 0]
 
 
 def test_a_candidate_timed_as_nan_never_wins(empty):

@@ -132,7 +132,8 @@ def test_a_candidate_that_fails_to_compile_is_tried_once(empty):
 
 def test_the_record_of_a_tuning_that_is_never_stored_stays_put(empty):
     def winner(**options):
-        return workloads.run(empty, "clear", mode="validate,record", **options).winners["clear"]
+        unstored = {"TRITON_CACHE_AUTOTUNING": "0"}
+        return workloads.run(empty, "clear", mode="validate,record", env=unstored, **options).winners["clear"]
 
     assert [winner(fastest=64), winner(fastest=256, gap=0.02), winner(fastest=256)] == [64, 64, 256]
 

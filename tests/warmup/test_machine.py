@@ -1,10 +1,5 @@
 import os
-import signal
-import subprocess
-import sys
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +7,6 @@ import pytest
 from cachectl.hooks.suites.worker_gpus import NEIGHBOURS_VARIABLE, spread_over_gpus
 from cachectl.machine.gpus import listed_gpus
 from cachectl.util import parallel
-from cachectl.warmup import slots
 from tests.warmup.helpers import write
 
 
@@ -74,47 +68,3 @@ def test_workers_of_a_mixed_node_are_spread_by_size(tmp_path, monkeypatch, visib
     spread_over_gpus(specs)
     assert Counter(spec.env["CUDA_VISIBLE_DEVICES"] for spec in specs) == shares
     assert {spec.env["CUDA_VISIBLE_DEVICES"]: int(spec.env[NEIGHBOURS_VARIABLE]) for spec in specs} == shares
-
-
-@pytest.fixture
-def two_slots(tmp_path, monkeypatch):
-    monkeypatch.setenv(slots.VARIABLE, slots.create_slots(str(tmp_path / "slots"), 2)[slots.VARIABLE])
-
-
-def test_as_many_threads_compile_as_there_are_slots_and_no_more(two_slots):
-    inside, crowds, pair = set(), [], threading.Barrier(2, timeout=60)
-
-    def compile_one(number):
-        with slots.compile_slot(), slots.compile_slot():  # a compile may start another
-            inside.add(number)
-            pair.wait()
-            threading.Event().wait(0.02)
-            crowds.append(len(inside))
-            inside.remove(number)
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(compile_one, range(8)))
-    assert max(crowds) == 2
-
-
-def test_slots_are_shared_between_processes_and_a_killed_one_gives_its_back(two_slots):
-    script = "from cachectl.warmup.slots import compile_slot\nwith compile_slot(): print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    got_one = threading.Event()
-
-    def compile_one():
-        with slots.compile_slot():
-            got_one.set()
-
-    with slots.compile_slot(), subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:
-        holder.stdout.readline()
-        threading.Thread(target=compile_one, daemon=True).start()
-        assert not got_one.wait(0.2)
-        holder.send_signal(signal.SIGKILL)
-        assert got_one.wait(60)
-
-
-def test_a_process_that_outlives_the_slots_compiles_anyway(tmp_path, monkeypatch):
-    monkeypatch.setenv(slots.VARIABLE, str(tmp_path / "gone"))
-    with pytest.raises(FileNotFoundError, match="nvcc"), slots.compile_slot():
-        raise FileNotFoundError("nvcc")

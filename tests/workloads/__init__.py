@@ -8,11 +8,11 @@ A step is a framework's name (its kernels marked *), or `KERNEL`, or `KERNEL:SIZ
 
     tilelang  *double       tuned; called `main` on disk
               *increment    sm_90 even without a GPU, so it also fills `cuda-binaries` (needs nvcc)
-               offset       tuned with `supply_prog`, which tilelang 0.1.13+ never stores
+               offset       tuned with `supply_prog`, which tilelang 0.1.13+ stores only under the hooks
                unchecked    tuned with `skip_check=True`
     triton    *scale        tuned
               *fill         not tuned
-               clear        tuned; its configs have a `pre_hook`, so Triton never stores the result
+               clear        tuned; its configs have a `pre_hook`, so only the hooks store the result
                single       one config
     flaggems  *gems_copy    @libtuner
               *gems_square  @libtuner over heuristics

@@ -40,7 +40,7 @@ def use_own_equivalent(request: Request, alias: str | None) -> bool:
     for entry in equivalents_in(request.places[0], alias):
         if (found := hook_store.read_checked(Place(cache, entry.key))) and is_equivalent(request, *found):
             if _is_edited(request, entry) and cache.writable and can_create(cache.path):
-                _copy(request, *found)
+                _copy(request, found[0], found[1] or hook_store.contents(Place(cache, entry.key)))
             else:
                 _use_key_of(request, entry)
             return True

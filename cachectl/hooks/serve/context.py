@@ -24,7 +24,7 @@ class SharedWork:
     """What the compiler has done for the candidates of one tuning, and need not do again."""
 
     def __init__(self) -> None:
-        self.programs: dict[str, str] = {}  # by entry id
+        self.programs: dict[str, str | Exception] = {}  # by entry id, or why there is none
         # What the front end has made, by its input and by the digest of all else that it reads, where that is known.
         self.modules: dict[tuple[str, str | None], list[Any]] = {}
         self.compiles: dict[

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,6 +24,8 @@ def compiles_at_once(most: int | None = None) -> int:
 
 def compile_all(compiles: Sequence[Callable[[], Any]], most_at_once: int | None = None) -> list[Any]:
     """What each function returned, or the exception that it raised."""
+    from concurrent.futures import ThreadPoolExecutor  # which an exit handler could not import
+
     at_once = compiles_at_once(most_at_once)
     sweep, permit = context.sweep, threading.Semaphore(at_once)
 

@@ -90,8 +90,14 @@ class KernelProgram:
         with session.warn_on_failure():
             recorded = bindings and proofs.recall(where, native_id, bindings)
         if self.text is None and (known := recorded or in_this_tuning.get(native_id)):
+            if isinstance(known, Exception):
+                raise known
             return known
-        digest = in_this_tuning[native_id] = program_digest(self.module_text())
+        try:
+            digest = in_this_tuning[native_id] = program_digest(self.module_text())
+        except Exception as error:
+            in_this_tuning[native_id] = error
+            raise
         if bindings and digest != recorded and can_create(where.path):
             with session.warn_on_failure():
                 proofs.remember(where, native_id, bindings, digest)

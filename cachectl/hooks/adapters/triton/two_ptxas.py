@@ -15,14 +15,16 @@ from functools import cache
 import triton
 
 from cachectl.formats.triton import SWITCHED_PTXAS
+from cachectl.hooks.adapters.triton import KERNEL_KEY
 from cachectl.hooks.adapters.triton.kernels import KernelCall
 from cachectl.hooks.serve.context import context
+from cachectl.hooks.serve.probes import is_asked_for
 
 
 def cache_key(own: str) -> str:
     """The text for Triton to hash: its own, unless only the other version's key is cached."""
     call = context.call
-    if not isinstance(call, KernelCall) or call.is_building or _is_cached(own):
+    if not isinstance(call, KernelCall) or call.is_building or is_asked_for(KERNEL_KEY) or _is_cached(own):
         return own
     versions = _versions(os.environ[SWITCHED_PTXAS])
     for used, unused in (versions, versions[::-1]):
