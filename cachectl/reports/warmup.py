@@ -31,6 +31,10 @@ def print_result(outcome: WarmUpResult) -> None:
             f"validated {report['validated']}{not_quiet(report)}, corrected {count(report['corrected'], 'winner')}.",
             "bold",
         )
+    if skipped := outcome.skipped_baselines:
+        terminal.say(
+            f"Skipped {count(skipped, 'baseline')}, whose kernels stay cold; --baselines includes them."
+        )
     for change in report["validations"]:
         if change["corrected"]:
             terminal.say(f"{change['name']}({change['arguments'] or ''})", indent=2)

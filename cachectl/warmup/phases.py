@@ -51,6 +51,7 @@ class Phase(NamedTuple):
     tests: progress.Tests | None = None
     exit_code: int | None = None
     skipped: bool = False  # the parallel phase left nothing for it to do
+    skipped_baselines: int = 0
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"tests": self.tests and self.tests._asdict()}
@@ -65,6 +66,11 @@ class WarmUpResult:
     exit_code: int = 0
     did_nothing: bool = False  # no test passed, and none reached a kernel
 
+    @property
+    def skipped_baselines(self) -> int:
+        """Their kernels stay cold. The second phase repeats tests, so it skips the same ones again."""
+        return max((phase.skipped_baselines for phase in self.phases), default=0)
+
     def __repr__(self) -> str:
         return short_repr(self, "exit_code", "files", "phases", "bundle")
 
@@ -73,6 +79,7 @@ class WarmUpResult:
             **self.report,
             "files": self.files,
             "phases": [phase.to_json() for phase in self.phases],
+            "skipped_baselines": self.skipped_baselines,
             "bundle": self.bundle and self.bundle.to_json(),
             "exit_code": self.exit_code,
         }
@@ -195,6 +202,7 @@ class WarmUpRun:
                 compiles=seen["compiled"],
                 tunes=seen["tuned"],
                 validated=seen["validated"],
+                skipped_baselines=seen[progress.SKIPPED_BASELINE],
                 tests=progress.read(variables[progress.PROGRESS]),
                 exit_code=exit_code,
             )

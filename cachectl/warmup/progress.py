@@ -15,6 +15,8 @@ from cachectl.runs.events import Event
 
 PROGRESS = "CACHECTL_WARMUP_PROGRESS"
 PENDING = "CACHECTL_WARMUP_PENDING"  # names a file that lists the tests to run again
+BASELINES = "CACHECTL_WARMUP_BASELINES"  # if it is set, no baseline is skipped
+SKIPPED_BASELINE = "skipped baseline"  # an event
 
 
 class Tests(NamedTuple):

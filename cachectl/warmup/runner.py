@@ -30,6 +30,7 @@ def warm_up(
     validate: bool = True,
     revalidate: bool = False,
     record: bool = False,
+    baselines: bool = False,
     from_state: Path | None = None,
     top: int | None = None,
     output: Path | None = None,
@@ -38,7 +39,8 @@ def warm_up(
 ) -> WarmUpResult:
     """Compile and tune a pytest suite in parallel, and validate its winners.
 
-    `arguments` are passed to pytest. Without `paths` they may instead be a command to run.
+    `arguments` are passed to pytest. Without `paths` they may instead be a command to run. With `baselines`,
+    the suite's benchmarks also time the implementations that they compare with.
 
     `on_progress` is called as a phase starts, about twice a second, and as it ends. `on_line` takes the
     children's output, which otherwise goes to this process's streams.
@@ -46,6 +48,7 @@ def warm_up(
     # Every command loads this module with `Store`, so the work is imported only now.
     from cachectl.operations.export import export_state
     from cachectl.warmup.phases import WarmUpRun
+    from cachectl.warmup.progress import BASELINES
     from cachectl.warmup.suite import Suite
 
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
@@ -62,6 +65,7 @@ def warm_up(
     settings = {
         "CACHECTL_MAX_WORKERS": str(min(max_workers or _threads_from_environment(), cores)),
         "CACHECTL_VALIDATE": "all" if revalidate else "pending",
+        BASELINES: "1" if baselines else "",
         **({"CACHECTL_TOP": str(top)} if top else {}),
     }
     workers = workers or min(DEFAULT_WORKERS, cores)

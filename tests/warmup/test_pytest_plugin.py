@@ -1,8 +1,9 @@
+import json
 import sys
 
 import pytest
 
-from tests.warmup.helpers import lines_of, pytest_in, run, write
+from tests.warmup.helpers import cachectl_in, lines_of, pytest_in, run, write
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,29 @@ def test_compare_times_only_the_projects_own_operators(tmp_path):
             assert times(first=abs, second=abs) == [2, 2]  # either may hide an operator
     """
     pytest_in(write(tmp_path, TILEOPS | {"test_it.py": test}), *PLUGIN, TILEOPS_WARMUP_MODE=1)
+
+
+def test_a_warm_up_counts_the_baselines_that_it_skips_and_can_include_them(tmp_path):
+    test = """
+        from benchmarks.benchmark_base import BenchmarkBase
+        from tileops.ops.op_base import Op
+
+        def baseline(value):
+            print(value, file=open("ran.jsonl", "a"), flush=True)
+
+        def test_it():
+            BenchmarkBase().profile(baseline, 1)
+            BenchmarkBase().compare({"op": Op(), "torch": baseline, "triton": baseline}, 2)
+    """
+    project = write(tmp_path, TILEOPS | {"test_it.py": test})
+    command = ("warmup", "test_it.py", "-n", 1, "--root", tmp_path / "root")
+    summary = cachectl_in(project, *command, "--no-validate").out
+    assert "Skipped 3 baselines, whose kernels stay cold; --baselines includes them." in summary
+    result = json.loads(cachectl_in(project, *command, "--json").out)
+    assert result["skipped_baselines"] == 3  # though both phases skip them
+    assert not lines_of(project / "ran.jsonl")
+    assert "stay cold" not in cachectl_in(project, *command, "--no-validate", "--baselines").out
+    assert lines_of(project / "ran.jsonl") == [1, 2, 2]
 
 
 def test_all_patches_are_undone_at_the_end(tmp_path):

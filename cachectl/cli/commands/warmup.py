@@ -44,6 +44,7 @@ def warmup(
     ),
     top: int | None = option("--top N", "How many candidates --from takes (default: 3).", min=1),
     record: bool = flag("--record", "Also record the winners, for replay."),
+    baselines: bool = flag("--baselines", "Also run the benchmarks' baselines, and so warm their kernels."),
     bundle: str | None = option("-o --output FILE", "Export the caches to this bundle."),
     as_json: bool = JSON,
 ) -> None:
@@ -78,6 +79,7 @@ def warmup(
                 validate=not no_validate,
                 revalidate=revalidate,
                 record=record,
+                baselines=baselines,
                 from_state=from_state,
                 top=top,
                 output=bundle,

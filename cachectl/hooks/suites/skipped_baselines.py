@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import pkgutil
 import sys
 import warnings
@@ -13,12 +14,19 @@ from typing import Any
 
 import pytest
 
+from cachectl.hooks.session import session
+from cachectl.warmup.progress import BASELINES, SKIPPED_BASELINE
+
 TILEOPS_CLASSES = ["benchmarks.benchmark_base.BenchmarkBase", "tileops.ops.op_base.Op"]
 
 
 def skip_baselines(config: pytest.Config, patches: pytest.MonkeyPatch) -> None:
     names = [config.getini(name) for name in ("cachectl_benchmark_class", "cachectl_op_class")]
-    if not all(names) or (names == TILEOPS_CLASSES and not _importable("tileops")):
+    if (
+        os.environ.get(BASELINES)
+        or not all(names)
+        or (names == TILEOPS_CLASSES and not _importable("tileops"))
+    ):
         return
     try:
         benchmark_class, op_class = map(pkgutil.resolve_name, names)
@@ -55,7 +63,10 @@ def _wrapped(method: Any, skip: Callable[[Any, Callable[[Any], Any]], Any]) -> A
 
 
 def _profile(op_class: type, functor: Any, call: Callable[[Any], Any]) -> Any:
-    return call(functor) if isinstance(functor, op_class) else {"latency_ms": 0.0}
+    if isinstance(functor, op_class):
+        return call(functor)
+    session.log(SKIPPED_BASELINE)
+    return {"latency_ms": 0.0}
 
 
 def _compare(op_class: type, functors: Any, call: Callable[[Any], Any]) -> Any:
@@ -63,7 +74,10 @@ def _compare(op_class: type, functors: Any, call: Callable[[Any], Any]) -> Any:
     if not isinstance(functors, Mapping):
         return call(functors)
     own = {tag: functor for tag, functor in functors.items() if _is_own(op_class, tag, functor)}
-    results = call(own or functors)  # with no operator in sight, any of them may hide one
+    timed = own or functors  # with no operator in sight, any of them may hide one
+    for _ in range(len(functors) - len(timed)):
+        session.log(SKIPPED_BASELINE)
+    results = call(timed)
     if not isinstance(results, dict):
         return results
     return {tag: {"latency_ms": 0.0} for tag in functors} | results
