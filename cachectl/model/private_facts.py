@@ -20,7 +20,7 @@ _TRAVELLING_BY_TOPIC = {
     "its source": "source functions program program_id needs_hooks headers options instructions",
     "its specialisation": "variant alignment aligned operators operator_signatures libraries cpp_program",
     "what built it, and for what": "producer build toolchain variables target sm_count instruction_sets vector_bits",
-    "a tuning's results": "candidates timings untimed shortlisted latency_ms ref_latency_ms timing_key",
+    "a tuning's results": "candidates timings untimed shortlisted latency_ms ref_latency_ms timing_key choices",
     "a tuning's kernels": "winner_kernel winner_program tuner_kind candidate_of needed",
     "how far a timing can be trusted": "contended validated validating provisional checked",
     "when it was built and used": "built_at build_seconds built_for used_in measured_in recorded_in projects",

@@ -43,3 +43,21 @@ def test_strict_fails_only_while_an_invalidated_kernel_is_missing(tmp_path):
     assert set(run(root, *arguments)[0].compiled) == {kernel}
     (work,) = run(root, *arguments, prefix=STRICT)
     assert is_idle(work) and work.code == 0
+
+
+def test_a_replay_on_an_empty_cache_times_nothing_and_runs_the_recorded_winners(tmp_path):
+    """The recording's timers prefer what is slowest, which a new tuning would not choose."""
+    arguments = [
+        "--gpu",
+        "pointwise",
+        "product",
+        "--option=max_autotune_gemm=True",
+        "--option=compile_threads=1",
+    ]
+    first, second, workload = tmp_path / "first", tmp_path / "second", "tuned_model.py"
+    (recorded,) = run(first, *arguments, "--contrary", mode="record", workload=workload)
+    (replayed,) = run(second, *arguments, mode="replay", env={"CACHECTL_REPLAY": first}, workload=workload)
+    assert recorded.timed["configs"] and recorded.timed["choices"] and not replayed.timed
+    assert (replayed.winners, replayed.results) == (recorded.winners, recorded.results)
+    found = report(second)
+    assert (found["pinned"], found["fallbacks"], found["tunes"]) == (report(first)["recorded"], 0, 0)

@@ -1,4 +1,4 @@
-"""Running the workload `compiled_model.py`."""
+"""Running the workloads `compiled_model.py` and `tuned_model.py`."""
 
 import json
 import sys
@@ -11,17 +11,20 @@ from tests.workloads import forking
 STRICT = [*COMMAND, "run", "--strict", "--"]
 
 
-def run(root, *arguments, mode="track", env=None, prefix=()):
+def run(root, *arguments, mode="track", env=None, prefix=(), workload="compiled_model.py"):
     """What each rank did, as the frameworks counted it."""
     done = forking.run(
-        [*prefix, sys.executable, workloads.DIRECTORY / "compiled_model.py", *arguments],
+        [*prefix, sys.executable, workloads.DIRECTORY / workload, *arguments],
         workloads.environment(root, mode, env),
         workloads.scratch(root),
         may_fork="--gpu" not in arguments,
     )
     lines = [line.removeprefix("MODEL ") for line in done.stdout.splitlines() if line.startswith("MODEL ")]
     assert lines, done.stderr
-    return [SimpleNamespace(**json.loads(line), code=done.returncode, stderr=done.stderr) for line in lines]
+    return [
+        SimpleNamespace(**json.loads(line), code=done.returncode, stdout=done.stdout, stderr=done.stderr)
+        for line in lines
+    ]
 
 
 def is_idle(work):

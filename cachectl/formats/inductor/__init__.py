@@ -63,6 +63,7 @@ SPEC = Framework(
         "torch._inductor.runtime.compile_tasks": "patch_ptxas_switch",
         "torch._inductor.utils": "patch_fresh_cache",
         "torch._inductor.codegen.multi_kernel": "patch_multi_kernel",
+        "torch._inductor.codegen.triton": "patch_fusions",
         "torch._inductor.codecache": "patch",
         "torch._inductor.compile_fx": "patch_compiler",
         "torch._inductor.runtime.triton_heuristics": "patch_tuner",

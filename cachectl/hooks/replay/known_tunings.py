@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from cachectl.formats import TIMING_KINDS, TUNING_KINDS
 from cachectl.formats.recorded.format import REFERENCE, Recorded
+from cachectl.hooks.explain.texts import short_hash
+from cachectl.hooks.replay.held import HeldChoice, choices_in
 from cachectl.hooks.serve import hook_store
-from cachectl.hooks.serve.tuning import Tuning
+from cachectl.hooks.serve.request import Request
+from cachectl.hooks.serve.tuning import RecordName
 from cachectl.hooks.session import session
 from cachectl.model.cache import Cache
 from cachectl.model.entry import Entry, measured
@@ -17,6 +20,14 @@ from cachectl.runs.logs import RUN_PREFIX, resolve_run
 from cachectl.runs.settings import current_op
 from cachectl.store.locations import Locations
 from cachectl.store.versions import last_seen
+
+
+class Named(Protocol):
+    """The part of a `Tuning` by which it is found."""
+
+    request: Request
+    name: RecordName
+    signature: str | None
 
 
 class Pin(NamedTuple):
@@ -36,8 +47,13 @@ class KnownTunings:
     def __init__(self) -> None:
         self.records: dict[tuple[str, ...], Pin] = {}
         self._tunings: dict[tuple[str | None, ...], list[Entry]] = {}
+        self._by_id: dict[str, Entry] = {}
+        self._held: dict[tuple[str, ...], Pin] = {}
 
-    def add_entries(self, entries: Iterable[Entry]) -> None:
+    def add_entries(self, entries: Sequence[Entry]) -> None:
+        for holder in sorted(filter(choices_in, entries), key=last_seen):
+            for choice in choices_in(holder) or ():
+                self._add_held(choice, holder)
         usable = [e for e in entries if e.kind in TUNING_KINDS - TIMING_KINDS and e.config is not None]
         for entry in sorted(usable, key=lambda each: is_current_op(each.key.partition("/")[0])):
             if entry.kind == Recorded.file_kind:
@@ -46,8 +62,27 @@ class KnownTunings:
             else:
                 name = entry.fact("replay") or (entry.kind, entry.name, entry.signature)
                 self._tunings.setdefault(tuple(name), []).append(entry)
+                self._by_id[entry.id] = entry
 
-    def recorded(self, tuning: Tuning) -> Pin | None:
+    def _add_held(self, choice: HeldChoice, holder: Entry) -> None:
+        for kernel in (choice.name.kernel, choice.name.with_candidates):
+            self._held[kernel, choice.key] = Pin({"kwargs": choice.config}, holder)
+
+    def held(self, name: RecordName) -> Pin | None:
+        """A choice that is built into another entry. The one that was used last counts."""
+        return self._held.get((name.with_candidates, name.key)) or self._held.get((name.kernel, name.key))
+
+    def with_id(self, entry_id: str | None) -> Entry | None:
+        return self._by_id.get(entry_id or "")
+
+    def digest(self, prefix: str) -> str:
+        """Of all winners whose kernel, or else whose kind, starts with this. Empty if there are none."""
+        pinned = [(name, pin.record) for name, pin in (*self.records.items(), *self._held.items())]
+        winners = [*pinned, *((name, entry.config) for name, own in self._tunings.items() for entry in own)]
+        texts = sorted({repr(each) for each in winners if str(each[0][0]).startswith(prefix)})
+        return short_hash(texts) if texts else ""
+
+    def recorded(self, tuning: Named) -> Pin | None:
         names = (tuning.name, *tuning.name.earlier)
         for name, kernel in ((n, each) for n in names for each in (n.with_candidates, n.kernel, n.short)):
             if pin := self.records.get((kernel, name.key)):
@@ -60,7 +95,7 @@ class KnownTunings:
                     return pin._replace(entry=entry)
         return None
 
-    def stored(self, tuning: Tuning) -> list[Entry]:
+    def stored(self, tuning: Named) -> list[Entry]:
         """Best match first. A state may hold the tuning for several GPUs, compilers and versions of the source."""
         request, name = tuning.request, tuning.name
         names = (name, *name.earlier)
@@ -80,7 +115,7 @@ class KnownTunings:
         return sorted(found, key=preference, reverse=True)
 
 
-def _is_namesake(entry: Entry, tuning: Tuning) -> bool:
+def _is_namesake(entry: Entry, tuning: Named) -> bool:
     """Whether the entry is known to belong to another kernel of the same name."""
     return bool(entry.source) and not entry.kernel.may_be(tuning.request.kernel)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 from cachectl.errors import NoMatch
 from cachectl.formats.base.format import Foreign, Unreadable
@@ -12,7 +13,7 @@ from cachectl.formats.base.records import decode
 from cachectl.formats.recorded.format import FORMAT as RECORDED
 from cachectl.formats.recorded.format import Recorded, config_in
 from cachectl.hooks.explain import Cause
-from cachectl.hooks.replay.known_tunings import KnownTunings, Pin, before_this_run, is_current_op
+from cachectl.hooks.replay.known_tunings import KnownTunings, Named, Pin, before_this_run, is_current_op
 from cachectl.hooks.replay.recording import op_file
 from cachectl.hooks.serve import misses
 from cachectl.hooks.serve.choices import log_pinned_choice
@@ -26,6 +27,20 @@ from cachectl.store.locations import Locations
 from cachectl.util.filesystem import list_directory, read_file
 
 MARKER = "AUTOTUNE_REPLAY_FALLBACK"
+
+
+class Pinnable(Named, Protocol):
+    """The part of a `Tuning` that a replay needs."""
+
+    def decode(self, config: dict[str, Any]) -> tuple[Winner, bool]: ...
+
+    def prepare(self, winner: Winner) -> Winner: ...
+
+
+class Pinned(NamedTuple):
+    decoded: Winner
+    prepared: Winner
+    source: Entry
 
 
 def _fallback_after(step: str, error: BaseException) -> Cause:
@@ -77,16 +92,23 @@ class Pins:
             self._known.records[record[0], record[1]] = Pin(record[2], RECORDED.make_entry(path, record)[0])
         return True
 
-    def find(self, tuning: Tuning) -> Pin | Cause:
-        """The pin, or why the replay must fall back to tuning."""
-        recorded, stored = self._known.recorded(tuning), next(iter(self._known.stored(tuning)), None)
+    def digest(self, prefix: str) -> str:
+        return self._known.digest(prefix)
+
+    def find(self, tuning: Named, entry_id: str | None = None) -> Pin | Cause:
+        """The pin, or why the replay must fall back to tuning.
+
+        `entry_id` is for a tuning whose key covers its program, so that an entry needs no facts to be matched.
+        """
+        recorded = self._known.recorded(tuning)
+        stored = next(iter(self._known.stored(tuning)), None) or self._known.with_id(entry_id)
         if recorded and stored and recorded.entry.config != stored.config:
             session.warn(
                 "two winners",
                 f"{self._shown} has a record and a stored tuning of {tuning.request.label} that differ; "
                 "records come first",
             )
-        if pin := recorded or (stored and Pin.of(stored)):
+        if pin := recorded or (stored and Pin.of(stored)) or self._known.held(tuning.name):
             return pin
         return self._failure or Cause(
             "key_missing", f"{self._shown} has no {tuning.name.key} of {tuning.name.kernel}"
@@ -100,12 +122,12 @@ def _entries_in(state: str) -> list[Entry]:
 
 
 def pinned_winner(tuning: Tuning) -> Winner | None:
-    found = _pinned(tuning)
+    found = apply_pin(tuning, pins_for_now().find(tuning))
     if isinstance(found, Cause):
-        _report_fallback(tuning.request, found)
+        report_fallback(tuning.request, found)
         return None
     config, winner, source = found
-    session.log("pinned", **tuning.request.fields() | {"id": source})
+    report_pinned(tuning.request, source)
     timing = UNTIMED
     if "validate" in session.settings.modes:
         timing = time_pinned(tuning, config)
@@ -114,7 +136,11 @@ def pinned_winner(tuning: Tuning) -> Winner | None:
     return winner
 
 
-def _report_fallback(request: Request, cause: Cause) -> None:
+def report_pinned(request: Request, source: Entry) -> None:
+    session.log("pinned", **request.fields() | {"id": source.id})
+
+
+def report_fallback(request: Request, cause: Cause) -> None:
     strict, fields = session.settings.strict, request.fields() | {"kind": Recorded.file_kind, "id": None}
     session.log("fallback", **fields, **cause.fields(), refused=strict)
     with suppress(OSError, ValueError):
@@ -123,9 +149,7 @@ def _report_fallback(request: Request, cause: Cause) -> None:
         raise misses.refusal(request, "tuned instead of replayed", cause)
 
 
-def _pinned(tuning: Tuning) -> tuple[Winner, Winner, str] | Cause:
-    """The pin as a config, the same once prepared, and the id of the entry that it comes from."""
-    found = _pins_for_now().find(tuning)
+def apply_pin(tuning: Pinnable, found: Pin | Cause) -> Pinned | Cause:
     if isinstance(found, Cause):
         return found
     try:
@@ -141,10 +165,10 @@ def _pinned(tuning: Tuning) -> tuple[Winner, Winner, str] | Cause:
         return _fallback_after("compile", error)
     if not is_candidate:  # the kernel's author has removed this config, and with it its `pre_hook`
         return Cause("deserialize_NotACandidate", f"{winner.config} is not among the configs")
-    return config, winner, found.entry.id
+    return Pinned(config, winner, found.entry)
 
 
-def _pins_for_now() -> Pins:
+def pins_for_now() -> Pins:
     recorded, state = Locations.resolve().cache("recorded"), os.environ.get("CACHECTL_REPLAY")
     source = state or (op_file(recorded) if current_op() or os.environ.get(LEGACY_REPLAY) else recorded.path)
     return _read_pins(source, bool(state), session.settings, current_op())

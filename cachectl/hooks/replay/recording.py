@@ -9,6 +9,7 @@ from typing import Any
 from cachectl.errors import CachectlError
 from cachectl.formats.recorded.format import FORMAT as RECORDED
 from cachectl.formats.recorded.format import RecordedFile
+from cachectl.hooks.replay.held import without_timings
 from cachectl.hooks.serve import changes, hook_store
 from cachectl.hooks.serve.locking import holding_lock
 from cachectl.hooks.serve.request import Place, Request
@@ -118,8 +119,10 @@ def _displaces(new: Entry, present: Entry, request: Request) -> bool:
     if new.config == present.config:
         return False
     ours, recorded = (json.dumps(entry.config, sort_keys=True) for entry in (new, present))
-    message = (
-        f"processes disagree on {request.label}: recording {min(ours, recorded)}, not {max(ours, recorded)}"
+    kept, dropped = sorted(
+        json.dumps(without_timings(e.config or {}), sort_keys=True) for e in (new, present)
     )
-    session.warn(message, message)
+    if kept != dropped:
+        message = f"processes disagree on {request.label}: recording {kept}, not {dropped}"
+        session.warn(message, message)
     return ours < recorded

@@ -13,12 +13,16 @@ from contextlib import suppress
 from cachectl.formats.triton import SWITCHED_PTXAS
 from cachectl.hooks.adapters.inductor import directories
 from cachectl.hooks.patching import Hook, Patches, deferred, import_module
+from cachectl.hooks.session import session
 from cachectl.util.filesystem import with_one_retry
 
 _graphs, _tuner = deferred(f"{__name__}.graphs"), deferred(f"{__name__}.tuner")
 _functions, _libraries = deferred(f"{__name__}.functions"), deferred(f"{__name__}.libraries")
 _timings, _dynamo_state = deferred(f"{__name__}.timings"), deferred(f"{__name__}.dynamo_state")
-_unpacking = deferred(f"{__name__}.unpacking")
+_unpacking, _launches = deferred(f"{__name__}.unpacking"), deferred(f"{__name__}.launches")
+
+_HEURISTICS = "torch._inductor.runtime.triton_heuristics"
+_unwatched_launches: list[Patches] = []  # the tuner's patches, until a mode needs to see its launches
 
 
 def keep_out_of_traces(patches: Patches) -> None:
@@ -105,7 +109,7 @@ def patch_packages(patches: Patches) -> None:
 
 
 def patch_tuner(patches: Patches) -> None:
-    heuristics = sys.modules["torch._inductor.runtime.triton_heuristics"]
+    heuristics = sys.modules[_HEURISTICS]
     tuner = heuristics.CachingAutotuner
     patches.wrap(heuristics.AutotuneCache, "create", _tuner("open_winner"))
     _wrap_if_present(patches, tuner, "recheck_autotune_cache", _tuner("follow_the_cache"))
@@ -115,6 +119,29 @@ def patch_tuner(patches: Patches) -> None:
     if static := getattr(heuristics, "StaticTritonCompileResult", None):
         patches.wrap(static, "reload_cubin_path", _tuner("load_binary"))
     _wrap_if_present(patches, tuner, "_combo_sequential_autotune", _tuner("search"))
+    _unwatched_launches[:] = [patches]
+    patches.on_undo(_unwatched_launches.clear)
+    _watch_launches_if_needed()
+
+
+def _watch_launches_if_needed() -> None:
+    """A kernel with a cached winner passes no other hook. Mode `track` must not pay for this one."""
+    if _unwatched_launches and session.settings.modes & {"record", "replay"}:
+        patches, heuristics = _unwatched_launches.pop(), sys.modules[_HEURISTICS]
+        patches.wrap(heuristics, "check_autotune_cache", _launches("show_configs"))
+        for tuner in (heuristics.CachingAutotuner, heuristics.DebugAutotuner):
+            patches.set(tuner, "run", _launches("watching_first_launch")(tuner.run))
+
+
+def forget_tunings() -> None:
+    _watch_launches_if_needed()
+    if launches := sys.modules.get(f"{__name__}.launches"):
+        launches.forget()
+
+
+def patch_fusions(patches: Patches) -> None:
+    scheduling = sys.modules["torch._inductor.codegen.triton"].TritonScheduling
+    patches.wrap(scheduling, "benchmark_codegened_module", _timings("time_fusion"))
 
 
 def patch_multi_kernel(patches: Patches) -> None:

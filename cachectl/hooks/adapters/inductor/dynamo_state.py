@@ -18,7 +18,7 @@ import torch
 
 from cachectl.formats.inductor import FUNCTION
 from cachectl.formats.inductor.keys import kind_at, stem_of
-from cachectl.hooks.adapters.inductor import programs
+from cachectl.hooks.adapters.inductor import holders, programs
 from cachectl.hooks.adapters.inductor.requests import new_request, place, record_needed, requested_keys
 from cachectl.hooks.patching import Hook
 from cachectl.hooks.serve import tracking
@@ -73,6 +73,7 @@ def install_package(original: Hook, package: Any, *args: Any, **kwargs: Any) -> 
     with session.warn_on_failure():
         request = new_request(FUNCTION, getattr(package._innermost_fn, "__name__", None), None)
         tracking.record_hit(request, None)
+        holders.account_for(request, None)
         path = _package_path(package.source_id)
         if os.path.exists(path) and not _follow_note(path):
             _forget(

@@ -12,7 +12,15 @@ import torch
 
 from cachectl.formats.inductor import FUNCTION, OPERATORS
 from cachectl.formats.inductor.keys import function_key
-from cachectl.hooks.adapters.inductor import directories, dynamo_state, extensions, library_programs, programs
+from cachectl.hooks.adapters.inductor import (
+    choices,
+    directories,
+    dynamo_state,
+    extensions,
+    holders,
+    library_programs,
+    programs,
+)
 from cachectl.hooks.adapters.inductor.reasons import shown_reason
 from cachectl.hooks.adapters.inductor.requests import (
     frame_number,
@@ -37,10 +45,16 @@ class Trace(NamedTuple):
     operators: str = ""
     is_on_cpu: bool = False
     is_dynamic: bool = False
+    holds_choices: bool = False  # then mode `record` or `replay` must see them being made
+
+    @property
+    def is_passed_over(self) -> bool:
+        return self.runs_foreign_code or self.holds_choices
 
 
 _by_key: dict[str, Trace] = {}  # it is saved once its backward graph is compiled, which may be much later
 _by_frame: dict[object, Trace] = {}
+_choices_by_key: dict[str, choices.Made] = {}
 
 
 def current_trace() -> Trace:
@@ -92,14 +106,20 @@ def look_up(original: Hook, key: str, local: bool, *args: Any, **kwargs: Any) ->
     directories.leave_if_read_only(directories.TRITON)  # a function may hold its graphs
     # Without a trace, the program is loading an artifact of its own.
     trace = context.call if isinstance(context.call, Trace) else Trace()
-    _by_key[key] = trace
+    _by_key[key], _choices_by_key[key] = trace, choices.made_for_function()
     request, _ = _request(key)
     if trace.runs_foreign_code:
         _keep_from_other_jobs(request, trace)
         return None
     entry = find_or_fetch(request) if local else None
     programs.follow_key(key, request)
+    if entry and isinstance(context.call, Trace) and holders.must_trace_again(entry):
+        _by_key[key] = _by_frame[frame_number()] = trace._replace(holds_choices=True)
+        record_needed(request)
+        return None
     result = None if request.outdated else original(key, local, *args, **kwargs)
+    if result:
+        holders.account_for(request, entry)
     if entry and result and _holds_graphs():
         library_programs.learn_from(entry)
         tracking.record_hit(request, entry)
@@ -118,8 +138,10 @@ def _keep_from_other_jobs(request: Request, trace: Trace) -> None:
 
 
 def save(original: Hook, key: str, *args: Any, **kwargs: Any) -> Any:
-    trace = _by_key.get(key, Trace())
-    if trace.runs_foreign_code:
+    trace, made = _by_key.get(key, Trace()), _choices_by_key.get(key, choices.Made(is_complete=False))
+    if made.choices and choices.is_replaying():  # other jobs would find the pins in it
+        trace = trace._replace(holds_choices=True)
+    if trace.is_passed_over:
         with within(call=trace):  # torch must still note it for `save_cache_artifacts`
             return original(key, *args, **kwargs)
     request, program = _request(key)
@@ -130,12 +152,12 @@ def save(original: Hook, key: str, *args: Any, **kwargs: Any) -> Any:
         _report_bypass("saving it failed")
         return result
     libraries = library_programs.used_in_this_compile() if _holds_graphs() else []
-    facts = program.facts(libraries, extended)
+    facts = program.facts(libraries, extended) | holders.facts(made, extended)
     session.log("needed", id=request.id)
     tracking.record_build(request, overrules=extended is not None, **facts)
     return result
 
 
 def write(original: Hook, *args: Any, **kwargs: Any) -> None:
-    if not (isinstance(context.call, Trace) and context.call.runs_foreign_code):
+    if not (isinstance(context.call, Trace) and context.call.is_passed_over):
         original(*args, **kwargs)

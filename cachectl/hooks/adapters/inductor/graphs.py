@@ -19,7 +19,15 @@ from cachectl.formats.inductor import CODE, GRAPH, OPERATORS
 from cachectl.formats.inductor.key_parts import GRAPH_CODE, INPUT, KeyParts, key_parts, signature_of
 from cachectl.formats.inductor.keys import graph_key, kind_at, source_key
 from cachectl.formats.inductor.links import OTHER_COMPILERS
-from cachectl.hooks.adapters.inductor import directories, dynamo_state, extensions, library_programs, programs
+from cachectl.hooks.adapters.inductor import (
+    directories,
+    dynamo_state,
+    extensions,
+    holders,
+    library_programs,
+    programs,
+)
+from cachectl.hooks.adapters.inductor.choices import collecting, needs_every_choice
 from cachectl.hooks.adapters.inductor.functions import current_trace
 from cachectl.hooks.adapters.inductor.reasons import compared_by_key, shown_reason
 from cachectl.hooks.adapters.inductor.requests import name_after_function, new_request, place, record_needed
@@ -29,7 +37,7 @@ from cachectl.hooks.patching import Hook
 from cachectl.hooks.serve import changes, hook_store, misses, tracking
 from cachectl.hooks.serve.context import context, within
 from cachectl.hooks.serve.request import Request
-from cachectl.hooks.serve.serving import find_sound, serve
+from cachectl.hooks.serve.serving import find_or_fetch, find_sound, serve
 from cachectl.hooks.session import session
 from cachectl.model.entry import Entry
 from cachectl.model.program_keys import key_for_program
@@ -38,6 +46,8 @@ _OTHER_KERNELS = "the kernels of a graph that are neither Triton nor C++"
 _CPU_TENSOR = re.compile(r"torch\.Size\(\[[^\]].*device\(type='cpu'")  # a scalar takes no vector code
 _MISS = None, {"cache_status_detailed": "full_miss"}
 _OTHER_GUARDS = Cause("new shape", "the cached graph is for another range of sizes")
+
+_keys_in_use: dict[str, str] = {}  # by Inductor's key, under which it goes on to save the graph
 
 
 @dataclass
@@ -60,8 +70,9 @@ def _current_call() -> _GraphCall | None:
 def load_or_compile(original: Hook, *args: Any, **kwargs: Any) -> Any:
     directories.leave_if_debugging()
     trace = current_trace()
-    with ExitStack() as locks, within(call=(call := _GraphCall(locks))):
-        if trace.runs_foreign_code:  # its function is never loaded, so it must not hold a graph's only copy
+    holders.report_unpinnable_options()
+    with ExitStack() as locks, within(call=(call := _GraphCall(locks))), collecting() as made:
+        if trace.is_passed_over:  # its function is never loaded, so it must not hold a graph's only copy
             locks.enter_context(sys.modules["torch._functorch.config"].patch(bundled_autograd_cache=False))
         libraries = library_programs.used_in_this_compile()
         first = len(libraries)
@@ -69,6 +80,7 @@ def load_or_compile(original: Hook, *args: Any, **kwargs: Any) -> Any:
         if call.request and call.request.id and call.program and call.request.build_seconds is not None:
             facts = call.program.facts(libraries[first:], call.extended)
             facts |= {OPERATORS: trace.operators} if trace.operators else {}
+            facts |= holders.facts(made, call.extended)
             tracking.record_build(call.request, overrules=call.extended is not None, **facts)
             _record_sources(call.request, graph)
         return graph
@@ -89,13 +101,24 @@ def prepare_key(original: Hook, graph: Any, *args: Any, **kwargs: Any) -> Any:
 def load_with_key(original: Hook, key: str, debug_lines: list[str], *args: Any, **kwargs: Any) -> Any:
     directories.leave_if_read_only(directories.TRITON)  # a hit writes its binaries there
     call, parts = _current_call() or _GraphCall(), key_parts(debug_lines)
-    call.request, call.may_wait = _request(key, parts), not _compiles_in_step_with_other_ranks(parts)
+    call.may_wait, _keys_in_use[key] = not _compiles_in_step_with_other_ranks(parts), key
+    request = _describe(call, key, parts)
+    if needs_every_choice():
+        usual = find_or_fetch(request)
+        _keys_in_use[key] = holders.key_for_graph(key, usual)
+        request = _describe(call, _keys_in_use[key], parts)
+        if usual and _keys_in_use[key] != key:
+            request.refine = lambda cause: holders.why_passed_over(usual)
+    with within(call=call):
+        return original(_keys_in_use[key], debug_lines, *args, **kwargs)
+
+
+def _describe(call: _GraphCall, key: str, parts: KeyParts) -> Request:
+    call.request = request = _request(key, parts)
     is_on_cpu = any(_CPU_TENSOR.search(part.value) for name, part in parts.items() if name.startswith(INPUT))
-    request = call.request
     call.program = program = programs.GraphProgram(request, is_on_cpu, call.traced)
     request.refine = lambda cause: program.explain(cause) or compared_by_key(request, parts, cause)
-    with within(call=call):
-        return original(key, debug_lines, *args, **kwargs)
+    return request
 
 
 def _request(key: str, parts: KeyParts) -> Request:
@@ -117,7 +140,7 @@ def look_up_graph(original: Hook, key: str, inputs: Any, local: bool, *args: Any
         return _look_up_by_key(key, look_up) if local else look_up()
     if not local:
         request.not_cacheable = "only torch's own remote cache is on"
-        return look_up()
+        return _from_elsewhere(request, look_up())
 
     entry = None
 
@@ -133,12 +156,20 @@ def look_up_graph(original: Hook, key: str, inputs: Any, local: bool, *args: Any
         changes.set_aside_unusable(request)
     if result is None and request.lacks_a_part:
         call.extended, request.refine = entry, lambda cause: _OTHER_GUARDS._replace(nearest=entry)
-    return result or (_MISS if request.outdated else look_up())
+    return result or (_MISS if request.outdated else _from_elsewhere(request, look_up()))
+
+
+def _from_elsewhere(request: Request, result: Any) -> Any:
+    """torch's own remote cache may have the graph."""
+    if result[0] is not None:
+        holders.account_for(request, None)
+    return result
 
 
 def _look_up_by_key(key: str, look_up: Callable[[], Any]) -> Any:
     """For a program that has kept the key itself, as vLLM does. Without a trace, no fetched graph could be proved."""
     directories.leave_if_read_only(directories.TRITON)
+    _keys_in_use.pop(key, None)
     request = new_request(GRAPH, None, place(graph_key(key)))
     entry = programs.find_without_trace(request)
     programs.follow_key(key, request)
@@ -158,6 +189,7 @@ def _load_sound(request: Request, entry: Entry, look_up: Callable[[], Any]) -> A
     # A kernel that is missing is built during the load, and that time is not saved.
     session.log("loaded", id=request.id, seconds=round(time.monotonic() - started, 3))
     tracking.record_hit(request, entry)
+    holders.account_for(request, entry)
     if OTHER_COMPILERS in entry.links:
         session.log("unwatched", what=_OTHER_KERNELS)
         session.warn(_OTHER_KERNELS, f"cannot watch {_OTHER_KERNELS}, so their compiles go unseen")
@@ -192,4 +224,5 @@ def compile_graph(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 
 def directory_for_key(original: Hook, cache: Any, key: str) -> str:
+    key = _keys_in_use.get(key, key)
     return key_for_program(original(cache, key), programs.program_in_key(key))

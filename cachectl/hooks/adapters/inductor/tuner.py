@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from cachectl.formats.inductor import GRAPH, WINNER
 from cachectl.formats.inductor.keys import key_of_file, kind_at, stem_of
 from cachectl.formats.triton import KERNEL as TRITON_KERNEL
+from cachectl.hooks.adapters.inductor import choices
+from cachectl.hooks.adapters.inductor.record_names import name_of_kernel
 from cachectl.hooks.adapters.inductor.requests import new_request, place, place_of_file, record_needed
 from cachectl.hooks.interruptions import as_framework_call
 from cachectl.hooks.patching import Hook
@@ -20,9 +23,11 @@ from cachectl.hooks.serve import gpu, misses, tracking
 from cachectl.hooks.serve.context import within
 from cachectl.hooks.serve.request import Request
 from cachectl.hooks.serve.serving import find_or_fetch, find_sound, serve
+from cachectl.hooks.session import session
 from cachectl.hooks.timing import turns
 from cachectl.model.entry import Entry
 from cachectl.model.names import KernelName
+from cachectl.model.private_texts import digest_of
 
 _KERNELS_PACKAGE = "torch._inductor.runtime.compile_tasks"  # Inductor imports each kernel's file below it
 
@@ -39,10 +44,21 @@ def _request(meta: dict[str, Any], filename: str | None, cache: Any) -> Request:
     return request
 
 
+def request_of(tuner: Any) -> Request:
+    return _request(tuner.inductor_meta, tuner.filename, cache_of(tuner))
+
+
+def replay_fact(tuner: Any) -> dict[str, Any]:
+    """With it, any state that holds the winner can be replayed."""
+    name = name_of_kernel(tuner)
+    return {"replay": [name.kernel, name.key]}
+
+
 def open_winner(original: Hook, meta: dict[str, Any], filename: str, *args: Any, **kwargs: Any) -> Any:
     cache = original(meta, filename, *args, **kwargs)
     request = _request(meta, filename, cache)
-    if request.id and (entry := find_or_fetch(request)):
+    # A replay knows only at the launch whether this winner runs.
+    if request.id and (entry := find_or_fetch(request)) and "replay" not in session.settings.modes:
         tracking.record_hit(request, entry)
     return cache
 
@@ -51,8 +67,12 @@ def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> A
     """A tuner from a graph's pickle has absolute paths, which are wrong if the cache was copied or moved."""
     if tuner.filename and kind_at(key_of_file(tuner.filename)):
         tuner.filename = _in_current_cache(tuner.filename)
-        if (cache := _cache_of(tuner)) and cache.local_cache:
+        if (cache := cache_of(tuner)) and cache.local_cache:
             cache.local_cache = cache.local_cache[0], _in_current_cache(cache.local_cache[1])
+            if len(tuner.compile_results) == 1 and "replay" not in session.settings.modes:
+                record_needed(
+                    request_of(tuner)
+                )  # the graph has the winner, but a replay of this run needs it
     return original(tuner, *args, **kwargs)
 
 
@@ -61,7 +81,7 @@ def _in_current_cache(path: str) -> str:
     return os.path.join(cache.path, key)
 
 
-def _cache_of(tuner: Any) -> Any:
+def cache_of(tuner: Any) -> Any:
     return getattr(tuner.save_cache_hook, "__self__", None)
 
 
@@ -90,8 +110,8 @@ def choose_winner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
             tuner.launchers = [launcher]
             return None
         return search(original, tuner, *args, **kwargs)
-    _give_a_cache(tuner)
-    request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
+    give_a_cache(tuner)
+    request = request_of(tuner)
     # The remote was asked when the kernel was loaded.
     with serve(request, partial(_adopt_stored_winner, tuner, request), may_fetch=lambda: False) as winner:
         return None if winner else search(original, tuner, *args, **kwargs)
@@ -102,7 +122,7 @@ def descend(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return _result_of_earlier_descent(tuner) or search(original, tuner, *args, **kwargs)
 
 
-def _give_a_cache(tuner: Any) -> None:
+def give_a_cache(tuner: Any) -> None:
     """A kernel with one config has no cache, and may still get a second config, if it uses many registers."""
     meta = tuner.inductor_meta
     if tuner.save_cache_hook is None and tuner.filename and not meta.get("force_disable_caches"):
@@ -123,13 +143,13 @@ def _adopt_stored_winner(tuner: Any, request: Request) -> Entry | None:
 
 
 def _read_winner(tuner: Any) -> Any:
-    return _cache_of(tuner).read_best(tuner.inductor_meta, [launcher.config for launcher in tuner.launchers])
+    return cache_of(tuner).read_best(tuner.inductor_meta, [launcher.config for launcher in tuner.launchers])
 
 
 def _result_of_earlier_descent(tuner: Any) -> Any:
     """A launcher, or None. A winner that appeared after the kernel was loaded may be only a starting point."""
     was_stored = (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-    best = _read_winner(tuner) if was_stored and _cache_of(tuner) else None
+    best = _read_winner(tuner) if was_stored and cache_of(tuner) else None
     if not getattr(best, "found_by_coordesc", False):
         return None
     values_of = triton_heuristics.triton_config_to_hashable
@@ -137,21 +157,36 @@ def _result_of_earlier_descent(tuner: Any) -> Any:
         if values_of(launcher.config) == values_of(best):
             launcher.config.found_by_coordesc = True
             return launcher
+    return compile_launcher(tuner, best)
+
+
+@as_framework_call
+def compile_launcher(tuner: Any, config: Any) -> Any:
     if tuner.fn.fn is None:  # a tuner that was pickled has lost its function
         tuner.fn = tuner._reload_kernel().fn
-    return as_framework_call(tuner._precompile_config)(best).make_launcher()
+    return tuner._precompile_config(config).make_launcher()
 
 
 def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    request = _request(tuner.inductor_meta, tuner.filename, _cache_of(tuner))
+    request = request_of(tuner)
     # These winners are never validated, so a warm-up's other workers pause now.
     with (
-        misses.measuring(request) as facts,
+        misses.measuring(request, **replay_fact(tuner)) as facts,
         turns.gpu_exclusive() as is_alone,
         within(enclosing_build=WINNER),
     ):
         facts["contended"] = None if is_alone else True
-        return original(tuner, *args, **kwargs)
+        launcher = original(tuner, *args, **kwargs)
+    if not request.id:
+        choices.log(request, name_of_kernel(tuner), config_of((launcher or tuner.launchers[0]).config))
+    return launcher
+
+
+def config_of(config: Any) -> dict[str, Any]:
+    """As Inductor stores a winner. A user's own config may have values that JSON cannot hold."""
+    fields = triton_heuristics.config_to_dict(config)
+    fields |= {"extra_options": extra} if (extra := getattr(config, "extra_options", None)) else {}
+    return dict(json.loads(json.dumps(fields, default=lambda value: digest_of(str(value)))))
 
 
 def choose_sub_kernel(original: Hook, call: Any, *args: Any, **kwargs: Any) -> Any:
