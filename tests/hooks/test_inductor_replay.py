@@ -82,6 +82,8 @@ def test_a_replay_on_an_empty_cache_leaves_a_whole_build(kernels, empty):
     work = run(empty, *KERNELS, "--contrary", replay=kernels.file)
     assert_replays(work, kernels.cold)
     assert (work.report["pinned"], work.report["tunes"]) == (3, 0)
+    next(empty.glob("inductor/*/*.best_config")).unlink()  # storing a pin must not fail the check
+    assert_replays(run(empty, *KERNELS, "--contrary", replay=kernels.file, strict=True), kernels.cold)
     later = run(empty, *KERNELS, "--contrary", strict=True)
     assert (later.ran, later.code) == (kernels.cold.ran, 0)
 
@@ -116,6 +118,24 @@ def test_a_config_that_may_be_invalid_is_never_pinned(kernels, empty, tmp_path):
     work = run(empty, *KERNELS, "--contrary", replay=file, BLOCKS="[64, 32]")
     assert work.fallbacks == ["deserialize_NotACandidate", "key_missing", "deserialize_NotACandidate"]
     assert work.winners == kernels.contrary.winners | {FILL: {"BLOCK": 32, "warps": 4}}
+
+
+def test_a_pin_that_does_not_compile_is_a_fallback(kernels, empty, tmp_path):
+    (file := tmp_path / "edited.json").write_text(kernels.file.read_text().replace("1024", "1000"))
+    work = run(empty, "pointwise", "--contrary", replay=file)
+    assert (work.fallbacks, work.ran["pointwise"]) == (
+        ["compile_CompilationError"],
+        kernels.contrary.ran["pointwise"],
+    )
+
+
+def test_a_backward_graph_and_winners_that_are_built_into_a_graph(tmp_path):
+    arguments, other = ("trained", "--option=triton.autotune_at_compile_time=True"), tmp_path / "other"
+    first = run(tmp_path / "first", *arguments, mode="record")
+    assert run(other, *arguments, "--contrary").ran != first.ran and first.report["recorded"] == 2
+    for strict in (False, True):
+        work = run(other, *arguments, "--contrary", replay=tmp_path / "first", strict=strict)
+        assert (work.ran, work.timed, work.code, work.report["pinned"]) == (first.ran, {}, 0, 2)
 
 
 def test_a_cached_winner_without_a_pin_fails_strict_mode(kernels, empty, tmp_path):
@@ -187,7 +207,7 @@ def test_a_running_program_can_replay_for_a_while(kernels, empty):
             cachectl.hooks.install(mode)
             function(torch.rand(64, 4096))
             is_watched.append(hasattr(CachingAutotuner.run, "__wrapped__"))
-        print(json.dumps([launched, is_watched[0]]))
+        print(json.dumps([launched, is_watched]))
     """
     own, pinned = kernels.contrary.ran["pointwise"], kernels.cold.ran["pointwise"]
-    assert printed(script(empty, code, PRELUDE, mode="track")) == [own + pinned + own, False]
+    assert printed(script(empty, code, PRELUDE, mode="track")) == [own + pinned + own, [False, True, False]]

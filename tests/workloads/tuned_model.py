@@ -46,6 +46,10 @@ def row_sums(x):
     return x.exp().sum(1)
 
 
+def trained(x):
+    return x.sin().cos()
+
+
 def own_kernel(x):
     fill[(1,)](x)
     return x
@@ -62,6 +66,7 @@ def padded(a, b):
 SHAPES = {
     pointwise: [(64, 4096)],
     row_sums: [(2048, 4096)],
+    trained: [(64, 4096)],
     own_kernel: [(256,)],
     product: [(64, 128), (128, 64)],
     padded: [(64, 63), (63, 64)],
@@ -108,7 +113,7 @@ def fake_the_timers(is_contrary):
     )
     # What Inductor does only for a GPU.
     pad_mm.check_device = pad_mm.is_mm_compute_bound = lambda *args: True
-    pad_mm.has_triton = lambda **_: True
+    pad_mm.has_triton = pad_mm.has_triton_for_device = pad_mm._pad_pass_measured = lambda *_, **__: True
     CpuInterface.device = lambda device: nullcontext()
     CpuDeviceOpOverrides.device_guard = lambda self, index: "torch._ops.contextlib.nullcontext()"
     CpuDeviceOpOverrides.import_get_raw_stream_as = lambda self, name: "get_raw_stream = lambda _: 0"
@@ -160,15 +165,19 @@ def main():
     for name in options.functions:
         function, device = globals()[name], "cuda" if options.gpu else "cpu"
         torch.manual_seed(0)
-        inputs = [torch.rand(shape, device=device) for shape in SHAPES[function]]
+        inputs = [
+            torch.rand(shape, device=device, requires_grad=function is trained) for shape in SHAPES[function]
+        ]
         compiled = torch.compile(function)
-        compiled(*inputs)
-        launched.clear()
-        result = compiled(*inputs)
+        for _ in range(2):  # the first call also launches what it times
+            launched.clear()
+            result = compiled(*inputs)
+            if result.requires_grad:
+                result.sum().backward()
         ran[name] = list(launched)
         if options.gpu:
             torch.testing.assert_close(result, function(*inputs), rtol=0.01, atol=0.05)
-            results[name] = hashlib.sha256(result.cpu().numpy().tobytes()).hexdigest()
+            results[name] = hashlib.sha256(result.detach().cpu().numpy().tobytes()).hexdigest()
     graphs = counters["inductor"]["fxgraph_cache_miss"]
     work = {"graphs": graphs, "timed": timed, "ran": ran, "winners": winners(), "results": results}
     print(f"MODEL {json.dumps(work)}")

@@ -22,7 +22,7 @@ _timings, _dynamo_state = deferred(f"{__name__}.timings"), deferred(f"{__name__}
 _unpacking, _launches = deferred(f"{__name__}.unpacking"), deferred(f"{__name__}.launches")
 
 _HEURISTICS = "torch._inductor.runtime.triton_heuristics"
-_unwatched_launches: list[Patches] = []  # the tuner's patches, until a mode needs to see its launches
+_launch_patches = Patches()
 
 
 def keep_out_of_traces(patches: Patches) -> None:
@@ -119,18 +119,17 @@ def patch_tuner(patches: Patches) -> None:
     if static := getattr(heuristics, "StaticTritonCompileResult", None):
         patches.wrap(static, "reload_cubin_path", _tuner("load_binary"))
     _wrap_if_present(patches, tuner, "_combo_sequential_autotune", _tuner("search"))
-    _unwatched_launches[:] = [patches]
-    patches.on_undo(_unwatched_launches.clear)
+    patches.on_undo(_launch_patches.undo)
     _watch_launches_if_needed()
 
 
 def _watch_launches_if_needed() -> None:
     """A kernel with a cached winner passes no other hook. Mode `track` must not pay for this one."""
-    if _unwatched_launches and session.settings.modes & {"record", "replay"}:
-        patches, heuristics = _unwatched_launches.pop(), sys.modules[_HEURISTICS]
-        patches.wrap(heuristics, "check_autotune_cache", _launches("show_configs"))
+    _launch_patches.undo()
+    if session.settings.modes & {"record", "replay"} and (heuristics := sys.modules.get(_HEURISTICS)):
+        _launch_patches.wrap(heuristics, "check_autotune_cache", _launches("show_configs"))
         for tuner in (heuristics.CachingAutotuner, heuristics.DebugAutotuner):
-            patches.set(tuner, "run", _launches("watching_first_launch")(tuner.run))
+            _launch_patches.set(tuner, "run", _launches("watching_first_launch")(tuner.run))
 
 
 def forget_tunings() -> None:

@@ -118,11 +118,13 @@ def keep(request: Request, name: RecordName, config: dict[str, Any], is_stored: 
             record_winner(request, name, Winner({"kwargs": config}, None, None), {"kwargs": config})
 
 
-def log(request: Request, name: RecordName, config: dict[str, Any], is_stored: bool = False) -> None:
+def log(
+    request: Request, name: RecordName, config: dict[str, Any], is_stored: bool, contended: bool | None = None
+) -> None:
     """So that this run can be replayed and compared."""
     gpu, producer = request.gpu(), request.compiler_traits()["producer"]
     choice = Choice(name.kernel, name.key, {"kwargs": config}, name.candidates, is_stored)
-    choice = choice._replace(gpu=gpu and gpu.name, producer=producer)
+    choice = choice._replace(gpu=gpu and gpu.name, producer=producer, contended=contended)
     session.log(EVENT, **request.fields(), choice=choice._asdict())
 
 

@@ -72,7 +72,8 @@ class Race(_GraphChoice):
         self._labels = _labels_of(kernels)
         paths = [getattr(getattr(each, "bmreq", None), "module_path", None) for each in kernels]
         candidates = short_hash(list(self._labels.values()), list(map(digest_of_source, filter(None, paths))))
-        super().__init__(op, [inputs, torch.get_float32_matmul_precision(), *filter(None, hints)], candidates)
+        is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        super().__init__(op, [inputs, is_tf32, *filter(None, hints)], candidates)
 
     def encode(self, result: dict[Any, float]) -> dict[str, Any]:
         times = {digest_of(self._labels[each]): ms for each, ms in result.items() if math.isfinite(ms)}

@@ -73,7 +73,12 @@ def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> A
                 record_needed(
                     request_of(tuner)
                 )  # the graph has the winner, but a replay of this run needs it
-    return original(tuner, *args, **kwargs)
+    as_built = tuner.autotune_cache_info or {}
+    result = original(tuner, *args, **kwargs)
+    # torch 2.16 forgets that the graph was built with a winner, and races that against a yet smaller block.
+    if as_built.get("autotune_cache_state") == "hit":
+        tuner.autotune_cache_info = as_built
+    return result
 
 
 def _in_current_cache(path: str) -> str:
@@ -177,8 +182,9 @@ def search(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         facts["contended"] = None if is_alone else True
         launcher = original(tuner, *args, **kwargs)
-    if not request.id:
-        choices.log(request, name_of_kernel(tuner), config_of((launcher or tuner.launchers[0]).config))
+    with session.warn_on_failure():
+        winner = config_of((launcher or tuner.launchers[0]).config)
+        choices.log(request, name_of_kernel(tuner), winner, bool(request.id), facts["contended"])
     return launcher
 
 
