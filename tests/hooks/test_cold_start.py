@@ -246,3 +246,4 @@ def test_a_candidate_that_is_far_behind_gets_few_launches():
 
 def test_a_budget_that_the_program_names_is_kept():
     assert milliseconds_spent([0.1, 0.5], warmup=5, rep=500) == [505, 505]
+    assert milliseconds_spent([0.1, 0.5], warmup=5, rep=5) == [12, 2]  # but for one that is far behind

@@ -1,6 +1,5 @@
 """A program in the styles of real libraries sees under every mode what it sees without the hooks."""
 
-
 import pytest
 
 from cachectl import Selector, Store

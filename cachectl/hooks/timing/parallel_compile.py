@@ -40,6 +40,23 @@ def compile_all(compiles: Sequence[Callable[[], Any]], most_at_once: int | None 
         pool.shutdown(cancel_futures=True)  # after Ctrl-C, only the running compiles are waited for
 
 
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Does work that would follow anyway on another thread, while the block waits for a compiler."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            work()
+
+    thread = threading.Thread(target=attempt, name="cachectl-meanwhile")
+    with suppress(RuntimeError):
+        if compiles_at_once() > 1:
+            thread.start()
+    yield
+    if thread.is_alive():
+        thread.join()
+
+
 class Compilers:
     """For compiles that this thread begins, one after another, and that other threads finish."""
 

@@ -59,7 +59,8 @@ def run(original: Hook, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _run_policy(original: Hook, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Under `use_run_mode` FlagGems chooses from timings and keeps no winner, so `serve_tuning` has no part."""
     job = _TableTuning(tuner, key_of(tuner, args, kwargs), args, kwargs, original)
-    job.storing, job.request.not_cacheable = True, "use_run_mode keeps no winner, and a timing is missing"
+    job.reusing = job.storing = True
+    job.request.not_cacheable = "use_run_mode keeps no winner, and a timing is missing"
     with ExitStack() as stack, within(call=job):
         job.fetch_timings = cache(lambda: _fetch_timings(job))
         job.before_timing = cache(lambda: stack.enter_context(misses.recording_miss(job.request)))
@@ -84,7 +85,7 @@ def get_timing(original: Hook, table: Any, config: Any) -> Any:
     job = context.call
     if not isinstance(job, _TableTuning):
         return original(table, config)
-    timing = job.guarded(original, table, config) if job.storing else None
+    timing = job.guarded(original, table, config) if job.reusing else None
     if not timing and job.fetch_timings():
         timing = job.guarded(original, table, config)
     if timing:
@@ -124,7 +125,7 @@ class _TableTuning(ConfigTuning):
         self._run = run
         self._table = tuner.cache.table if isinstance(tuner.cache, TableWithWinners) else tuner.cache
         self._model = self._table.model
-        self.storing = False  # whether FlagGems reads and writes timings as it goes
+        self.reusing = self.storing = False  # whether FlagGems reads, and writes, timings as it goes
         self.timing_table: Any = None  # where it would have written them otherwise
         self._cache, self._file = _database(self._model.engine.url)
         self.request.places = [self._place(self._table.table_name, key)]
@@ -226,7 +227,7 @@ class _TableTuning(ConfigTuning):
         if self.request.damage:
             self._model.engine.dispose()  # its connections may be to a file that was set aside
         probe = copy.copy(self.tuner)
-        probe.cache, self.storing, self.timings = _EmptyTable(), reuse and not self.request.not_cacheable, {}
+        probe.cache, self.reusing, self.timings = _EmptyTable(), reuse and not self.request.not_cacheable, {}
         configs = [each.native for each in candidates or self.to_sweep()]
         probe.prune_configs = lambda *args, **kwargs: list(configs)
         if candidates is not None:
@@ -249,12 +250,20 @@ class _TableTuning(ConfigTuning):
     def save(self, winner: Winner) -> None:
         if self.request.not_cacheable:
             return
-        with within(call=None):
-            for config, timing in (
-                self.timings.items() if self.timing_table and not self._is_key_shared else ()
-            ):
-                self.guarded(self.timing_table.set, config, tuple(timing))
+        if self.timing_table and not self._is_key_shared:
+            with within(call=None):
+                self.guarded(self._save_timings)
         self.guarded(self._table_of_program().set, self.key, winner.native)
+
+    def _save_timings(self) -> None:
+        """In one transaction, since each commit waits for the disk. The first creates the table, outside it."""
+        (first, timing), *others = self.timings.items()
+        self.timing_table.set(first, tuple(timing))
+        table = copy.copy(self.timing_table)
+        table.model = copy.copy(self._model)
+        with self._model.engine.begin() as table.model.engine:
+            for config, timing in others:
+                table.set(config, tuple(timing))
 
     def files(self, winner: Winner) -> list[tuple[Place, Files]]:
         found = [self._rewritten(self.request.places[0], [(winner.native, {})])]

@@ -16,6 +16,7 @@ from triton.runtime.cache import FileCacheManager
 
 from cachectl.formats.base.values import join_values
 from cachectl.formats.installed import start_finding_build
+from cachectl.formats.triton import MODULE
 from cachectl.formats.triton.contents import arch_name
 from cachectl.hooks.adapters.triton import FRONT_END, KERNEL_KEY
 from cachectl.hooks.adapters.triton.programs import KernelProgram, debugging_switch
@@ -63,9 +64,13 @@ def require_file_cache() -> None:
         raise NotImplementedError(f"its cache is kept by {manager.__name__}")
 
 
+def _triton_key() -> str:
+    """It hashes Triton's own files, once in each process."""
+    return str((getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key)())
+
+
 def compiler(target: Any) -> dict[str, Any]:
     target = target or triton.runtime.driver.active.get_current_target()
-    triton_key = getattr(triton.runtime.cache, "triton_key", None) or triton.compiler.compiler.triton_key
     variables = sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items())
     backend = make_backend(target).hash()
     # torch.compile's worker processes switch to torch's own ptxas, so one program can meet two.
@@ -74,7 +79,7 @@ def compiler(target: Any) -> dict[str, Any]:
         "target": arch_name(target.backend, target.arch),
         "producer": f"triton {triton.__version__}",
         "build": _loaded_build(),
-        "toolchain": short_hash(triton_key(), backend, variables),
+        "toolchain": short_hash(_triton_key(), backend, variables),
         "variables": dict(variables) | tools,
     }
 
@@ -145,6 +150,10 @@ class CacheCall:
 
         self._until_return.enter_context(compiling(self.request))
         self.is_building, self.loaded = True, None
+        if self.request.kind == MODULE:  # the driver's is built before the first kernel needs that key
+            from cachectl.hooks.timing.parallel_compile import meanwhile
+
+            self._until_return.enter_context(meanwhile(_triton_key))
 
 
 class KernelCall(CacheCall):
@@ -265,7 +274,7 @@ def _describe_kernel(request: Request, src: Any) -> None:
 
 def build_module(original: Hook, *args: Any, **kwargs: Any) -> Any:
     require_file_cache()
-    return CacheCall(Request("triton-module", None), partial(original, *args, **kwargs)).run()
+    return CacheCall(Request(MODULE, None), partial(original, *args, **kwargs)).run()
 
 
 def _module_call() -> CacheCall | None:

@@ -11,8 +11,8 @@ from cachectl.hooks.serve import gpu
 from cachectl.hooks.serve.context import context, within
 from cachectl.hooks.timing import device_timer
 
-_DEFAULT_MILLISECONDS = {"warmup": 25, "rep": 100}
-_GLANCE_MILLISECONDS = {"warmup": 0.5, "rep": 1.5}
+_DEFAULT_MILLISECONDS: dict[str, float] = {"warmup": 25, "rep": 100}
+_GLANCE = {"warmup": 0.5, "rep": 1.5}  # milliseconds
 _FAR_BEHIND = 1.15
 _LAUNCHES, _FLUSH_MILLISECONDS = 40, 0.1  # for a contender; the timer empties the L2 cache before each launch
 
@@ -42,11 +42,17 @@ class QuickTimer:
         self._fastest = math.inf
 
     def __call__(self, original: Hook, launch: Any, quantiles: Any, **budget: Any) -> Any:
-        if _DEFAULT_MILLISECONDS | budget != _DEFAULT_MILLISECONDS or len(quantiles) < 2:
-            return original(launch, quantiles=quantiles, **budget)  # the program has chosen how to time
-        times = original(launch, quantiles=quantiles, **_GLANCE_MILLISECONDS)
+        named = _DEFAULT_MILLISECONDS | budget
+        if len(quantiles) < 2 or any(named[name] > usual for name, usual in _DEFAULT_MILLISECONDS.items()):
+            return original(
+                launch, quantiles=quantiles, **budget
+            )  # the program asks for more care than usual
+        times = original(
+            launch, quantiles=quantiles, **{name: min(named[name], _GLANCE[name]) for name in named}
+        )
         if min(times) <= _FAR_BEHIND * self._fastest:
-            rep = min(_DEFAULT_MILLISECONDS["rep"], _LAUNCHES * (times[0] + _FLUSH_MILLISECONDS))
-            times = original(launch, quantiles=quantiles, warmup=rep / 4, rep=rep)
+            rep = min(named["rep"], _LAUNCHES * (times[0] + _FLUSH_MILLISECONDS))
+            budget = {"warmup": rep / 4, "rep": rep} if named == _DEFAULT_MILLISECONDS else named
+            times = original(launch, quantiles=quantiles, **budget)
             self._fastest = min(self._fastest, times[0])
         return times
