@@ -229,9 +229,10 @@ def mark_needed(kernel: Any) -> None:
     tracking.record_needed(kernel)
 
 
-def call_jit_hook(original: Hook, *args: Any, **kwargs: Any) -> Any:
+def call_jit_hook(original: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
     """The program's `jit_cache_hook` is for the compiles that it asks for, and a probe is none."""
-    return None if context.probe else original(*args, **kwargs)
+    is_probed = context.probe and is_asked_for(kernel_name(function.fn))
+    return None if is_probed else original(function, *args, **kwargs)
 
 
 def submit_compile(original: Hook, mode: Any, key: Any, compile: Hook, *args: Any, **kwargs: Any) -> Any:
