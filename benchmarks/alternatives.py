@@ -18,7 +18,6 @@ from pathlib import Path
 from statistics import median
 
 SCRIPT = f"{shlex.quote(sys.executable)} {shlex.quote(os.path.abspath(__file__))}"
-SETTLE_SECONDS = 2.1  # the index trusts nothing younger
 
 
 def use_json_module():
@@ -61,7 +60,7 @@ def run_command(command, variant):
 
 def measure(entries, runs):
     import caches
-    from measuring import print_table, run
+    from measuring import SETTLE_SECONDS, print_table, run
 
     caches.Builder(caches.real_caches(Path("real"))).add(Path("root"), range(entries))
     time.sleep(SETTLE_SECONDS)

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 CACHECTL = shlex.quote(str(Path(sys.executable).with_name("cachectl")))
+PYTHON = shlex.quote(sys.executable)
+SETTLE_SECONDS = 2.1  # the index and snapshots trust nothing younger
 _SAMPLE_SECONDS = 0.2
 
 

@@ -20,18 +20,15 @@ import argparse
 import os
 import shlex
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import caches
-from measuring import CACHECTL, Row, compare, print_table, print_timings, run
+from measuring import CACHECTL, PYTHON, SETTLE_SECONDS, Row, compare, print_table, print_timings, run
 
-PYTHON = shlex.quote(sys.executable)
 DU, TAR = "du -s root", "tar -cf - root | zstd -3 -T0 > root.tar.zst"
 UNTAR = "mkdir untarred && zstd -dc root.tar.zst | tar -x -C untarred"
-SETTLE_SECONDS = 2.1  # the index and snapshots trust nothing younger
 # The first has no index, and each needs what the ones before it leave.
 # They run on an imported root, where every entry has facts.
 MEMORY_COMMANDS = (
