@@ -7,7 +7,7 @@ the fixtures. The large one is `scale.py`'s, and takes 7 GB in DIR at the full s
 
 Each figure is a whole process, so those of `Store` include starting Python and importing cachectl. A baseline and the
 two ways take turns, and the medians are compared. `--runs` is for work that reads or writes the whole large cache; the
-rest runs five times. A hooked start is a warm job of `tests/workloads` on the stub GPU, beside the same job without
+rest runs three times. A hooked start is a warm job of `tests/workloads` on the stub GPU, beside the same job without
 hooks. Those need the frameworks.
 
 The goals are ratios on the large cache. They are those of `scale.py` for all work of the same kind: 1 to list and
@@ -23,7 +23,8 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -38,7 +39,7 @@ from cachectl import Store  # noqa: E402
 from cachectl.cli.app import COMMANDS  # noqa: E402
 from tests import workloads  # noqa: E402
 
-QUICK_RUNS = 5
+QUICK_RUNS = 3
 FRAMEWORKS = (*workloads.FRAMEWORKS, "inductor")
 JOB = workloads.command("triton")
 SUITE = "suite/bench_b_triton.py"
@@ -179,15 +180,11 @@ def measure_start(framework: str) -> list[str]:
     ]
 
 
-def measure(fill: Callable[[], str], runs: int, only: list[str]) -> None:
-    """`fill` makes `root` in the working directory, and returns the name of a kernel."""
+def measure(title: str, kernel: str, runs: int, only: list[str]) -> None:
+    """On `root` in the working directory."""
     shutil.copytree(REPOSITORY / "tests/warmup/suite", "suite")
     os.rename("suite/fixtures.py", "suite/conftest.py")
-    kernel = fill()
     run(f"{BASELINES['tar']} && {INDEXED}")
-    totals = Store().ls()
-    title = f"{len(totals):,} entries, {sum(entry.size for entry in totals) / 1e6:,.0f} MB"
-    del totals  # a child's peak memory starts at its parent's
     rows = []
     for cycle in cycles():
         if not only or any(work.arguments.split()[0] in only for work in cycle.work):
@@ -198,19 +195,24 @@ def measure(fill: Callable[[], str], runs: int, only: list[str]) -> None:
     print_table(f"A warm job, {title}", ["Framework", "Without hooks", "Hooked", "Ratio"], starts)
 
 
-def fill_with_real(roots: list[Path]) -> str:
+def measure_real(roots: list[Path], only: list[str]) -> None:
     real = caches.real_caches(Path("real"))
     fixtures = [*(real / name for name in ("gpu", "gpu-nested", "deepgemm")), *sorted(real.glob("history/*"))]
     run(f"{CACHECTL} import --all {shlex.join(map(str, roots or fixtures))}")
-    return min(entry.name for entry in Store().ls() if entry.name and entry.kind.endswith("-kernel"))
+    entries = Store().ls()
+    title = f"{len(entries):,} real entries, {sum(entry.size for entry in entries) / 1e6:,.0f} MB"
+    kernel = min(entry.name for entry in entries if entry.name and entry.kind.endswith("-kernel"))
+    measure(title, kernel, QUICK_RUNS, only)
 
 
-def fill_with_copies(entries: int) -> str:
+def measure_large(entries: int, runs: int, only: list[str]) -> None:
     caches.Builder(caches.real_caches(Path("real"))).add(Path("root"), range(entries))
-    return "kernel_1"
+    measure(f"{entries:,} entries", "kernel_1", runs, only)
 
 
-def in_new_directory(parent: str | None, work: Callable[[], None]) -> None:
+@contextmanager
+def in_new_directory(parent: str | None) -> Iterator[None]:
+    """The frameworks and cachectl use `root` there."""
     start = os.getcwd()
     with tempfile.TemporaryDirectory(dir=parent) as directory:
         os.chdir(directory)
@@ -218,7 +220,7 @@ def in_new_directory(parent: str | None, work: Callable[[], None]) -> None:
         variables = workloads.environment("root", env=settings)
         os.environ.clear()
         os.environ.update(variables)
-        work()
+        yield
         os.chdir(start)
 
 
@@ -228,19 +230,19 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--real", nargs="*", type=Path, default=[], help="roots for the real cache")
     parser.add_argument("--only", nargs="*", default=[], choices=[*COMMANDS, *FRAMEWORKS], metavar="WORD")
-    parser.add_argument("--skip-real", action="store_true")
+    parser.add_argument("--skip-real", action="store_true", help="measure only the large cache")
     parser.add_argument("--directory", help="where to build the caches")
     options = parser.parse_args()
     timed = {work.arguments.split()[0] for cycle in cycles() for work in cycle.work}
     if untimed := set(COMMANDS) - timed:
         sys.exit(f"add {', '.join(sorted(untimed))} to this benchmark")
-    roots, only = [root.absolute() for root in options.real], options.only
+    roots = [root.absolute() for root in options.real]
     if not options.skip_real:
-        in_new_directory(options.directory, lambda: measure(lambda: fill_with_real(roots), QUICK_RUNS, only))
-    if entries := options.entries:
-        in_new_directory(
-            options.directory, lambda: measure(lambda: fill_with_copies(entries), options.runs, only)
-        )
+        with in_new_directory(options.directory):
+            measure_real(roots, options.only)
+    if options.entries:
+        with in_new_directory(options.directory):
+            measure_large(options.entries, options.runs, options.only)
 
 
 if __name__ == "__main__":
