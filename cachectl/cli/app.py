@@ -33,20 +33,23 @@ Examples:
 
 
 def _skip_needless_conversion(parameter: Any) -> None:
-    """Pass text, and the `None` of an absent option, to the command as they are.
+    """Pass text, lists of it, and the `None` of an absent option, to the command as they are.
 
     Recent releases of Typer convert even these with pydantic, whose import is a third of a command's start-up
     time. Releases without `type_descriptor` do not use pydantic.
     """
     descriptor = getattr(parameter, "type_descriptor", None)
-    if descriptor is None or parameter.required:
+    if descriptor is None:
         return
-    convert, takes_text = parameter.process_value, getattr(descriptor, "annotation", None) is str
+    convert, annotation = parameter.process_value, getattr(descriptor, "annotation", None)
 
     def process_value(ctx: Any, value: Any) -> Any:
-        if value is None or (takes_text and isinstance(value, str)):
-            return parameter.callback(ctx, parameter, value) if parameter.callback else value
-        return convert(ctx, value)
+        is_absent = value is None and not parameter.required
+        if annotation == list[str] and value and isinstance(value, list | tuple):
+            value = list(value)
+        elif not (is_absent or (annotation is str and isinstance(value, str))):
+            return convert(ctx, value)
+        return parameter.callback(ctx, parameter, value) if parameter.callback else value
 
     parameter.process_value = process_value
 

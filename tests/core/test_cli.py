@@ -274,8 +274,9 @@ def test_closed_and_full_streams(root, tmp_path):
     assert code == 1 and error.startswith("error: ") and error.count("\n") == 1 and "No space" in error
 
 
-def test_looking_loads_no_framework_and_no_pyarrow(root):
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "ls", "--root", root]
+@pytest.mark.parametrize("arguments", [["ls"], ["ls", "main", "--kind", "tilelang"]])
+def test_looking_loads_no_framework_and_no_pyarrow(root, arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments, "--root", root]
     loaded = {
         line.split("|")[-1].strip()
         for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
