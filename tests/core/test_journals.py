@@ -108,6 +108,25 @@ def test_facts_of_entries_that_were_deleted_by_other_means_are_dropped(seeded):
     assert len(journal.load(cache.shared(facts.CHECKSUMS))) == len(kept)
 
 
+@pytest.mark.parametrize("job_adds_one", [False, True])
+def test_a_sweep_lists_the_cache_again_only_if_a_job_adds_an_entry(seeded, monkeypatch, job_adds_one):
+    cache, entry = Store(seeded).locations.cache("triton"), one(seeded, "triton-kernel")
+    listings, list_subjects, aside = [], upkeep._subjects, seeded / "aside"
+    os.rename(entry.path, aside)
+
+    def list_beside_a_job(cache):
+        listings.append(list_subjects(cache))
+        if job_adds_one and aside.exists():
+            os.rename(aside, entry.path)
+            facts.record_checksums(cache, [(f"{entry.id[:32]}/new", "sums")])
+        return listings[-1]
+
+    monkeypatch.setattr(upkeep, "_subjects", list_beside_a_job)
+    upkeep.tidy(cache, force=True)
+    assert len(listings) == 1 + job_adds_one
+    assert bool(facts.load_checksums(cache, [entry])) == job_adds_one
+
+
 def test_prune_drops_them_too_and_keeps_those_of_every_kind_of_live_entry(seeded):
     shutil.rmtree(one(seeded, "triton-kernel").path)
     facts.record(

@@ -6,7 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -132,7 +132,11 @@ class Format(ABC):
 
     def is_container(self, relative: str) -> bool:
         """Whether entries are stored or built below this path."""
-        return any(re.fullmatch(pattern, relative, re.ASCII) for pattern in self._containers)
+        return any(pattern.fullmatch(relative) for pattern in self._container_patterns)
+
+    @cached_property
+    def _container_patterns(self) -> list[re.Pattern[str]]:
+        return [re.compile(pattern, re.ASCII) for pattern in self._containers]
 
     def layout_of(self, entry: Entry) -> Layout:
         return self.kinds_at(entry.key).get(entry.kind, NO_LAYOUT)

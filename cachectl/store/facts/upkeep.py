@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 
 from cachectl.errors import LockTimeout
 from cachectl.formats import FORMATS, KINDS, frameworks
@@ -38,8 +39,19 @@ def tidy(cache: Cache, force: bool = False) -> None:
             locks.hold(cache.shared(), WRITE_LOCK, timeout=0),
             locks.hold(cache.shared(), journal.LOCK, timeout=0),
         ):
-            for path in paths:
-                journal.compact(path, lambda: _subjects(cache))
+            _sweep(cache, paths)
+
+
+def _sweep(cache: Cache, paths: list[str]) -> None:
+    """One listing serves all the journals, except one that a job has added to since: it may name a new entry."""
+    sizes = {path: os.path.getsize(path) for path in paths}
+    listed = _subjects(cache)
+
+    def survivors(path: str) -> set[bytes]:
+        return listed if os.path.getsize(path) == sizes[path] else _subjects(cache)
+
+    for path in paths:
+        journal.compact(path, partial(survivors, path))
 
 
 def _seems_emptied(cache: Cache) -> bool:
