@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -130,6 +131,8 @@ class Remote(State):
                 )
 
     def with_last_use(self, entry: Entry) -> Entry:
+        if not (self._last_uses or self._project_uses):
+            return entry
         slot = slot_of(entry)  # a run need not have known the program
         slots = {slot, slot._replace(program_id=None)}
         for use in sorted(use for each in slots for use in self._project_uses.get(each, ())):
@@ -141,7 +144,7 @@ class Remote(State):
         return [self._entry_of(row) for row in self.listing.current.values()]
 
     def _entry_of(self, row: Row) -> Entry:
-        return self.with_last_use(row.entry)._replace(path=f"{self.name}/{PACKS}/{row.pack}")
+        return self.with_last_use(row.entry)._replace(path=sys.intern(f"{self.name}/{PACKS}/{row.pack}"))
 
     def of_unknown_kinds(self) -> list[Entry]:
         rows = standing([row for row in self.listing.rows if row.entry.kind not in KINDS])

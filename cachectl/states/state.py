@@ -85,7 +85,8 @@ class State(ABC):
         """Like `each`, but `work` is called with a batch of entries at a time."""
         return work_through(work, self.read(entries))
 
-    def with_digests(self, entries: Sequence[Entry]) -> list[Entry]:
+    def with_digests(self, entries: Sequence[Entry], others: Sequence[Entry] = ()) -> list[Entry]:
+        """`others` are what they will be compared with. A copy of a sound one need not be examined again."""
         read = self.each(lambda entry, files: None, [entry for entry in entries if entry.digest is None])
         return [entry for entry in entries if entry.digest] + [entry for entry, _ in read]
 

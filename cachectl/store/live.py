@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from itertools import groupby, islice
@@ -14,7 +14,7 @@ from cachectl.formats.base.directories import DirectoryFormat
 from cachectl.formats.base.memo import Memo
 from cachectl.formats.base.scan import Scan
 from cachectl.model.cache import Cache
-from cachectl.model.entry import Entry, Files
+from cachectl.model.entry import Entry, Files, exact_digest
 from cachectl.states import state
 from cachectl.states.state import Batch, Done, State, split, work_through
 from cachectl.store import facts, index
@@ -180,10 +180,24 @@ class Live(State):
             else:
                 yield from work_through(work, portion.read(portion.entries, self.notify))
 
-    def _portions(self, entries: Sequence[Entry]) -> Iterator[_Portion]:
+    def with_digests(self, entries: Sequence[Entry], others: Sequence[Entry] = ()) -> list[Entry]:
+        digests = {(e.id, e.mark): e.digest for e in others if e.digest and _is_known_to_be_ok(e)}
+        likely = [e for e in entries if (e.id, e.mark) in digests and not e.digest and _is_known_to_be_ok(e)]
+        copies = {
+            entry.copy_id: entry
+            for cache, some in self._by_portion(likely)
+            for entry in _copies_among(cache, some, digests)
+        }
+        return super().with_digests([copies.get(entry.copy_id, entry) for entry in entries])
+
+    def _by_portion(self, entries: Sequence[Entry]) -> Iterator[tuple[Cache, list[Entry]]]:
         for cache, own in groupby(entries, self.cache_of):
             while some := list(islice(own, _PORTION_ENTRIES if _has_directories(cache) else None)):
-                yield _Portion(cache, some, self._facts(cache, some), facts.load_checksums(cache, some))
+                yield cache, some
+
+    def _portions(self, entries: Sequence[Entry]) -> Iterator[_Portion]:
+        for cache, some in self._by_portion(entries):
+            yield _Portion(cache, some, self._facts(cache, some), facts.load_checksums(cache, some))
 
     def touched_since(self, entries: Sequence[Entry], time_ns: int) -> Iterator[Entry]:
         """Those of the entries that have been written or used since `time_ns`."""
@@ -231,6 +245,36 @@ class _Portion(NamedTuple):
             listed = {entry.id: entry for entry in job}
             for entries, result in batches:
                 yield [_reuse_equal_values(entry, listed[entry.id]) for entry in entries], result
+
+
+def _is_known_to_be_ok(entry: Entry) -> bool:
+    return entry.state == "ok" and not entry.unknown
+
+
+def _copies_among(
+    cache: Cache, entries: list[Entry], digests: Mapping[tuple[str, str], str]
+) -> Iterator[Entry]:
+    """The entries that have the digest given for their id and mark, and still match their recorded checksums.
+
+    Every byte is hashed. Only describing and checking the files is saved, which takes as long again.
+    """
+    adapter = FORMATS[cache.family]
+    if not isinstance(adapter, DirectoryFormat):
+        return
+    checksums = facts.load_checksums(cache, entries)
+
+    def confirm(listed: Entry) -> tuple[str | None, str | None] | None:
+        entry, files = adapter.read_as_listed(cache, listed) or (listed, {})
+        is_copy = files and exact_digest(files) == digests[entry.id, entry.mark]
+        is_intact = is_copy and not facts.checksum_mismatch(entry, files, checksums)
+        return (entry.stamp, entry.points_to) if is_intact else None
+
+    for entry, found in zip(
+        entries, parallel.spread(confirm, entries, max_workers=_MAX_READERS), strict=True
+    ):
+        if found:
+            stamp, points_to = found
+            yield entry._replace(digest=digests[entry.id, entry.mark], stamp=stamp, points_to=points_to)
 
 
 def _is_in_use_instead(other: Entry, listed: Entry) -> bool:

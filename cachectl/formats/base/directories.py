@@ -262,6 +262,18 @@ class DirectoryFormat(Format):
                 raise OSError(errno.EFBIG, f"its {format_size(entry.size)} are over the limit of 2 GB")
             return self.portable(entry, folder.contents())
 
+    def read_as_listed(self, cache: Cache, listed: Entry) -> tuple[Entry, Files] | None:
+        """Like `read`, but nothing is described again, so the files may not be what the entry says.
+
+        None if anything is unusual, which `read` then explains.
+        """
+        with suppress(OSError, Unknown, Flaw), self._open(cache, listed.key) as folder:
+            size = sum([status.st_size for status in folder.stats.values()])
+            if size == listed.size <= _MAX_ENTRY_BYTES and not (folder.is_link or folder.refused_links):
+                self.require_portable(listed.kind, folder)
+                return self.portable(listed._replace(stamp=folder.stamp()), folder.contents())
+        return None
+
     def stamp(self, entry: Entry) -> str | None:
         # A stamp reveals no file contents, so the link rules for the user's own caches are safe here.
         cache = Cache(self.family, entry.path.removesuffix(f"/{entry.key}"), "--root")

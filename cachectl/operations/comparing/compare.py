@@ -57,7 +57,8 @@ def compare(
         raise UsageError("diff takes two states or two entries, not one of each")
     with caches.open(a) as earlier, caches.open(b) as later:
         in_a, in_b = _chosen(caches, earlier, later, select, options)
-        pairs, removed, added = pair(earlier.with_digests(in_a), later.with_digests(in_b))
+        in_a = earlier.with_digests(in_a, in_b)
+        pairs, removed, added = pair(in_a, later.with_digests(in_b, in_a))
         gone = sorted(
             {name for state in (earlier, later) if isinstance(state, RunState) for name in state.gone}
         )

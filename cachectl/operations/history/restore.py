@@ -47,7 +47,7 @@ def _plan(
     # removed.
     covered = FIRST_RELEASE_KINDS if snapshot.kinds is None else snapshot.kinds
     plan = Plan("restore", snapshot.name or "", state, from_history=True)
-    for entry in live.with_digests([entry for entry in present if entry.copy_id in chosen]):
+    for entry in live.with_digests([entry for entry in present if entry.copy_id in chosen], saved):
         target = wanted.pop(entry.copy_id, None)
         if target is None:
             plan.remove += [entry] if entry.cache_name in snapshot.caches and entry.kind in covered else []

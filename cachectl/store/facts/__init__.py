@@ -202,13 +202,13 @@ def checksums_for(entry: Entry, files: Files, recorded: Facts) -> dict[str, str]
 def checked(entry: Entry, files: Files, recorded: Facts) -> Entry:
     """The entry with its digest, and with any damage that only its contents show."""
     if entry.state == "ok" and (
-        problem := FORMATS[entry.family].check(entry, files) or _mismatch(entry, files, recorded)
+        problem := FORMATS[entry.family].check(entry, files) or checksum_mismatch(entry, files, recorded)
     ):
         entry = entry._replace(state="damaged", problem=problem)
     return entry._replace(digest=exact_digest(files))
 
 
-def _mismatch(entry: Entry, files: Files, recorded: Facts) -> str | None:
+def checksum_mismatch(entry: Entry, files: Files, recorded: Facts) -> str | None:
     for name, digits in checksums_for(entry, files, recorded).items():
         if name in files and not files[name].sha256.startswith(digits):
             return f"{name} does not match the checksum recorded when the entry was written"

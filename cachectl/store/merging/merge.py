@@ -172,9 +172,14 @@ class Merge:
     def _with_digests(self, offers: list[Offer]) -> list[Offer]:
         """Read only the entries that have several versions. Where their bytes differ, also hash their code."""
         there, versions = self._destination.state, Counter(offer.entry.native_id for offer in offers)
-        held = there.with_digests([entry for entry in there.entries() if entry.native_id in versions])
+        held = [entry for entry in there.entries() if entry.native_id in versions]
+        held = there.with_digests(held, [offer.entry for offer in offers])
         contested = {entry.native_id for entry in held}.union(id for id, n in versions.items() if n > 1)
-        offers = self._read(offers, lambda entry: entry.native_id in contested, State.with_digests)
+        offers = self._read(
+            offers,
+            lambda entry: entry.native_id in contested,
+            lambda state, own: state.with_digests(own, held),
+        )
 
         compared = held + [offer.entry for offer in offers if offer.entry.native_id in contested]
         digests = Counter(
@@ -301,5 +306,7 @@ class _Taken(State):
             for read, files in state.read(originals):
                 pairs = by_id[read.id]  # several where a bundle or a remote has several programs
                 placed = next((new for old, new in pairs if slot_of(old) == slot_of(read)), pairs[0][1])
-                moved = read._replace(id=placed.id, key=placed.key, cache=placed.cache)
-                yield moved._replace(links=placed.links, facts=placed.facts), files
+                moved = read._replace(
+                    id=placed.id, key=placed.key, cache=placed.cache, links=placed.links, facts=placed.facts
+                )
+                yield placed if moved == placed else moved, files  # an equal copy would only take memory
