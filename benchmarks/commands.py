@@ -51,7 +51,7 @@ BASELINES = {
     "tar": "tar -cf - root/* | zstd -3 -T0 > root.tar.zst",
     "tar -d": "zstd -dc root.tar.zst | tar -d --exclude .cachectl",
     "tar -x": "zstd -dc root.tar.zst | tar -x",
-    "rm": "rm -rf root/*/*",
+    "rm": "find root/* -mindepth 1 -maxdepth 1 ! -name .cachectl -exec rm -rf {} +",
     "the job": shlex.join(JOB),
     "pytest": f"{PYTHON} -m pytest {SUITE}",
 }
@@ -126,13 +126,13 @@ def cycles() -> list[Cycle]:
         ),
         Cycle(
             Work("import root.parquet", "store.import_('root.parquet')", "tar -x", 2, before=EMPTIED),
-            before=f"{exported}; {pushed}",
-        ),
-        Cycle(
-            Work("seed root.parquet", "store.seed('root.parquet')", "tar -x", 2, before=EMPTIED),
-            before=f"{exported}; {pushed}",
+            before=exported,
         ),
         Cycle(Work(*pull, "tar -x", 2, before=EMPTIED), before=pushed),
+        Cycle(
+            Work("seed root.parquet", "store.seed('root.parquet')", "tar -x", 2, before=EMPTIED),
+            before=exported,
+        ),
         Cycle(
             Work(f"run -- {shlex.join(JOB)}", f"store.run({JOB})", "the job"),
             Work("report", "store.report()", "Python"),
@@ -206,7 +206,9 @@ def measure_real(roots: list[Path], only: list[str]) -> None:
 
 
 def measure_large(entries: int, runs: int, only: list[str]) -> None:
-    caches.Builder(caches.real_caches(Path("real"))).add(Path("root"), range(entries))
+    builder = caches.Builder(caches.real_caches(Path("real")))
+    for number in range(entries):  # a child's peak memory starts at this process's, so keep no list of paths
+        builder.add(Path("root"), range(number, number + 1))
     measure(f"{entries:,} entries", "kernel_1", runs, only)
 
 
