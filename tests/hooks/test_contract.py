@@ -49,7 +49,7 @@ WORKLOADS = {
         "tilelang-autotune",
         "double(4096)",
         "n was 4096 and is 8192",
-        edit=("block, 2.0, 0.0", "block, 3.0, 0.0"),
+        edit=("block, 2.0, 0.0", "block, 2.0, 1e-60"),
         compiled={"double": 3, "increment": 1},
         timed={"double": 3},
         needed={"tilelang-autotune": 1, "tilelang-kernel": 1},  # a tuning holds its winner's binary

@@ -45,6 +45,7 @@ _NEWEST_RELEASE = (3, 9)
 _PRODUCER_BY_KEY_LENGTH = {32: "triton <3.0", 64: "triton <3.2", 43: "triton <3.3"}
 _VERSION = re.compile(rb'"triton_version": *"([ -!#-~]*)"')
 _ASSEMBLER_VERSION = re.compile(r"^\s*\.(?:version|ident)\s.*\n", re.MULTILINE)
+_AMD_COMMENT = re.compile(r"\s;\s")
 _LLVM_METADATA = re.compile(r",? !dbg !\d+|^!\d+ = (?:distinct )?!DI.*\n?", re.MULTILINE)
 _MODULE_NAME = re.compile(r"(\w+_utils|\w*launcher\w*)(\.[\w-]+)?\.so")
 _ASCEND_HEADERS = ("precompiled.h", "precompiled.h.gch")  # used only to build launchers
@@ -284,7 +285,8 @@ def _hexadecimal(key: str) -> str:
 
 def _without_debug_information(assembly: str) -> str:
     code = re.split(r"\n\s*\.section\s+\.debug", assembly, maxsplit=1)[0]
-    lines = (re.split(r"//|\s;\s", line)[0].rstrip() for line in code.splitlines())
+    lines = [line.partition("//")[0] for line in code.splitlines()]
+    lines = [(_AMD_COMMENT.split(line)[0] if ";" in line[:-1] else line).rstrip() for line in lines]
     return "".join(
         f"{line}\n"
         for line in lines

@@ -140,17 +140,20 @@ def _record_tuning(tuning: Tuning, winner: Winner, conditions: dict[str, Any]) -
     kept: dict[str, Any] = {}
     if old and request.build_seconds is None:  # a validation, which may have reused the old compiled code
         kept = {
-            name: value for name in (PROGRAM_ID, SEEN_WITHDRAWALS) if (value := old.fact(name)) is not None
+            name: value
+            for name in (PROGRAM_ID, _PROGRAMS, SEEN_WITHDRAWALS)
+            if (value := old.fact(name)) is not None
         }
         kept["built_at"] = old.built_at or old.created
     cost = {"build_seconds": old.build_seconds} if old and kept else {}
     facts = _winner_facts(tuning, winner)
-    if request.id and not conditions["shortlisted"]:  # what it has not compiled would have to be traced
+    # After a full sweep the programs are at hand. After any other, some would have to be traced.
+    if request.id and not (conditions["shortlisted"] or _PROGRAMS in kept):
         with session.warn_on_failure():
             facts[_PROGRAMS] = short_hash(tuning.candidate_programs())
     tracking.record_build(request, is_corrected, **facts | conditions | kept | cost)
     record_timings_built(
-        tuning, conditions | {n: v for n, v in kept.items() if n != PROGRAM_ID}, is_corrected
+        tuning, conditions | {n: v for n, v in kept.items() if n not in (PROGRAM_ID, _PROGRAMS)}, is_corrected
     )
 
 
