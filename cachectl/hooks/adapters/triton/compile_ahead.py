@@ -43,9 +43,8 @@ def compile_ahead(configs: Iterable[Any], ask_for_compile: Callable[[Any], Any])
             call = result_or_error(partial(ask_for_compile, config))
             if not (isinstance(call, KernelCall) and call.program):
                 continue
-            if not launchers and "tensordesc" not in repr(
-                call.src.signature
-            ):  # else it depends on the compile
+            # With a tensor descriptor, the launcher depends on how the compile has lowered it.
+            if not launchers and "tensordesc" not in repr(call.src.signature):
                 with compilers.slot() as start:
                     start(partial(_build_launcher, call.src, SimpleNamespace(), launchers))
             with compilers.slot() as start:
@@ -81,7 +80,6 @@ def _build_launcher(src: Any, metadata: Any, built: set[str]) -> None:
     shape = repr([src.signature, getattr(metadata, "tensordesc_meta", None) or None])
     if shape not in built:
         built.add(shape)
-        with suppress(
-            Exception
-        ):  # it is built before the metadata is read, and the launch meets any error again
+        # It is built before the rest of the metadata is read, and the launch meets any real error again.
+        with suppress(Exception):
             triton.runtime.driver.active.launcher_cls(src, metadata)
