@@ -70,9 +70,8 @@ def follow_the_cache(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> A
         if (cache := cache_of(tuner)) and cache.local_cache:
             cache.local_cache = cache.local_cache[0], _in_current_cache(cache.local_cache[1])
             if len(tuner.compile_results) == 1 and "replay" not in session.settings.modes:
-                record_needed(
-                    request_of(tuner)
-                )  # the graph has the winner, but a replay of this run needs it
+                # The graph has the winner, but a replay of this run needs it.
+                record_needed(request_of(tuner))
     as_built = tuner.autotune_cache_info or {}
     result = original(tuner, *args, **kwargs)
     # torch 2.16 forgets that the graph was built with a winner, and races that against a yet smaller block.

@@ -146,9 +146,8 @@ class _SharedTuning(_SharedEntry):
     def build(self, offer: Offer | None) -> Any:
         # The tuner calls these on threads of its own, and only where it really tunes.
         tuner, profiling = self._tuner, self._tuner.profile_args
-        setattr(
-            tuner, ROOTS_CALLBACKS, (offer or {}).get("callbacks") or callbacks_of(tuner)
-        )  # may read the rank
+        # A rank's callbacks may read its number, and must not change the key.
+        setattr(tuner, ROOTS_CALLBACKS, (offer or {}).get("callbacks") or callbacks_of(tuner))
         vars(tuner).update(_inside_the_round(tuner, "jit_compile", "jit_elaborate"))
         callbacks = _inside_the_round(profiling, *CALLBACKS)
         tuner.profile_args = dataclasses.replace(profiling, **callbacks)

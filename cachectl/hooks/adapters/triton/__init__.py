@@ -17,10 +17,8 @@ from cachectl.hooks.patching import Hook, Patches, deferred, instances
 from cachectl.hooks.session import session
 
 STORED_BY_HOOKS = "_cachectl_stores_results"  # set on a tuner that would store nothing by itself
-FRONT_END, KERNEL_KEY = (
-    "the module that the front end makes",
-    "the key of a kernel",
-)  # what a probe may ask for
+# What a probe may ask for.
+FRONT_END, KERNEL_KEY = "the module that the front end makes", "the key of a kernel"
 _kernels, _tuner = deferred(f"{__name__}.kernels"), deferred(f"{__name__}.tuner")
 _timers, _two_ptxas = deferred(f"{__name__}.timers"), deferred(f"{__name__}.two_ptxas")
 
@@ -35,9 +33,8 @@ def patch(patches: Patches) -> None:
     patches.wrap(FileCacheManager, "get_file", _kernels("get_file"))
     patches.wrap(FileCacheManager, "put", _kernels("put"))
     patches.wrap(JITFunction, "_call_hook", _kernels("call_jit_hook"))
-    if hasattr(
-        llvm := getattr(triton._C.libtriton, "llvm", None), "link_extern_libs"
-    ):  # a fork may have none
+    llvm = getattr(triton._C.libtriton, "llvm", None)
+    if hasattr(llvm, "link_extern_libs"):  # a fork of Triton may lack it
         patches.wrap(llvm, "link_extern_libs", deferred(f"{__name__}.libdevice")("link"))
     if asynchronous := sys.modules.get("triton.runtime._async_compile"):  # from 3.5
         patches.wrap(asynchronous.AsyncCompileMode, "submit", _kernels("submit_compile"))

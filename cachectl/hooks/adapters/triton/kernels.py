@@ -179,9 +179,8 @@ class KernelCall(CacheCall):
         if isinstance(self.src, ASTSource):
             kernel.src = self.src
         setattr(kernel, PROGRAM, request.program_id() if request.places else None)
-        if (
-            request.other_keys or request.is_key_fixed
-        ):  # it may lie under another key, and Inductor finds it by this
+        # It may lie under another key, and Inductor finds it by its hash.
+        if request.other_keys or request.is_key_fixed:
             kernel.hash = kernel.metadata.hash
         return kernel
 

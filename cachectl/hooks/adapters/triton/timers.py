@@ -44,9 +44,8 @@ class QuickTimer:
     def __call__(self, original: Hook, launch: Any, quantiles: Any, **budget: Any) -> Any:
         named = _DEFAULT_MILLISECONDS | budget
         if len(quantiles) < 2 or any(named[name] > usual for name, usual in _DEFAULT_MILLISECONDS.items()):
-            return original(
-                launch, quantiles=quantiles, **budget
-            )  # the program asks for more care than usual
+            # The program asks for more care than usual.
+            return original(launch, quantiles=quantiles, **budget)
         times = original(
             launch, quantiles=quantiles, **{name: min(named[name], _GLANCE[name]) for name in named}
         )
