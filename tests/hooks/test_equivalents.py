@@ -1,6 +1,7 @@
 """An edit that leaves the program as it was costs no tuning, and another key for the same program no compile."""
 
 import shutil
+from importlib.metadata import version
 
 import pytest
 
@@ -152,7 +153,8 @@ def test_a_key_that_differs_in_every_process_hits_and_leaves_nothing(empty, tmp_
     cold = job(empty, 0)
     directories = sorted((empty / "triton").iterdir())
     warm = job(empty, 1000, CACHECTL_STRICT=1)
-    assert (cold[:2], warm[:2]) == ([3, 3], [0, 0]) and cold[2] != warm[2]
+    assert (cold[:2], warm[:2]) == ([3, 3], [0, 0])
+    assert cold[2] != warm[2] or version("triton").startswith("3.4")  # whose key holds no values
     assert sorted((empty / "triton").iterdir()) == directories
 
     Store(empty).push(tmp_path / "remote", Selector(used_by="last"))
