@@ -24,7 +24,6 @@ from compiled_model import StaticLauncher, launched, timed
 from torch._dynamo.device_interface import CpuInterface
 from torch._dynamo.utils import counters
 from torch._inductor import config, select_algorithm
-from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -75,6 +74,8 @@ SHAPES = {
 
 def fake_the_timers(is_contrary):
     """Larger blocks, templates, fusions and paddings are faster."""
+    # Not at the top: once this is imported, torch 2.11 writes a GPU's code as it would the CPU's.
+    from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 
     def time_config(tuner, launcher, *args, **keywords):
         blocks = launcher.config.kwargs
