@@ -1,8 +1,8 @@
 """A miss whose program equals a stored one's is no miss: using an entry that lies under another key.
 
 A framework's key also holds comments, line numbers, and sometimes addresses. After an edit the entry is copied to the
-new key, where jobs without hooks find it too. A key that has changed without an edit will again, so that entry is
-used where it lies.
+new key, where jobs without hooks find it too. A key that changes without an edit will keep changing, so its entry
+is used where it lies.
 """
 
 from __future__ import annotations

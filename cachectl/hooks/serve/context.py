@@ -27,12 +27,10 @@ class SharedWork:
         self.programs: dict[str, str | Exception] = {}  # by entry id, or why there is none
         # What the front end has made, by its input and by the digest of all else that it reads, where that is known.
         self.modules: dict[tuple[str, str | None], list[Any]] = {}
-        self.compiles: dict[
-            str, Callable[[], Any]
-        ] = {}  # each ends a compile that was begun ahead of the sweep
-        self.excerpts: dict[
-            tuple[str, ...], str | None
-        ] = {}  # of a library, by its path and the functions called
+        # Compiles that were begun ahead of the sweep. Calling one finishes it.
+        self.compiles: dict[str, Callable[[], Any]] = {}
+        # The used part of a library, by the library's path and the functions called.
+        self.excerpts: dict[tuple[str, ...], str | None] = {}
         self.traits: dict[str, dict[str, Any]] = {}  # of a source, by its key
         self.lock = threading.Lock()
 

@@ -55,7 +55,7 @@ class Request:
     needs_hooks: bool = False  # it is known to depend on more than its key, so it never gets that key
     # Makes the reason for a miss more precise, from the files of the entry that it was compared with.
     refine: Callable[[Cause], Cause] = lambda cause: cause
-    # The same for the entries under other keys that may be what it would build. It may run the front end.
+    # A name shared with entries under other keys that may hold the same result. It may run the front end.
     alias: Callable[[], str | None] = lambda: None
     is_equivalent: Callable[[Entry], bool] = lambda entry: True  # for one of those, once it is proved
     # The files of such an entry, as they must be under this request's key.

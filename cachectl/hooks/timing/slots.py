@@ -28,7 +28,7 @@ class _Queue:
 
     def __init__(self) -> None:
         self._line = threading.Lock()
-        # The holders may be frozen. A process that gets no slot for long compiles one kernel at a time without.
+        # The holders may be frozen. After a long wait, a process compiles without a slot, one kernel at a time.
         self._spare, self._is_starved = threading.Lock(), False
         self._names: list[str] = []
         self._counted_at = -_RECOUNT_SECONDS

@@ -81,6 +81,7 @@ def run_tuner(original: Hook, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+# Stands in for the kernel, so that a key depends on everything but the kernel's source.
 def _no_kernel() -> None:
     pass
 
@@ -107,7 +108,8 @@ class _TilelangTuning(SweptTuning):
         self._own_key: Any = as_framework_call(tuner.generate_cache_key)(*self._key_parts)
         self._callbacks: str | None = None  # their digest, if they keep tilelang from storing the tuning
         if self._own_key is None:
-            with suppress(TypeError, ValueError, OSError):  # only tilelang's key needs JSON, and the source
+            # Without readable source, or with arguments that JSON cannot hold, the tuning runs unstored.
+            with suppress(TypeError, ValueError, OSError):
                 self._callbacks = callbacks_of(tuner)
                 self._own_key = self._key_with()
         args, keywords = tuner._kernel_parameters or ((), ())

@@ -31,7 +31,8 @@ def run_front_end(src: Any, compile: Callable[[Any], Any], bindings: str | None)
 
     It goes through Triton's own `compile`, since the front end's arguments differ between releases.
     """
-    work = context.shared_work if context.has_slot else None  # which it has while it compiles a tuning ahead
+    # A thread holds a slot while it compiles a tuning's candidates ahead of the sweep.
+    work = context.shared_work if context.has_slot else None
     earlier = work.modules.setdefault((src.hash(), bindings), []) if work else None
 
     def make(*args: Any, **kwargs: Any) -> Any:

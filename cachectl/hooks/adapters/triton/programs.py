@@ -47,10 +47,8 @@ class KernelProgram:
         self._error: Exception | None = None
         request.program_id, request.find_outdated = self.id, self._find_outdated
         request.needs_hooks = bool(self._override)
-        request.alias, request.copy_of = (
-            cache(self._alias),
-            lambda files: under_key(request.places[0].key, files),
-        )
+        request.alias = cache(self._alias)
+        request.copy_of = lambda files: under_key(request.places[0].key, files)
 
     def id(self) -> str | None:
         """None if the source does not compile. The job meets that error when it builds the kernel."""
@@ -78,7 +76,7 @@ class KernelProgram:
         if self._override or self.id() is None:
             return None
         sourceless = copy.copy(self._src)
-        sourceless.hash = str
+        sourceless.hash = lambda: ""
         rest_of_key = ask_for(KERNEL_KEY, lambda: self._compile(sourceless))
         return short_hash(self.id(), locations_digest(self.module_text()), rest_of_key)
 

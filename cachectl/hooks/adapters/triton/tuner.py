@@ -81,7 +81,7 @@ class _DiskTuning(ConfigTuning):
         self._reader.cache = {}
         self._is_refused = _is_refused(key, configs)
         self._is_stored_by_hooks = self._is_refused or getattr(tuner, STORED_BY_HOOKS, False)
-        self._key_on_disk = self._key_that_triton_takes() if self._is_refused else key
+        self._key_on_disk = self._substitute_key() if self._is_refused else key
         # The job's callbacks may run collectives only in a group, so a lone process's tuning does not show that.
         if self._is_stored_by_hooks and any(self._callbacks()) and has_peers():
             self._key_on_disk = (*self._key_on_disk, "in a process group")
@@ -102,8 +102,8 @@ class _DiskTuning(ConfigTuning):
         ]
         return [*around, tuner._do_bench, *(config.pre_hook for config in self._configs)]
 
-    def _key_that_triton_takes(self) -> tuple[str, ...]:
-        """No job without hooks computes it, since only they can find the winner among the program's configs."""
+    def _substitute_key(self) -> tuple[str, ...]:
+        """A key for a tuning that Triton refuses to store. Only the hooks compute it and read its record."""
         from cachectl.hooks.serve.callbacks import digest_of_callbacks
 
         shapes = [
@@ -111,7 +111,7 @@ class _DiskTuning(ConfigTuning):
             for value in named_arguments(self.tuner, self.args, self.kwargs).values()
         ]
         sizes = [[int(size) for size in shape] for shape in shapes if isinstance(shape, tuple | list)]
-        if sizes:  # tunings for other shapes are no other versions of this one
+        if sizes:  # so that a tuning for other shapes does not count as a version of this one
             self.request.call, self.request.arguments = (
                 f"{text}, shapes={sizes}".removeprefix(", ")
                 for text in (self.request.call, self.request.arguments)
